@@ -1,0 +1,31 @@
+"""The JAX front-end. Import it as `xkern.jax`."""
+
+from jax_api.addcmul import addcmul
+from jax_api.attention import attention, from_ring_order, ring_attention, to_ring_order
+from jax_api.block_mask import block_density, estimate_block_mask, observe_density
+from jax_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
+from jax_api.lse_merge import lse_merge, lse_merge_many
+from jax_api.mean_pool import mean_pool, nosa_mean_pooling
+from jax_api.quantize import dequantize, quantize
+from jax_api.sharded import sharded_attention
+
+__all__ = [
+    "addcmul",
+    "all_reduce",
+    "attention",
+    "block_density",
+    "dequantize",
+    "estimate_block_mask",
+    "from_ring_order",
+    "lse_merge",
+    "lse_merge_many",
+    "mean_pool",
+    "nosa_mean_pooling",
+    "observe_density",
+    "quant_reduce_scatter",
+    "quantize",
+    "reduce_scatter",
+    "ring_attention",
+    "sharded_attention",
+    "to_ring_order",
+]

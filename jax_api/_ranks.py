@@ -1,0 +1,73 @@
+"""A `shard_map` axis as the ring and the collectives use it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_api._transforms import vary_over, varying_axes
+from xkern.ring.ranks import ALONE, Arrival, Choice, Ranks, Result
+
+AxisName = Hashable  # one mesh axis, or a tuple of them
+
+
+def check_named(axis_name: AxisName | None) -> None:
+    """A forgotten `axis_name` inside `shard_map` would silently treat one shard as the whole."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if axis_name is None and axes:
+        raise ValueError(f"axis_name is None; inside shard_map it must name the ranks' axis, out of {axes}")
+
+
+def axis_size(axis_name: AxisName | None) -> int:
+    if axis_name is None:
+        return 1
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name is {axis_name!r}; it must name an axis of an enclosing shard_map"
+        ) from None
+
+
+def vary_with_ranks(tree: Any, axis_name: AxisName | None) -> Any:
+    """As `vary_together`, and over the ranks too."""
+    return vary_over(tree, varying_axes(tree, None if axis_name is None else lax.axis_index(axis_name)))
+
+
+def find(axis_name: AxisName | None) -> Ranks:
+    return ALONE if axis_name is None else AxisRanks(axis_name)
+
+
+class AxisRanks(Ranks):
+    def __init__(self, axis_name: AxisName) -> None:
+        self.axis_name, self.size, self.rank = axis_name, lax.axis_size(axis_name), lax.axis_index(axis_name)
+
+    def shift(self, arrays: Sequence[Array], hops: int) -> Arrival:
+        pairs = [(rank, (rank + hops) % self.size) for rank in range(self.size)]
+        received = lax.ppermute(list(arrays), self.axis_name, pairs)
+        # Without the barrier XLA may run every transfer first, and hold the whole sequence.
+        return lambda work: lax.optimization_barrier((received, work))[0]
+
+    def all_to_all(self, pieces: Array) -> Array:
+        return lax.all_to_all(pieces, self.axis_name, 0, 0, tiled=True)
+
+    def all_gather(self, piece: Array) -> Array:
+        return lax.all_gather(piece, self.axis_name, tiled=True, to="invarying")
+
+    def mine(self, values: Sequence[int]) -> int | Array:
+        return values[0] if len(set(values)) == 1 else jnp.asarray(values, jnp.int32)[self.rank]
+
+    def run_mine(
+        self, choices: Sequence[Choice | None], work: Callable[[Choice], Result], _idle: Callable[[], Result]
+    ) -> Result | None:
+        def branch(choice: Choice | None) -> Callable[[], Result]:
+            return _idle if choice is None else lambda: work(choice)
+
+        distinct = list(dict.fromkeys(choices))
+        if len(distinct) == 1:
+            return branch(distinct[0])()
+        return lax.switch(
+            self.mine([distinct.index(choice) for choice in choices]), list(map(branch, distinct))
+        )

@@ -1,0 +1,75 @@
+"""addcmul for JAX."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+
+from jax_api._framework import JaxFramework, framework_for
+from jax_api._transforms import vary_together
+from xkern.backends import requested
+from xkern.ops import addcmul as shared
+
+
+class _Call(NamedTuple):
+    fw: JaxFramework
+    value: complex
+    dtype: str
+    backend: str
+
+
+def addcmul(
+    input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, backend: str | None = None
+) -> Array:
+    """`input + value * tensor1 * tensor2`. All three broadcast, and none is copied."""
+    operands = [
+        jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in (input, tensor1, tensor2)
+    ]
+    fw = framework_for(input)
+    shared.check(fw, operands, value, backend)
+    call = _Call(fw, value, jnp.result_type(*operands).name, requested(backend))
+    if "complex" in call.dtype:
+        # JAX already knows the gradients between real and complex operands.
+        return shared.forward(fw, list(map(jnp.asarray, operands)), *call[1:])
+    return _addcmul_jit(call, vary_together(operands))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _addcmul(call: _Call, operands: list[Array]) -> Array:
+    compute = jax.custom_batching.custom_vmap(lambda *operands: shared.forward(call.fw, operands, *call[1:]))
+
+    @compute.def_vmap
+    def rule(_size: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
+        """The mapped axis is one more to broadcast along."""
+        lifted = [x if mapped else x[None] for x, mapped in zip(operands, batched, strict=True)]
+        rank = max(x.ndim for x in lifted)
+        return compute(*(jnp.expand_dims(x, range(1, 1 + rank - x.ndim)) for x in lifted)), True
+
+    return compute(*operands)
+
+
+@jax.tree_util.register_static
+class _Wanted(tuple[bool, ...]):
+    """Carries which operands need gradients to the backward pass, untraced."""
+
+
+def _forward(call: _Call, primals: Any) -> Any:
+    operands = custom_vjp_primal_tree_values(primals)
+    return _addcmul(call, operands), (operands, _Wanted(x.perturbed for x in primals))
+
+
+def _backward(call: _Call, saved: Any, grad: Array) -> tuple[list[Array | None]]:
+    operands, wanted = saved
+    passes_through = wanted[0] and operands[0].shape == grad.shape
+    computed = (wanted[0] and not passes_through, *wanted[1:])
+    grads = shared.backward(call.fw, grad, operands, call.value, computed, call.backend)
+    if passes_through:
+        grads[0] = grad.astype(operands[0].dtype)
+    return (grads,)
+
+
+_addcmul.defvjp(_forward, _backward, symbolic_zeros=True)
+_addcmul_jit = jax.jit(_addcmul, static_argnums=0)

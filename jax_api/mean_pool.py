@@ -1,0 +1,81 @@
+"""Mean pooling over packed sequences for JAX."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jax_api._framework import JaxFramework, framework_for
+from jax_api._transforms import vary_together
+from xkern.backends import checks_enabled, requested
+from xkern.ops import mean_pool as shared
+
+
+def mean_pool(
+    x: Array,
+    cu_seqlens: Array,
+    max_seqlen: int,
+    *,
+    kernel_size: int = 32,
+    stride: int = 16,
+    keep_tail: bool = False,
+    fill: float = 0.0,
+    backend: str | None = None,
+) -> Array:
+    """Window means [B, M, ...] of packed `x` [N, ...], with `fill` where a sequence has no such window."""
+    return _run(
+        x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend)
+    )
+
+
+def nosa_mean_pooling(
+    cis_score: Array,
+    cu_seqlens: Array,
+    max_seqlen: int,
+    kernel_size: int = 32,
+    stride: int = 16,
+    *,
+    backend: str | None = None,
+) -> Array:
+    """NOSA's form [H, N, M] for scores [N, H]: each token's row holds its sequence's window means, then zeros."""
+    return _run(
+        cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend)
+    )
+
+
+class _Call(NamedTuple):
+    fw: JaxFramework
+    options: shared.Options
+    shape: tuple[int, ...]
+
+
+def _run(x: Array, cu_seqlens: Array, options: shared.Options) -> Array:
+    fw = framework_for(x)
+    shared.check(fw, x, cu_seqlens, options)
+    if isinstance(cu_seqlens, np.ndarray) or checks_enabled() or not fw.target(x).gpu:
+        check = functools.partial(shared.check_bounds, tokens=x.shape[0], max_seqlen=options.max_seqlen)
+        if isinstance(cu_seqlens, jax.core.Tracer):
+            jax.debug.callback(check, cu_seqlens)
+        else:
+            check(cu_seqlens)
+    call = _Call(fw, options._replace(backend=requested(options.backend)), x.shape)
+    return _pool_jit(call, *vary_together((x, cu_seqlens)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _pool(call: _Call, x: Array, cu_seqlens: Array) -> Array:
+    return shared.forward(call.fw, x, cu_seqlens, call.options)
+
+
+def _forward(call: _Call, x: Array, cu_seqlens: Array) -> Any:
+    return _pool(call, x, cu_seqlens), cu_seqlens
+
+
+def _backward(call: _Call, cu_seqlens: Array, grad: Array) -> tuple[Array, None]:
+    return shared.backward(call.fw, grad, cu_seqlens, call.shape, call.options), None
+
+
+_pool.defvjp(_forward, _backward)
+_pool_jit = jax.jit(_pool, static_argnums=0)

@@ -1,0 +1,87 @@
+"""Builds attention problems, and checks one on one rank or many."""
+
+import numpy as np
+
+from tests.oracles import assert_attention, normal, shard_positions, visibility, wide
+
+
+def make_qkv(rng, dtype, q_length, k_length=None, batch=1, heads=2, kv_heads=1, dim=32):
+    k_shape = (batch, q_length if k_length is None else k_length, kv_heads, dim)
+    return (
+        normal(rng, (batch, q_length, heads, dim), dtype),
+        normal(rng, k_shape, dtype),
+        normal(rng, k_shape, dtype),
+    )
+
+
+def make_grads(rng, q):
+    return normal(rng, q.shape, q.dtype), normal(rng, (q.shape[0], q.shape[2], q.shape[1]))
+
+
+def documents(rng, batch, length, count=4):
+    """Runs of unsorted ids, of which one is padding and one comes twice."""
+    labels = np.array([7, 2, -1, 7, 0, 11, 5, 3], np.int32)
+    return np.stack(
+        [
+            labels[np.searchsorted(np.sort(rng.integers(0, length, count)), np.arange(length))]
+            for _ in range(batch)
+        ]
+    )
+
+
+def check_attention(front, rng, qkv, lse_grad=True, **options):
+    q, k, _ = qkv
+    grads = make_grads(rng, q)[: 1 + lse_grad]
+    results, gradients = front(
+        "attention", *qkv, return_lse=lse_grad, grads=grads if lse_grad else grads[0], **options
+    )
+    actual = [*(results if lse_grad else (results, None)), *gradients]
+    assert_attention(actual, *qkv, visibility(q.shape, k.shape[1], **options), grads, **options)
+    return actual
+
+
+def run_ring(front, size, qkv, grads, layout="contiguous", joint_len=0, segment_ids=None, **options):
+    """Shards global arrays, runs the ring, and puts out, lse, dq, dk and dv together again.
+
+    Text rows come last. Their output gradient goes to rank 0 alone, and their copies' gradients are summed.
+    """
+
+    def rows(x):
+        length = x.shape[1] - joint_len
+        return [
+            np.concatenate([mine, length + np.arange(joint_len)])
+            for mine in shard_positions(layout, size, length)
+        ]
+
+    q_rows, k_rows = rows(qkv[0]), rows(qkv[1])
+    calls = []
+    for rank in range(size):
+        out_grad, lse_grad = grads[0][:, q_rows[rank]], grads[1][:, :, q_rows[rank]]
+        if rank and joint_len:
+            out_grad[:, -joint_len:], lse_grad[:, :, -joint_len:] = 0, 0
+        kwargs = dict(
+            options, layout=layout, joint_len=joint_len, return_lse=True, grads=(out_grad, lse_grad)
+        )
+        if segment_ids is not None:
+            kwargs["segment_ids"] = segment_ids[:, q_rows[rank]]
+        calls.append(((qkv[0][:, q_rows[rank]], qkv[1][:, k_rows[rank]], qkv[2][:, k_rows[rank]]), kwargs))
+    out, lse = np.empty_like(qkv[0]), np.empty_like(grads[1])
+    gradients = [np.zeros(x.shape) for x in qkv]
+    for rank, ((my_out, my_lse), mine) in enumerate(front.on_ranks("ring_attention", calls)):
+        out[:, q_rows[rank]], lse[:, :, q_rows[rank]] = my_out, my_lse
+        for total, part, where in zip(gradients, mine, (q_rows, k_rows, k_rows), strict=True):
+            assert part.dtype == out.dtype
+            total[:, where[rank]] += wide(part)
+    return [out, lse, *(x.astype(out.dtype) for x in gradients)]
+
+
+def check_ring(front, rng, size, qkv, **options):
+    q, k, _ = qkv
+    grads = make_grads(rng, q)
+    actual = run_ring(front, size, qkv, grads, **options)
+    mask = visibility(q.shape, k.shape[1], **options)
+    if options.get("seq_len") is not None:
+        padding = slice(options["seq_len"], q.shape[1] - options.get("joint_len", 0))
+        mask[:, :, padding] = mask[:, :, :, padding] = False
+    assert_attention(actual, *qkv, mask, grads, **options)
+    return actual

@@ -1,0 +1,52 @@
+"""Runs PyTorch's front-end as if on a GPU, compiling each launch in place of starting it."""
+
+import json
+import os
+import re
+import sys
+
+import torch
+
+import torch_api._framework
+import xkern.torch
+from tests.every_op import calls
+from xkern.formats import FORMATS
+from xkern.framework import Target
+from xkern.launch.compiler import Pointer, compile_plan
+
+ARCH = int(sys.argv[1])
+reports = []
+
+
+def widest(ptx, operation):
+    accesses = re.findall(rf"{operation}\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", ptx)
+    copies = re.findall(r"cp\.async\.c[ag]\S* .*?, (0x\w+)", ptx) if operation == "ld" else []
+    return max(
+        [int(count or 1) * int(bits) // 8 for count, bits in accesses] + [int(size, 16) for size in copies]
+    )
+
+
+def compile_only(plan, inputs, _into):
+    outputs = [spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
+    dtypes = ["uint8" if x is None else str(x.dtype).removeprefix("torch.") for x in (*inputs, *outputs)]
+    kernel = compile_plan(plan, [Pointer(dtype) for dtype in dtypes], ARCH)
+    ptx = kernel.asm["ptx"]
+    matrix = "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None
+    widths = {"widest_load": widest(ptx, "ld"), "widest_store": widest(ptx, "st")}
+    reports.append({"kernel": plan.kernel, "shared": kernel.metadata.shared, "matrix": matrix, **widths})
+    return outputs
+
+
+def array(shape, dtype):
+    return torch.zeros(shape, dtype=getattr(torch, dtype), requires_grad="float" in dtype)
+
+
+os.environ["XKERN_BACKEND"] = "triton"
+torch_api._framework.launch = compile_only
+torch_api._framework.device_target = lambda _: Target(True, ARCH)
+transposed = (lambda x: xkern.torch.addcmul(x, x.T, x), (array((256, 256), "bfloat16"),), False)
+for function, arguments, differentiable in (*calls(xkern.torch, array, FORMATS), transposed):
+    result = function(*arguments)
+    if differentiable:
+        result.backward(torch.zeros_like(result))
+print(json.dumps(reports))

@@ -1,0 +1,70 @@
+from tests.machine import GPU  # isort: skip
+
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import fronts, pools
+
+settings.register_profile(
+    "quick",
+    max_examples=4 if GPU else 20,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("cpu") and GPU:
+            item.add_marker(pytest.mark.skip(reason="runs where there is no GPU"))
+        if GPU and {"ranked", "torch_ranks", "jax_ranks"} & set(item.fixturenames):
+            # Each test process starts its own ranks, so only a few should get such tests.
+            kind = "jax" if "jax" in item.name or "jax_ranks" in item.fixturenames else "torch"
+            item.add_marker(pytest.mark.xdist_group(f"{kind}-{zlib.crc32(item.name.encode()) % 3}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def poisoned_outputs():
+    fronts.poison_outputs()
+    yield
+    pools.close_all()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["torch", "jax"], scope="session")
+def front(request):
+    return fronts.FRONTS[request.param]
+
+
+@pytest.fixture
+def ranked(front):
+    """A front whose `on_ranks` the test calls."""
+    return front
+
+
+@pytest.fixture(params=["triton", "portable"], scope="session")
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def torch_ranks():
+    return pools.shared("torch")
+
+
+@pytest.fixture
+def jax_ranks():
+    return pools.shared("jax")

@@ -1,0 +1,18 @@
+"""Settles the environment. It must be imported before Triton or JAX."""
+
+import os
+
+import torch
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+
+for name in ("XKERN_BACKEND", "XKERN_CHECK"):
+    os.environ.pop(name, None)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+if not GPU:
+    os.environ.update(TRITON_INTERPRET="1", JAX_NUM_CPU_DEVICES="8", JAX_PLATFORMS="cpu")
+    # Compiling takes longer than running at these sizes.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")

@@ -1,0 +1,98 @@
+"""Plain definitions that share no code with xkern."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tests.fronts import to_numpy, to_torch
+
+
+def normal(rng, shape, dtype="float32"):
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def wide(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def assert_same_bits(a, b):
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    np.testing.assert_array_equal(np.frombuffer(a.tobytes(), np.uint8), np.frombuffer(b.tobytes(), np.uint8))
+
+
+def assert_rounded_once(actual, exact, dtype, magnitude=None):
+    """Half a unit in the last place, after fp32 arithmetic on terms of the given size."""
+    assert (actual.shape, actual.dtype.name) == (exact.shape, dtype)
+    info = ml_dtypes.finfo(dtype)
+    if magnitude is None:
+        magnitude = np.abs(exact[np.isfinite(exact)]).max(initial=0)
+    slack = 2.0**-20 * magnitude + float(info.smallest_subnormal)
+    np.testing.assert_allclose(wide(actual), exact, rtol=float(info.eps) / 2, atol=slack)
+
+
+def visibility(
+    q_shape, k_length, causal=False, window=None, segment_ids=None, block_mask=None, block_size=128, **_
+):
+    """Bool [B, H, Sq, Sk]."""
+    batch, q_length, heads, _ = q_shape
+    distance = np.arange(k_length) - (np.arange(q_length)[:, None] + k_length - q_length)
+    mask = np.ones((batch, heads, q_length, k_length), bool)
+    if causal:
+        mask &= distance <= 0
+    left, right = window or (-1, -1)
+    mask &= ((distance >= -left) | (left < 0)) & ((distance <= right) | (right < 0))
+    if segment_ids is not None:
+        ours, theirs = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
+        mask &= ((ours[:, :, None] == theirs[:, None, :]) & (ours[:, :, None] >= 0))[:, None]
+    if block_mask is not None:
+        mask &= block_mask.repeat(block_size, 2).repeat(block_size, 3)[:, :, :q_length, :k_length]
+    return mask
+
+
+def dense_attention(q, k, v, mask, dtype, grads=None, scale=None, softcap=None, **_):
+    """`out`, `lse` and, given `grads` for those, dq, dk and dv: the whole score matrix, all in `dtype`."""
+    q, k, v = leaves = [to_torch(x).to(getattr(torch, dtype)).requires_grad_() for x in (q, k, v)]
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    logits = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        logits = torch.tanh(logits / softcap) * softcap
+    mask = to_torch(mask)
+    sees = mask.any(-1, keepdim=True)
+    logits = logits.masked_fill(~mask & sees, -torch.inf)
+    out = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1) * sees, v)
+    results = [out, logits.logsumexp(-1).masked_fill(~sees[..., 0], -torch.inf)]
+    if grads is not None:
+        given = [to_torch(x).to(out.dtype) for x in grads]
+        results += torch.autograd.grad(results[: len(given)], leaves, given)
+    return [wide(to_numpy(x)) for x in results]
+
+
+def assert_attention(actual, q, k, v, mask, grads=None, **options):
+    """`actual` is out, lse, then any gradients. Their error may be 2x (gradients 3x) that of plain attention."""
+    dtype = q.dtype.name
+    exact, plain = (dense_attention(q, k, v, mask, name, grads, **options) for name in ("float64", dtype))
+    for name, ours, truth, theirs in zip(
+        ("out", "lse", "dq", "dk", "dv"), actual, exact, plain, strict=False
+    ):
+        if ours is None:
+            continue
+        assert (ours.shape, ours.dtype.name) == (truth.shape, "float32" if name == "lse" else dtype), name
+        finite = np.isfinite(truth)
+        np.testing.assert_array_equal(wide(ours)[~finite], truth[~finite], name)
+        ours, truth, theirs = wide(ours)[finite], truth[finite], theirs[finite]
+        error, plain_error = (np.abs(x - truth).max(initial=0) for x in (ours, theirs))
+        # Plain attention is exact on some small inputs, where one rounding of the result must still pass.
+        rounding = max(float(ml_dtypes.finfo(dtype).eps) / 2, 2.0**-21) * np.abs(truth).max(initial=1)
+        bound = max((2 if name in ("out", "lse") else 3) * plain_error, rounding)
+        assert error <= bound, f"{name}: error {error:.3g}, plain attention's {plain_error:.3g}"
+
+
+def shard_positions(layout, size, length):
+    """Each rank's global positions."""
+    positions = np.arange(length)
+    if layout == "striped":
+        return [positions[rank::size] for rank in range(size)]
+    if layout == "contiguous":
+        return np.split(positions, size)
+    chunks = np.split(positions, 2 * size)
+    return [np.concatenate([chunks[rank], chunks[-1 - rank]]) for rank in range(size)]

@@ -1,0 +1,215 @@
+import jax
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import xkern.torch
+from tests.attention_cases import check_attention, documents, make_grads, make_qkv
+from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
+from tests.oracles import assert_attention, assert_same_bits, visibility, wide
+
+MASKS = {
+    "plain": {},
+    "causal": {"causal": True},
+    "window": {"window": (70, 3)},
+    "softcap": {"causal": True, "softcap": 2.0, "scale": 0.4},
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("mask", MASKS)
+def test_masks(front, backend, rng, mask, dtype):
+    check_attention(front, rng, make_qkv(rng, dtype, 150), backend=backend, **MASKS[mask])
+
+
+@pytest.mark.parametrize(("q_length", "k_length"), [(1, 1), (1, 130), (40, 170), (170, 40)])
+def test_causal_aligns_bottom_right(front, backend, rng, q_length, k_length):
+    check_attention(front, rng, make_qkv(rng, "bfloat16", q_length, k_length), causal=True, backend=backend)
+
+
+@pytest.mark.parametrize("dim", [1, 20, 40, 64, 96, 128, 256])
+def test_head_sizes(front, rng, dim):
+    qkv = make_qkv(rng, "bfloat16", 70, batch=2, heads=4, kv_heads=2, dim=dim)
+    check_attention(front, rng, qkv, causal=True, backend="triton")
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 1.0])
+def test_scales(front, backend, rng, scale):
+    check_attention(front, rng, make_qkv(rng, "bfloat16", 140), causal=True, scale=scale, backend=backend)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("jump", [8, 30, 100])
+def test_scores_far_above_the_first_ones(front, rng, jump, dtype):
+    q, k, v = make_qkv(rng, dtype, 64, 640, dim=128)
+    q[..., 0], k[:, 300:302, :, 0] = 11, jump
+    check_attention(front, rng, (q, k, v), backend="triton")
+
+
+@given(data=st.data())
+def test_any_combination(front, backend, data):
+    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+    q_length, k_length = data.draw(st.integers(1, 200)), data.draw(st.integers(1, 200))
+    options = {"causal": data.draw(st.booleans()), "backend": backend}
+    options["window"] = data.draw(st.none() | st.tuples(st.integers(-1, 90), st.integers(-1, 90)))
+    if data.draw(st.booleans()):
+        options["segment_ids"] = (documents(rng, 2, q_length, 2), documents(rng, 2, k_length, 2))
+    if data.draw(st.booleans()):
+        shape = (
+            data.draw(st.integers(1, 2)),
+            data.draw(st.integers(1, 2)),
+            -(-q_length // 64),
+            -(-k_length // 64),
+        )
+        options.update(block_mask=rng.random(shape) < 0.6, block_size=64)
+    check_attention(front, rng, make_qkv(rng, "bfloat16", q_length, k_length, batch=2), **options)
+
+
+@pytest.mark.parametrize("ids", ["runs", "scattered"])
+def test_segments(front, backend, rng, ids):
+    segment_ids = documents(rng, 1, 420) if ids == "runs" else rng.integers(-1, 3, (1, 420), np.int32)
+    check_attention(front, rng, make_qkv(rng, "float16", 420), segment_ids=segment_ids, backend=backend)
+
+
+def test_segment_ids_keep_all_64_bits(backend, rng):
+    segment_ids = np.repeat(np.array([[5, 5 + 2**32, 2**31]]), 30, 1)
+    check_attention(TORCH, rng, make_qkv(rng, "float16", 90), segment_ids=segment_ids, backend=backend)
+
+
+def test_padding_may_hold_anything(front, backend, rng):
+    qkv, segment_ids = (
+        make_qkv(rng, "float16", 100),
+        np.where(np.arange(100) % 7 == 0, -1, 0)[None].astype(np.int32),
+    )
+    options = {"segment_ids": segment_ids, "backend": backend, "grads": make_grads(rng, qkv[0])[0]}
+    clean = front("attention", *qkv, **options)
+    for x in (*qkv, options["grads"]):
+        x[segment_ids < 0] = np.nan
+    jax.tree.map(np.testing.assert_array_equal, front("attention", *qkv, **options), clean)
+
+
+def test_nan_in_a_visible_key_reaches_the_output(front, backend, rng):
+    q, k, v = make_qkv(rng, "bfloat16", 300)
+    k[0, 200] = np.nan
+    out = wide(front("attention", q, k, v, causal=True, backend=backend))
+    assert np.isnan(out[0, 200:]).all() and np.isfinite(out[0, :200]).all()
+
+
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_block_masks_differ_by_head(front, backend, rng, block_size):
+    blocks = -(-400 // block_size)
+    options = {
+        "block_mask": rng.random((1, 2, blocks, blocks)) < 0.5,
+        "block_size": block_size,
+        "causal": True,
+    }
+    check_attention(front, rng, make_qkv(rng, "bfloat16", 400), backend=backend, **options)
+
+
+def test_a_query_block_without_keys(front, backend, rng):
+    mask = np.array([[[[True, False], [False, False]]]])
+    out, lse, dq, *_ = check_attention(
+        front, rng, make_qkv(rng, "bfloat16", 256), block_mask=mask, backend=backend
+    )
+    assert not out[:, 128:].any() and not dq[:, 128:].any() and (lse[..., 128:] == -np.inf).all()
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"q_length": 0, "k_length": 5}, {"q_length": 5, "k_length": 0}, {"q_length": 5, "batch": 0}]
+)
+def test_empty_inputs(front, backend, rng, sizes):
+    qkv = make_qkv(rng, "float16", **sizes)
+    (out, lse), gradients = front(
+        "attention", *qkv, return_lse=True, grads=make_grads(rng, qkv[0]), backend=backend
+    )
+    assert out.shape == qkv[0].shape and not out.any() and (lse == -np.inf).all()
+    assert [x.shape for x in gradients] == [x.shape for x in qkv] and not any(x.any() for x in gradients)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_frameworks_agree_bit_for_bit(rng, dtype):
+    qkv = make_qkv(rng, dtype, 150)
+    options = {"causal": True, "return_lse": True, "grads": make_grads(rng, qkv[0]), "backend": "triton"}
+    jax.tree.map(assert_same_bits, TORCH("attention", *qkv, **options), JAX("attention", *qkv, **options))
+
+
+VIEWS = {
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "channels first": lambda x: x.transpose(1, 3).contiguous().transpose(1, 3),
+    "unaligned": lambda x: torch.nn.functional.pad(x, (1, 2))[..., 1:-2],
+    "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize(
+    "name", ["triton", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("cudnn", "flash"))]
+)
+def test_views(rng, view, name):
+    qkv = make_qkv(rng, "bfloat16", 70, batch=2, kv_heads=2)
+    grad = make_grads(rng, qkv[0])[0]
+    views = [VIEWS[view](to_torch(x)).requires_grad_() for x in qkv]
+    out = xkern.torch.attention(*views, causal=True, backend=name)
+    gradients = torch.autograd.grad(out, views, VIEWS[view](to_torch(grad)))
+    actual = [to_numpy(out), None, *map(to_numpy, gradients)]
+    assert_attention(actual, *qkv, visibility(qkv[0].shape, 70, causal=True), [grad])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [40, 64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn(front, rng, causal, dim):
+    qkv = make_qkv(rng, "bfloat16", 333, 333 if causal else 215, batch=2, heads=4, kv_heads=2, dim=dim)
+    check_attention(front, rng, qkv, causal=causal, backend="cudnn")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [(333, 333), (100, 333), (333, 100)])
+@pytest.mark.parametrize(
+    "mask", [{}, {"causal": True}, {"window": (70, 3)}, {"window": (-1, 9)}, {"window": (9, -1)}]
+)
+def test_flash(rng, mask, lengths):
+    check_attention(
+        TORCH, rng, make_qkv(rng, "float16", *lengths, heads=4, kv_heads=2, dim=96), backend="flash", **mask
+    )
+
+
+@pytest.mark.gpu
+def test_cudnn_refuses_a_causal_mask_that_it_would_misalign(front, rng):
+    with pytest.raises(ValueError, match="'cudnn' cannot serve this call: its only mask"):
+        front("attention", *make_qkv(rng, "bfloat16", 64, 128), causal=True, backend="cudnn")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [40, 64, 96, 128, 256])
+@pytest.mark.parametrize("mask", ["plain", "causal", "listed"])
+def test_many_tiles_repeat_bit_for_bit(rng, mask, dim):
+    qkv = make_qkv(rng, "bfloat16", 1500, batch=2, heads=4, kv_heads=2, dim=dim)
+    listed = {
+        "causal": True,
+        "segment_ids": documents(rng, 2, 1500),
+        "block_mask": rng.random((1, 4, 12, 12)) < 0.7,
+    }
+    options = {**MASKS.get(mask, listed), "backend": "triton"}
+    check_attention(TORCH, rng, qkv, **options)
+    leaves = [to_torch(x).requires_grad_() for x in qkv]
+    options = {key: to_torch(x) if isinstance(x, np.ndarray) else x for key, x in options.items()}
+
+    def once():
+        out = xkern.torch.attention(*leaves, **options)
+        return torch.cat([x.flatten() for x in (out, *torch.autograd.grad(out, leaves, leaves[0]))])
+
+    first = once()
+    assert torch.stack([(once() == first).all() for _ in range(100)]).all()
+
+
+@pytest.mark.gpu
+def test_tf32_follows_the_frameworks_switch(rng, monkeypatch):
+    qkv = make_qkv(rng, "float32", 150)
+    exact = [front("attention", *qkv) for front in (TORCH, JAX)]
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    with jax.default_matmul_precision("tensorfloat32"):
+        for front, full in zip((TORCH, JAX), exact, strict=True):
+            assert 1e-5 < np.abs(front("attention", *qkv) - full).max() < 1e-2

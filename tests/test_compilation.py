@@ -1,0 +1,52 @@
+"""Without a GPU: compiles every kernel for real GPUs, and lowers the JAX calls for CUDA."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.cpu
+ROOT = Path(__file__).parent.parent
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# These move a few bytes for each program, or gather rows of odd length.
+NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect"}
+
+
+def without_interpreter(*arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments], env=environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def launched_kernels():
+    sources = "".join(path.read_text() for path in (ROOT / "xkern/ops").rglob("*.py"))
+    attention = {"attention_forward.forward", "attention_backward.query_grad", "attention_backward.key_grad"}
+    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) | attention
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel_compiles_with_wide_loads(arch):
+    reports = without_interpreter("tests.compile_kernels", str(arch))
+    assert {report["kernel"] for report in reports} == launched_kernels()
+    for report in reports:
+        name = report["kernel"].split(".")[1]
+        assert report["shared"] <= SHARED_MEMORY[arch], report
+        assert name in NARROW or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
+        assert name != "spread" or report["widest_store"] == 16, report
+        if report["kernel"].startswith("attention") and name in ("forward", "query_grad", "key_grad"):
+            assert report["matrix"] == ("wgmma" if arch == 90 else "mma"), report
+
+
+def test_jax_calls_lower_for_cuda():
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
+    # JAX has no transposed views for the tiled addcmul to read.
+    assert set(without_interpreter("tests.lower_jax")) == launched_kernels() - {"addcmul.tiled"}

@@ -1,0 +1,40 @@
+"""Runs a whole quantized collective, its kernels included, behind the caller's work."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+class Pending:
+    """What `async_op=True` returns."""
+
+    def __init__(self, result: Tensor, done: torch.cuda.Event | None = None) -> None:
+        self._result, self._done = result, done
+
+    def wait(self) -> Tensor:
+        """The result, ready for the current stream. The host does not wait."""
+        if self._done is not None:
+            stream = torch.cuda.current_stream(self._result.device)
+            stream.wait_event(self._done)
+            self._result.record_stream(stream)
+        return self._result
+
+
+@functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def start(work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Pending:
+    """On a CPU, and in a compiled graph, which orders its own work, this runs at once."""
+    if not inputs[0].is_cuda or torch.compiler.is_compiling():
+        return Pending(work())
+    stream = side_stream(inputs[0].device)
+    stream.wait_stream(torch.cuda.current_stream(inputs[0].device))
+    with torch.cuda.stream(stream):
+        result = work()
+    for x in inputs:
+        x.record_stream(stream)
+    return Pending(result, stream.record_event())

@@ -1,0 +1,68 @@
+"""The one place where PyTorch starts a Triton kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xkern.launch.plan import Launch
+from xkern.launch.signature import bind
+
+DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
+    return like.new_empty(shape, dtype=dtype)
+
+
+def launch(plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None) -> list[Any]:
+    first = inputs[0] if inputs[0] is not None else next(x for x in inputs if x is not None)
+    if into is None:
+        outputs = [spec and allocate(spec.shape, _DTYPES[spec.dtype], first) for spec in plan.outputs]
+    else:
+        outputs = list(into)
+    if plan.programs == 0:
+        return outputs
+    # The kernel never touches an absent array, so any pointer can stand for it.
+    tensors: list[Any] = [first if x is None else x for x in (*inputs, *outputs)]
+    addresses = [x.data_ptr() for x in tensors]
+    device = first.get_device()
+    if device < 0:
+        from xkern.launch.interpreter import interpret
+
+        interpret(plan, [(at, DTYPE_NAMES[x.dtype]) for at, x in zip(addresses, tensors, strict=True)])
+        return outputs
+    if device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            launch(plan, inputs, tensors[len(inputs) :])
+        return outputs
+    variant = (device, *[x.dtype for x in tensors], *[at % 16 == 0 for at in addresses])
+    start = plan.compiled.get(variant)
+    if start is None:
+        start = plan.compiled[variant] = _prepare(plan, tensors, device)
+    start(addresses)
+    return outputs
+
+
+def _prepare(plan: Launch, tensors: Sequence[Tensor], device: int) -> Callable[[list[int]], None]:
+    """Compiles and binds once, so that later calls skip Triton's inspection of each argument."""
+    from xkern.launch.compiler import Pointer, compile_plan
+
+    pointers = [Pointer(DTYPE_NAMES[x.dtype], x.data_ptr() % 16 == 0) for x in tensors]
+    major, minor = torch.cuda.get_device_capability(device)
+    run = compile_plan(plan, pointers, 10 * major + minor, device)[plan.programs, 1, 1]
+    bound = bind(plan)
+    scalars = [x if isinstance(x, int) else float(x) for x in bound.scalars]
+    constants, split = tuple(bound.constants.values()), len(tensors) - len(plan.outputs)
+    current_stream = torch._C._cuda_getCurrentRawStream
+
+    def start(addresses: list[int]) -> None:
+        run(*addresses[:split], *scalars, *addresses[split:], *constants, stream=current_stream(device))
+
+    return start

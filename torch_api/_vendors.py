@@ -1,0 +1,139 @@
+"""cuDNN and FlashAttention, through the calls that return and accept the LSE."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xkern.ops.attention.block import Scores, Upstream
+from xkern.ops.attention.dispatch import Vendors
+from xkern.ops.attention.vendor import CAUSAL, Window
+
+aten = torch.ops.aten
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x if x.data_ptr() % 16 == 0 else x.clone()
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    # Fresh strides, since PyTorch's graph cache tells layouts apart by those of q, k and v alone.
+    return [_aligned(x).view(-1).view(x.shape).transpose(1, 2) for x in tensors]
+
+
+class Cudnn:
+    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+        return None if torch.backends.cudnn.is_available() else "this PyTorch was built without cuDNN"
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+            *_heads_first(q, k, v), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
+        )
+        return out.transpose(1, 2), lse.view(lse.shape[:3])
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        no_seed = q.new_empty((), dtype=torch.int64)
+        q_grad, k_grad, v_grad = aten._scaled_dot_product_cudnn_attention_backward.default(
+            *_heads_first(upstream.grad, q, k, v, upstream.out),
+            _aligned(upstream.lse)[..., None],
+            *(no_seed, no_seed, None, None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL),
+            scale=scores.scale,
+        )
+        return q_grad.transpose(1, 2), k_grad.transpose(1, 2), v_grad.transpose(1, 2)
+
+
+class BuiltinFlash:
+    """The FlashAttention-2 kernel inside PyTorch."""
+
+    def missing(self, scores: Scores) -> str | None:
+        if scores.softcap is not None:
+            return "softcap needs the flash-attn package"
+        return (
+            None
+            if torch.backends.cuda.is_flash_attention_available()
+            else "this PyTorch was built without it"
+        )
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._flash_attention_forward.default(
+            *map(_aligned, (q, k, v)),
+            *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, False),
+            **self._keywords(window, scores),
+        )
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        no_seed = q.new_empty((2,), dtype=torch.uint64)
+        return aten._flash_attention_backward.default(
+            *map(_aligned, (upstream.grad, q, k, v, upstream.out, upstream.lse)),
+            *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, no_seed, no_seed),
+            **self._keywords(window, scores),
+        )
+
+    def _keywords(self, window: Window, scores: Scores) -> dict[str, Any]:
+        return {"scale": scores.scale, "window_size_left": window[0], "window_size_right": window[1]}
+
+
+class PackagedFlash:
+    """The `flash-attn` package, 2.7 or later. Its +inf LSE for a row without keys cannot arise after cropping."""
+
+    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+        try:
+            import flash_attn.flash_attn_interface  # noqa: F401
+        except ImportError as error:
+            return f"the flash-attn package fails to import: {error}"
+        return None
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor]:
+        from flash_attn.flash_attn_interface import _flash_attn_forward
+
+        keywords = self._keywords(window, scores)
+        out, lse, *_ = _flash_attn_forward(*map(_aligned, (q, k, v)), return_softmax=False, **keywords)
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        from flash_attn.flash_attn_interface import _flash_attn_backward
+
+        grads = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        _flash_attn_backward(
+            *map(_aligned, (upstream.grad, q, k, v, upstream.out, upstream.lse)),
+            *grads,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **self._keywords(window, scores),
+        )
+        return grads
+
+    def _keywords(self, window: Window, scores: Scores) -> dict[str, Any]:
+        return {
+            "dropout_p": 0.0,
+            "softmax_scale": scores.scale,
+            "causal": window == CAUSAL,
+            "window_size_left": window[0],
+            "window_size_right": window[1],
+            "softcap": scores.softcap or 0.0,
+            "alibi_slopes": None,
+        }
+
+
+@functools.cache
+def _kernels() -> dict[str, Any]:
+    packaged = importlib.util.find_spec("flash_attn") is not None
+    return {"cudnn": Cudnn(), "flash": PackagedFlash() if packaged else BuiltinFlash()}
+
+
+def vendors() -> Vendors:
+    return Vendors(_kernels(), torch.are_deterministic_algorithms_enabled())

@@ -1,0 +1,184 @@
+"""addcmul for PyTorch."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_api._framework import TORCH
+from torch_api._launch import launch
+from torch_api._library import define, is_direct
+from torch_api._memory import check_not_expanded, is_gapless, is_same_view, may_overlap
+from xkern import validate
+from xkern.backends import requested
+from xkern.launch.plan import Launch
+from xkern.ops import addcmul as shared
+
+_MAX_REMEMBERED = 1024
+_remembered: dict[tuple[Any, ...], Launch] = {}
+
+
+def addcmul(
+    input: Tensor,
+    tensor1: Tensor,
+    tensor2: Tensor,
+    *,
+    value: complex = 1,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`input + value * tensor1 * tensor2`. All three broadcast, and none is copied."""
+    operands = (input, tensor1, tensor2)
+    if out is not None:
+        shared.check(TORCH, operands, value, backend)
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*operands, out)):
+            raise ValueError("out is given while a tensor requires grad; it must be None, or use addcmul_")
+        return _write("out", out, operands, value, backend)
+    if not is_direct(operands) or type(value) not in (int, float):
+        shared.check(TORCH, operands, value, backend)
+        return _functional(operands, value, backend)
+    # A small call's time is host time, so a call like an earlier one skips validation and planning.
+    try:
+        key = (
+            (input.shape, input.stride(), input.dtype, input.device),
+            (tensor1.shape, tensor1.stride(), tensor1.dtype, tensor1.device),
+            (tensor2.shape, tensor2.stride(), tensor2.dtype, tensor2.device),
+            value,
+            requested(backend),
+        )
+    except AttributeError:
+        shared.check(TORCH, operands, value, backend)
+        raise
+    plan = _remembered.get(key)
+    if plan is None:
+        shared.check(TORCH, operands, value, backend)
+        plan = shared.plan(TORCH, operands, value, TORCH.dtype_name(_result_dtype(operands)), backend)
+        if plan is None:
+            return _functional(operands, value, backend)
+        if len(_remembered) == _MAX_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = plan
+    return launch(plan, operands)[0]
+
+
+def addcmul_(
+    input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: complex = 1, backend: str | None = None
+) -> Tensor:
+    """`addcmul` into `input`."""
+    operands = (input, tensor1, tensor2)
+    shared.check(TORCH, operands, value, backend)
+    return _write("input", input, operands, value, backend)
+
+
+def _result_dtype(operands: tuple[Tensor, ...]) -> torch.dtype:
+    """PyTorch's rule: a tensor without axes counts only where it is of a higher kind than the others."""
+    with_axes = [x.dtype for x in operands if x.ndim]
+    scalars = [x.dtype for x in operands if not x.ndim]
+    if not with_axes or not scalars:
+        return functools.reduce(torch.promote_types, with_axes or scalars)
+    major, minor = (
+        functools.reduce(torch.promote_types, with_axes),
+        functools.reduce(torch.promote_types, scalars),
+    )
+    if minor.is_complex and major.is_floating_point:
+        return torch.promote_types(major, torch.complex32)
+    return torch.promote_types(major, minor) if _kind(minor) > _kind(major) else major
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
+def _functional(operands: tuple[Tensor, ...], value: Any, backend: str | None) -> Tensor:
+    if any(x.is_complex() for x in operands) and backend != "triton":
+        # Autograd already knows the conjugates that complex gradients need.
+        return torch.addcmul(operands[0], operands[1], operands[2], value=value)
+    return _addcmul(*operands, value, backend)
+
+
+def _write(name: str, out: Tensor, operands: tuple[Tensor, ...], value: Any, backend: str | None) -> Tensor:
+    validate.array(TORCH, name, out, shape=shared.broadcast_shape(operands), beside=operands[0])
+    dtype = _result_dtype(operands)
+    if _kind(out.dtype) < _kind(dtype):
+        raise TypeError(
+            f"{name} has dtype {TORCH.dtype(out)}; it must hold the {TORCH.dtype_name(dtype)} result"
+        )
+    check_not_expanded(name, out)
+    if not is_direct((*operands, out)):
+        # The backward pass reads the factors, and one of them may be `out`.
+        first, *factors = operands
+        return out.copy_(
+            _functional((first, *(x.clone() if x is out else x for x in factors)), value, backend)
+        )
+    entangled = [
+        (label, x)
+        for label, x in zip(shared.NAMES, operands, strict=True)
+        if may_overlap(out, x) and not is_same_view(out, x)
+    ]
+    for label, x in entangled:
+        if is_gapless(x) and is_gapless(out):
+            raise ValueError(
+                f"{name} overlaps {label} in part; it must be that very tensor, or apart from it"
+            )
+    shared.check_value(value, TORCH.dtype_name(dtype))
+    plan = shared.plan(TORCH, operands, value, TORCH.dtype_name(dtype), backend, out)
+    if plan is None or entangled or out.dtype != dtype:
+        return out.copy_(_functional(operands, value, backend))
+    launch(plan, operands, [out])
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _compute(a: Tensor, b: Tensor, c: Tensor, value: Any, backend: str | None) -> Tensor:
+    return shared.forward(TORCH, (a, b, c), value, TORCH.dtype_name(_result_dtype((a, b, c))), backend)
+
+
+def _fake(a: Tensor, b: Tensor, c: Tensor, *_: Any) -> Tensor:
+    return a.new_empty(shared.broadcast_shape((a, b, c)), dtype=_result_dtype((a, b, c)))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
+    a, b, c, ctx.value, ctx.backend = inputs
+    ctx.specs = [(x.shape, x.dtype) for x in (a, b, c)]
+    ctx.save_for_backward(b if c.requires_grad else None, c if b.requires_grad else None)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    passes_through = ctx.specs[0][0] == grad.shape
+    wanted = [ctx.needs_input_grad[0] and not passes_through, *ctx.needs_input_grad[1:3]]
+    # Of an operand that was not saved, the backward pass reads only the shape and dtype.
+    operands = [
+        grad.new_empty((), dtype=dtype).expand(shape) if x is None else x
+        for x, (shape, dtype) in zip((None, *ctx.saved_tensors), ctx.specs, strict=True)
+    ]
+    computed = _backward(grad, *operands, ctx.value, wanted, ctx.backend) if any(wanted) else []
+    grads = [computed.pop(0) if want else None for want in wanted]
+    if passes_through and ctx.needs_input_grad[0]:
+        grads[0] = grad.to(ctx.specs[0][1])
+    return *grads, None, None
+
+
+def _compute_backward(grad: Tensor, a: Tensor, b: Tensor, c: Tensor, *rest: Any) -> list[Tensor]:
+    return [x for x in shared.backward(TORCH, grad, (a, b, c), *rest) if x is not None]
+
+
+def _fake_backward(
+    _grad: Tensor, a: Tensor, b: Tensor, c: Tensor, _value: Any, wanted: list[bool], _backend: Any
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, want in zip((a, b, c), wanted, strict=True) if want]
+
+
+_addcmul = define(
+    "addcmul(Tensor a, Tensor b, Tensor c, Scalar value, str? backend) -> Tensor",
+    _compute,
+    _fake,
+    _save,
+    _gradients,
+)
+_backward = define(
+    "addcmul_backward(Tensor grad, Tensor a, Tensor b, Tensor c, Scalar value, bool[] wanted, str? backend)"
+    " -> Tensor[]",
+    _compute_backward,
+    _fake_backward,
+)

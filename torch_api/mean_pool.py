@@ -1,0 +1,87 @@
+"""Mean pooling over packed sequences for PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_api._framework import TORCH
+from torch_api._library import define
+from xkern.backends import checks_enabled
+from xkern.ops import mean_pool as shared
+
+_OPTIONS = "SymInt max_seqlen, SymInt kernel_size, SymInt stride, bool keep_tail, float fill, bool nosa, str? backend"
+
+
+def mean_pool(
+    x: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    *,
+    kernel_size: int = 32,
+    stride: int = 16,
+    keep_tail: bool = False,
+    fill: float = 0.0,
+    backend: str | None = None,
+) -> Tensor:
+    """Window means [B, M, ...] of packed `x` [N, ...], with `fill` where a sequence has no such window."""
+    return _run(
+        x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend)
+    )
+
+
+def nosa_mean_pooling(
+    cis_score: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    kernel_size: int = 32,
+    stride: int = 16,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """NOSA's form [H, N, M] for scores [N, H]: each token's row holds its sequence's window means, then zeros."""
+    return _run(
+        cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend)
+    )
+
+
+def _run(x: Tensor, cu_seqlens: Tensor, options: shared.Options) -> Tensor:
+    shared.check(TORCH, x, cu_seqlens, options)
+    return _pool(x, cu_seqlens, *options)
+
+
+def check_bounds(cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
+    """Checks the values where that costs no wait, or where XKERN_CHECK=1 asks for it."""
+    if not cu_seqlens.is_cuda or (checks_enabled() and not torch.cuda.is_current_stream_capturing()):
+        shared.check_bounds(cu_seqlens.cpu().numpy(), tokens, max_seqlen)
+
+
+def _compute(x: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
+    check_bounds(cu_seqlens, x.shape[0], options[0])
+    return shared.forward(TORCH, x, cu_seqlens, shared.Options(*options))
+
+
+def _fake(x: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
+    return x.new_empty(shared.output_shape(tuple(x.shape), cu_seqlens.shape[0] - 1, shared.Options(*options)))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
+    x, cu_seqlens, *ctx.options = inputs
+    ctx.shape = x.shape
+    ctx.save_for_backward(cu_seqlens)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _backward(grad, *ctx.saved_tensors, ctx.shape, *ctx.options), None, *[None] * len(ctx.options)
+
+
+_pool = define(
+    f"mean_pool(Tensor x, Tensor cu_seqlens, {_OPTIONS}) -> Tensor", _compute, _fake, _save, _gradients
+)
+_backward = define(
+    f"mean_pool_backward(Tensor grad, Tensor cu_seqlens, SymInt[] shape, {_OPTIONS}) -> Tensor",
+    lambda grad, bounds, shape, *options: shared.backward(
+        TORCH, grad, bounds, tuple(shape), shared.Options(*options)
+    ),
+    lambda grad, _bounds, shape, *_: grad.new_empty(shape),
+)

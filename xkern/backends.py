@@ -1,0 +1,46 @@
+"""Turns a requested backend into the one that runs."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from xkern.framework import Target
+from xkern.validate import one_of
+
+KERNEL_BACKENDS = ("triton", "portable")
+ALL_BACKENDS = ("cudnn", "flash", *KERNEL_BACKENDS)
+
+
+def checks_enabled() -> bool:
+    """Whether the checks that make the host wait run on every call."""
+    return os.environ.get("XKERN_CHECK", "0") not in ("", "0")
+
+
+def check_backend(backend: str | None, offered: Sequence[str] = KERNEL_BACKENDS) -> None:
+    if backend is not None:
+        one_of("backend", backend, ("auto", *offered))
+
+
+def requested(backend: str | None, offered: Sequence[str] = KERNEL_BACKENDS) -> str:
+    """The caller's choice, else XKERN_BACKEND if this op has that backend, else "auto"."""
+    if backend is not None:
+        check_backend(backend, offered)
+        return backend
+    default = os.environ.get("XKERN_BACKEND") or "auto"
+    one_of("XKERN_BACKEND", default, ("auto", *ALL_BACKENDS))
+    return default if default in offered else "auto"
+
+
+def first_able(backend: str, preference: Sequence[str], obstacle: Callable[[str], str | None]) -> str:
+    """Resolves "auto" to the first preferred backend that can serve. A named one serves or raises."""
+    if backend == "auto":
+        return next((name for name in preference if obstacle(name) is None), "portable")
+    reason = None if backend == "portable" else obstacle(backend)
+    if reason is not None:
+        raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
+    return backend
+
+
+def choose(backend: str | None, target: Target, triton_obstacle: str | None = None) -> str:
+    """The backend for an op that has just the Triton kernel and the portable path."""
+    preference = ("triton",) if target.gpu else ()
+    return first_able(requested(backend), preference, lambda _: target.no_triton or triton_obstacle)

@@ -1,0 +1,1 @@
+"""`xkern check`: runs every op from each installed framework and compares it with fp64."""

@@ -1,0 +1,101 @@
+"""What shared code asks of PyTorch or JAX. Each front-end implements this once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xkern.launch.plan import Launch, Layout
+
+Array = Any
+
+
+class Target(NamedTuple):
+    """Where an array lives."""
+
+    gpu: bool
+    arch: int = 0  # CUDA compute capability, such as 90; 0 off the GPU
+    no_triton: str | None = None  # why Triton cannot run here, if it cannot
+
+
+class Framework(ABC):
+    """Array services that the array API lacks, or that the frameworks spell differently.
+
+    Dtypes travel as their NumPy names, such as "bfloat16".
+    """
+
+    xp: Any
+
+    @abstractmethod
+    def is_array(self, x: object) -> bool: ...
+
+    @abstractmethod
+    def dtype_name(self, dtype: Any) -> str: ...
+
+    @abstractmethod
+    def device_name(self, x: Array) -> str | None:
+        """The device that the operands of one call must share; None where the framework checks that."""
+
+    @abstractmethod
+    def target(self, x: Array) -> Target: ...
+
+    @abstractmethod
+    def layout(self, x: Array) -> Layout: ...
+
+    @abstractmethod
+    def dense(self, x: Array) -> Array:
+        """`x` in row-major order, copied only if it is not."""
+
+    @abstractmethod
+    def launch(
+        self, plan: Launch, inputs: Sequence[Array | None], into: Sequence[Array] | None = None
+    ) -> list[Array]:
+        """Runs a kernel and returns its outputs, with None for those the plan leaves out.
+
+        Only a framework with mutable arrays accepts `into`, the arrays to write to.
+        """
+
+    @abstractmethod
+    def cast(self, x: Array, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        """Reinterprets the bytes. A change of item size scales the last axis."""
+
+    @abstractmethod
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Array) -> Array: ...
+
+    @abstractmethod
+    def arange(self, count: int, like: Array) -> Array: ...
+
+    @abstractmethod
+    def pad(self, x: Array, axis: int, before: int, after: int, value: float = 0) -> Array: ...
+
+    @abstractmethod
+    def narrow(self, x: Array, axis: int, start: int | Array, size: int) -> Array:
+        """A slice whose start may be a traced value."""
+
+    @abstractmethod
+    def sum_by_index(self, rows: Array, index: Array, count: int) -> Array:
+        """Row i of the result is the sum of the rows whose index is i."""
+
+    @abstractmethod
+    def divide(self, a: Array, b: Array) -> Array:
+        """fp32 division, correctly rounded."""
+
+    @abstractmethod
+    def einsum(self, equation: str, a: Array, b: Array) -> Array:
+        """An fp32 product, at full precision unless `tf32_allowed`."""
+
+    @abstractmethod
+    def tf32_allowed(self) -> bool: ...
+
+    @abstractmethod
+    def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
+        """Runs `carry, outputs = step(carry, index)` `count` times, and stacks each of the outputs."""
+
+    def dtype(self, x: Array) -> str:
+        return self.dtype_name(x.dtype)
+
+    def unit_stride(self, x: Array) -> Array:
+        """`x` with adjacent elements along its last axis, copied only if they are not."""
+        return x if x.shape[-1] == 1 or self.layout(x).strides[-1] == 1 else self.dense(x)

@@ -1,0 +1,1 @@
+"""Triton source only. The plans that launch these kernels are in `xkern.ops`."""

@@ -1,0 +1,135 @@
+"""Scores blocks of attention cheaply, picks the heaviest, and counts what a mask selects."""
+
+import triton
+import triton.language as tl
+
+from xkern.kernels.numerics import INF, as_bits, as_float, dot
+
+
+@triton.jit
+def _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg: tl.constexpr):
+    """[tile, tile] base-2 logits. A cell's logit sums one antidiagonal of its tokens."""
+    chunks: tl.constexpr = (cfg.dim + cfg.depth - 1) // cfg.depth
+    acc = tl.zeros([cfg.tile, cfg.tile], tl.float32)
+    for step in range(cfg.stride * chunks):
+        channel = step % chunks * cfg.depth + tl.arange(0, cfg.depth)[None, :]
+        q_token = (row * cfg.stride + cfg.stride - 1 - step // chunks)[:, None]
+        k_token = (column * cfg.stride + step // chunks)[:, None]
+        query = tl.load(
+            q_head + q_token.to(tl.int64) * cfg.q_row + channel, (q_token < q_size) & (channel < cfg.dim), 0.0
+        )
+        key = tl.load(
+            k_head + k_token.to(tl.int64) * cfg.k_row + channel, (k_token < k_size) & (channel < cfg.dim), 0.0
+        )
+        acc = dot(query, tl.trans(key), acc, False)
+    return acc * to_logit
+
+
+@triton.jit
+def _last_visible(row, q_length, k_length, SPAN: tl.constexpr, CAUSAL: tl.constexpr):
+    """The last key that any query of a row of SPAN queries sees; negative if none."""
+    last = (
+        tl.minimum(row * SPAN + SPAN, q_length) - 1 + k_length - q_length
+        if CAUSAL
+        else row * 0 + k_length - 1
+    )
+    return tl.where(row * SPAN < q_length, last, -1)
+
+
+@triton.jit
+def _sum_blocks(weights, cfg: tl.constexpr):
+    blocks: tl.constexpr = cfg.tile // cfg.pool
+    across = tl.sum(tl.reshape(weights, [cfg.tile, blocks, cfg.pool]), 2)
+    return tl.sum(tl.reshape(across, [blocks, cfg.pool, blocks]), 1)
+
+
+@triton.jit
+def score_blocks(
+    q, k,
+    q_b, q_h, k_b, k_h, q_size, k_size, q_length, k_length, to_logit,
+    scores,
+    cfg: tl.constexpr,
+):  # fmt: skip
+    """One program fills the rows of `scores` [B, H, Qb, Kb] that `cfg.tile` rows of cells cover.
+
+    A cell is `cfg.stride` rows of q or k and stands for `cfg.span` tokens; a block is `cfg.pool` cells.
+    The first pass finds each row's softmax normalizer, and the second sums the weights by block.
+    """
+    blocks: tl.constexpr = cfg.tile // cfg.pool
+    q_blocks, k_blocks = tl.cdiv(q_length, cfg.span * cfg.pool), tl.cdiv(k_length, cfg.span * cfg.pool)
+    row_tiles = tl.cdiv(q_blocks, blocks)
+    batch_head = (tl.program_id(0) // row_tiles).to(tl.int64)
+    tile = row_tiles - 1 - tl.program_id(0) % row_tiles
+    batch, head = batch_head // cfg.heads, batch_head % cfg.heads
+    q_head = q + (batch * q_b + head * q_h) * cfg.unit
+    k_head = k + (batch * k_b + head // cfg.group * k_h) * cfg.unit
+    row = tile * cfg.tile + tl.arange(0, cfg.tile)
+    last = _last_visible(row, q_length, k_length, cfg.span, cfg.causal)
+    visited = tl.cdiv(tl.maximum(tl.max(last) + 1, 0), cfg.tile * cfg.span)
+
+    peak, total = tl.full([cfg.tile], -INF, tl.float32), tl.zeros([cfg.tile], tl.float32)
+    for index in range(visited):
+        column = index * cfg.tile + tl.arange(0, cfg.tile)
+        logits = _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg)
+        logits = tl.where(column[None, :] * cfg.span <= last[:, None], logits, -INF)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
+        peak = new_peak
+    normalizer = peak + tl.log2(total)
+
+    q_block = tile * blocks + tl.arange(0, blocks)[:, None]
+    for index in range(tl.cdiv(k_blocks, blocks)):
+        sums = tl.zeros([blocks, blocks], tl.float32)
+        if index < visited:
+            column = index * cfg.tile + tl.arange(0, cfg.tile)
+            logits = _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg)
+            seen = column[None, :] * cfg.span <= last[:, None]
+            sums = _sum_blocks(tl.where(seen, tl.exp2(logits - normalizer[:, None]), 0.0), cfg)
+        k_block = index * blocks + tl.arange(0, blocks)[None, :]
+        destination = scores + (batch_head * q_blocks + q_block) * k_blocks + k_block
+        tl.store(destination, sums, (q_block < q_blocks) & (k_block < k_blocks))
+
+
+@triton.jit
+def select_blocks(
+    scores,
+    q_length, k_length, threshold,
+    mask,
+    BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """One program selects within one row of `scores`. Bisection finds the lightest block to keep, without a sort."""
+    program = tl.program_id(0).to(tl.int64)
+    q_block, k_blocks = program % tl.cdiv(q_length, BLOCK_SIZE), tl.cdiv(k_length, BLOCK_SIZE)
+    block = tl.arange(0, WIDTH)
+    visible = block * BLOCK_SIZE <= _last_visible(q_block, q_length, k_length, BLOCK_SIZE, CAUSAL)
+    score = tl.load(scores + program * k_blocks + block, visible, 0.0)
+    first_own = q_block * BLOCK_SIZE + k_length - q_length
+    last_own = _last_visible(q_block, q_length, k_length, BLOCK_SIZE, True)
+    forced = (block == 0) | ((block * BLOCK_SIZE <= last_own) & (block * BLOCK_SIZE + BLOCK_SIZE > first_own))
+    missing = threshold * tl.sum(score) - tl.sum(tl.where(forced, score, 0.0))
+    score = tl.where(forced, 0.0, score)
+    cut = tl.zeros([], tl.int32)
+    for bit in range(31):
+        trial = cut | (1 << (30 - bit))
+        cut = tl.where(tl.sum(tl.where(as_bits(score) >= trial, score, 0.0)) >= missing, trial, cut)
+    heavier, tied = as_bits(score) > cut, (as_bits(score) == cut) & ~forced
+    before = tl.sum(tl.where(heavier, score, 0.0)) + (tl.cumsum(tied.to(tl.int32)) - 1) * as_float(cut)
+    # Scores that are not finite say nothing, and dropping blocks would hide the NaN from the caller.
+    keep = forced | heavier | (tied & (before < missing))
+    keep = tl.where(missing != missing, visible, tl.where(threshold >= 1.0, visible, keep & visible))
+    tl.store(mask + program * k_blocks + block, keep.to(tl.uint8), block < k_blocks)
+
+
+@triton.jit
+def count_blocks(mask, q_blocks, k_blocks, q_offset, counts, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """One program counts the selected blocks with `j <= i + q_offset` in ROWS rows of dense [B * H, Qb, Kb]."""
+    program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(q_blocks, ROWS)
+    row = program % strips * ROWS + tl.arange(0, ROWS)[:, None]
+    total = tl.zeros([ROWS, COLUMNS], tl.int32)
+    for first in range(0, k_blocks, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        counted = (row < q_blocks) & (column < k_blocks) & (column <= row + q_offset)
+        total += (
+            tl.load(mask + (program // strips * q_blocks + row) * k_blocks + column, counted, 0) != 0
+        ).to(tl.int32)
+    tl.store(counts + program, tl.sum(total))

@@ -1,0 +1,158 @@
+"""Window means over packed sequences. Bounds from `cu_seqlens` are clamped, so wrong ones stay inside the arrays."""
+
+import triton
+import triton.language as tl
+
+from xkern.kernels.numerics import load_wide, store_narrow
+
+
+@triton.jit
+def _bounds(cu_seqlens, sequence, tokens):
+    start = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence).to(tl.int64), 0), tokens)
+    end = tl.minimum(tl.maximum(tl.load(cu_seqlens + sequence + 1).to(tl.int64), start), tokens)
+    return start, end - start
+
+
+@triton.jit
+def _window_count(window, length, KERNEL: tl.constexpr, STRIDE: tl.constexpr, KEEP_TAIL: tl.constexpr):
+    """How many tokens a window averages; 0 if the sequence has no such window."""
+    remaining = length - window * STRIDE
+    count = tl.where(remaining >= KERNEL, KERNEL, 0)
+    if KEEP_TAIL:
+        is_tail = (remaining > 0) & (remaining < KERNEL) & ((window == 0) | (remaining + STRIDE > KERNEL))
+        count = tl.where(is_tail, remaining, count)
+    return count.to(tl.int32)
+
+
+@triton.jit
+def _find_sequence(cu_seqlens, sequences, search_steps, token):
+    """The last sequence that starts at or before each token, or sequence 0."""
+    found = (token * 0).to(tl.int32)
+    for step in range(search_steps):
+        candidate = found + (1 << (search_steps - 1 - step))
+        exists = candidate < sequences
+        found = tl.where(exists & (tl.load(cu_seqlens + candidate, exists, 0) <= token), candidate, found)
+    return found
+
+
+@triton.jit
+def forward(
+    x, cu_seqlens,
+    tokens, windows, fill,
+    means,
+    CHANNELS: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, KEEP_TAIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """One program computes a [ROWS, COLUMNS] tile of `means` [B, windows, CHANNELS] from `x` [tokens, CHANNELS]."""
+    program = tl.program_id(0)
+    column_tiles: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
+    row_tiles = tl.cdiv(windows, ROWS)
+    sequence = (program // column_tiles // row_tiles).to(tl.int64)
+    window = (program // column_tiles % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    start, length = _bounds(cu_seqlens, sequence, tokens)
+    count = _window_count(window, length, KERNEL, STRIDE, KEEP_TAIL)
+    first = x + (start + window * STRIDE) * ROW_STRIDE + column
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    # Overlapping windows read a token in consecutive iterations, while it is still in the L1 cache.
+    overlaps: tl.constexpr = (KERNEL + STRIDE - 1) // STRIDE
+    for step in tl.range(overlaps * min(KERNEL, STRIDE), loop_unroll_factor=8):
+        token = step % overlaps * STRIDE + step // overlaps
+        total += load_wide(
+            first + tl.cast(token, tl.int64) * ROW_STRIDE, (token < count) & (column < CHANNELS)
+        )
+    mean = tl.where(count > 0, tl.div_rn(total, tl.maximum(count, 1).to(tl.float32)), fill)
+    destination = means + (sequence * windows + window) * CHANNELS + column
+    store_narrow(destination, mean, (window < windows) & (column < CHANNELS))
+
+
+@triton.jit
+def backward(
+    grad, cu_seqlens,
+    tokens, windows, sequences, search_steps,
+    x_grad,
+    CHANNELS: tl.constexpr,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, KEEP_TAIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """One program computes a tile of `x_grad` [tokens, CHANNELS]. Each token gathers from its windows."""
+    program = tl.program_id(0)
+    column_tiles: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
+    token = (program // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    sequence = _find_sequence(cu_seqlens, sequences, search_steps, token)
+    start, length = _bounds(cu_seqlens, sequence, tokens)
+    position = token - start
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for earlier in range((KERNEL + STRIDE - 1) // STRIDE):
+        window = position // STRIDE - earlier
+        count = _window_count(window, length, KERNEL, STRIDE, KEEP_TAIL)
+        covers = (position >= 0) & (window >= 0) & (window < windows) & (position - window * STRIDE < count)
+        source = grad + (sequence.to(tl.int64) * windows + window) * CHANNELS + column
+        share = tl.div_rn(1.0, tl.maximum(count, 1).to(tl.float32))
+        total += load_wide(source, covers & (column < CHANNELS)) * share
+    store_narrow(x_grad + token * CHANNELS + column, total, (token < tokens) & (column < CHANNELS))
+
+
+@triton.jit
+def spread(
+    means, cu_seqlens,
+    tokens, windows, heads, sequences, search_steps,
+    out,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """One program writes ROWS * COLUMNS elements of `out` [heads, tokens, windows] from `means` [B, windows, heads].
+
+    Rows of odd length are not aligned, but eight of them together are. Where all ROWS rows are equal,
+    the program writes one stretch of that eight-row pattern again and again, with wide stores.
+    """
+    program = tl.program_id(0)
+    column_tiles = tl.cdiv(windows, COLUMNS)
+    first_row = (program // column_tiles).to(tl.int64) * ROWS
+    head = first_row // tokens
+    token = first_row - head * tokens
+    sequence = _find_sequence(cu_seqlens, sequences, search_steps, token)
+    start, length = _bounds(cu_seqlens, sequence, tokens)
+    if (start <= token) & (token + ROWS <= start + length):
+        period = windows * 8
+        position = program % column_tiles * (COLUMNS * 8) + tl.arange(0, COLUMNS * 8)
+        values = tl.load(means + (sequence.to(tl.int64) * windows + position % windows) * heads + head)
+        for group in tl.static_range(ROWS // 8):
+            tl.store(out + (first_row // 8 + group) * period + position, values, position < period)
+    else:
+        column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        for step in range(ROWS // 8):
+            row = first_row + step * 8 + tl.arange(0, 8)[:, None]
+            heads_of_rows = row // tokens
+            own_token = row - heads_of_rows * tokens
+            owner = _find_sequence(cu_seqlens, sequences, search_steps, own_token)
+            own_start, own_length = _bounds(cu_seqlens, owner, tokens)
+            inside = (heads_of_rows < heads) & (column < windows)
+            packed = (own_start <= own_token) & (own_token < own_start + own_length)
+            source = means + (owner.to(tl.int64) * windows + column) * heads + heads_of_rows
+            store_narrow(out + row * windows + column, load_wide(source, inside & packed), inside)
+
+
+@triton.jit
+def collect(
+    grad, cu_seqlens,
+    tokens, windows, heads, splits,
+    sums,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The transpose of `spread`. One program sums one of `splits` shares of a sequence's rows of `grad`.
+
+    `sums` is [B, splits, windows, heads].
+    """
+    program = tl.program_id(0).to(tl.int64)
+    column_tiles = tl.cdiv(windows, COLUMNS)
+    column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    head, share = program // column_tiles % heads, program // column_tiles // heads
+    start, length = _bounds(cu_seqlens, share // splits, tokens)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(share % splits * ROWS, length, splits * ROWS):
+        position = first + tl.arange(0, ROWS)[:, None]
+        source = grad + (head * tokens + start + position) * windows + column
+        total += load_wide(source, (position < length) & (column < windows))
+    tl.store(
+        sums + (share * windows + column) * heads + head, tl.sum(total, 0, keep_dims=True), column < windows
+    )

@@ -1,0 +1,109 @@
+"""Conversions and arithmetic that give the GPU's result in Triton's interpreter too.
+
+The interpreter keeps bf16 as raw integers, truncates when it narrows, has no libdevice and no
+fused multiply-add. Every way around that is in this file.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
+INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+@triton.jit
+def widen(x):
+    """To fp32."""
+    if INTERPRETING and x.dtype == tl.bfloat16:
+        wide = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """To `dtype`, rounding to nearest even."""
+    if INTERPRETING and dtype == tl.bfloat16:
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def load(pointers, mask):
+    """Zeros where masked. A mask that may end anywhere rules out wide loads, so whole tiles pass None."""
+    if mask is None:
+        values = tl.load(pointers)
+    else:
+        values = tl.load(pointers, mask, 0)
+    return values
+
+
+@triton.jit
+def load_wide(pointers, mask):
+    return widen(load(pointers, mask))
+
+
+@triton.jit
+def store_narrow(pointers, x, mask):
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def as_index(x, WIDE: tl.constexpr):
+    """`x` in the type of offsets. 64-bit arithmetic is slow, so plans ask for it only when needed."""
+    return tl.cast(x, tl.int64 if WIDE else tl.int32)
+
+
+@triton.jit
+def dot(a, b, acc, TF32: tl.constexpr):
+    if INTERPRETING:
+        product = tl.dot(widen(a), widen(b), acc, input_precision="ieee")
+    else:
+        product = tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee")
+    return product
+
+
+@triton.jit
+def tanh(x, PRECISE: tl.constexpr):
+    """Unless PRECISE, with an absolute error near 1e-7 in place of a relative one."""
+    if INTERPRETING:
+        result = (1.0 - 2.0 / (tl.exp(2.0 * x.to(tl.float64)) + 1.0)).to(tl.float32)
+    elif PRECISE:
+        result = libdevice.tanh(x)
+    else:
+        result = 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0)
+    return result
+
+
+@triton.jit
+def as_bits(x):
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def divide_by_shared(x, divisor):
+    """`x / divisor`, correctly rounded, at the cost of one true division for each divisor (Markstein)."""
+    if INTERPRETING:
+        quotient = x / divisor
+    else:
+        # The remainder of a tiny dividend would underflow.
+        boost = tl.where(divisor < 2.0**-60, 2.0**64, 1.0)
+        x, divisor = x * boost, divisor * boost
+        reciprocal = tl.div_rn(1.0, divisor)
+        estimate = x * reciprocal
+        # The signs are arranged so that minus zero survives.
+        quotient = tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)
+    return quotient

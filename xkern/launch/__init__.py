@@ -1,0 +1,1 @@
+"""Launch plans, and the framework-free ways to compile and interpret them."""

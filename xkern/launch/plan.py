@@ -1,0 +1,84 @@
+"""A kernel launch as plain data, the same for every framework. Needs no Triton."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, ParamSpec, cast
+
+P = ParamSpec("P")
+
+ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+
+    @property
+    def extent(self) -> int:
+        """How many elements the view spans in memory."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A kernel's parameters go: input pointers, scalars, output pointers, constexprs.
+
+    Launchers specialize on constexprs alone, so both frameworks compile the same code and a new
+    length compiles nothing. The grid has one axis, the only one that may exceed 65,535.
+    """
+
+    kernel: str  # "module.function" under xkern.kernels
+    programs: int
+    arguments: Mapping[str, Any]  # scalars and constexprs, by name; np.float32 marks an fp32 scalar
+    outputs: tuple[Output | None, ...]
+    warps: int = 4
+    stages: int = 1
+    compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # a launcher's own cache
+
+
+def planner(function: Callable[P, Launch]) -> Callable[P, Launch]:
+    """Caches a pure function from layouts and options to a launch."""
+    return cast("Callable[P, Launch]", functools.lru_cache(maxsize=1024)(function))
+
+
+def cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_layout(shape: tuple[int, ...], dtype: str) -> Layout:
+    return Layout(shape, dense_strides(shape), dtype)
+
+
+def live_strides(layout: Layout) -> tuple[int, ...]:
+    """The strides, with 0 for axes of one element, whose stride may be anything."""
+    return tuple(0 if size == 1 else s for size, s in zip(layout.shape, layout.strides, strict=True))
+
+
+def stride_unit(values: Iterable[int]) -> int:
+    """8 if it divides all of `values`, else 1.
+
+    Plans pass `value // unit` and kernels multiply it back, which proves to the compiler that
+    wide loads are aligned. jax-triton offers no other way to say so.
+    """
+    return 8 if all(value % 8 == 0 for value in values) else 1
+
+
+def needs_int64(*extents: int) -> bool:
+    # The margin covers masked lanes past the end of the last tile.
+    return max(extents) >= 2**31 - 2**20

@@ -1,0 +1,1 @@
+"""Each op once: validation, launch plans and the portable arithmetic."""

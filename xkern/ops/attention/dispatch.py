@@ -1,0 +1,60 @@
+"""Chooses the one backend that computes all blocks of an attention call."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xkern import backends
+from xkern.framework import Framework, Target
+from xkern.ops.attention import vendor
+from xkern.ops.attention.block import BlockAttention, Scores
+from xkern.ops.attention.options import Inputs, Options
+from xkern.ops.attention.portable import PortableAttention
+from xkern.ops.attention.triton import TritonAttention
+from xkern.ring.schedule import Schedule
+
+# cuDNN builds a graph for each new shape and costs more host time a call; small blocks do not repay that.
+_SMALL_BLOCK = 2**25
+
+
+class Vendors(NamedTuple):
+    kernels: Mapping[str, vendor.VendorKernel]
+    deterministic: bool = False  # their backward passes use atomics
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return (*self.kernels, *backends.KERNEL_BACKENDS)
+
+
+def select(
+    fw: Framework, vendors: Vendors, inputs: Inputs, options: Options, schedule: Schedule
+) -> tuple[str, BlockAttention]:
+    shape, dtype, target = tuple(inputs.q.shape), fw.dtype(inputs.q), fw.target(inputs.q)
+    scale = shape[3] ** -0.5 if options.scale is None else float(options.scale)
+    scores = Scores(scale, None if options.softcap is None else float(options.softcap))
+
+    def obstacle(name: str) -> str | None:
+        if name == "triton":
+            return target.no_triton
+        if inputs.q_ids is not None or inputs.block_mask is not None:
+            return "it takes neither segment_ids nor block_mask"
+        largest = (shape[0], max(shape[1], inputs.k.shape[1]), *shape[2:])
+        reason = vendor.obstacle(name, target, largest, dtype, scores, schedule.bands)
+        return reason or vendors.kernels[name].missing(scores)
+
+    pairs = shape[0] * shape[2] * max((band.rows * band.columns for band in schedule.bands), default=0)
+    preference = [name for name in _preference(target, vendors, pairs) if name in vendors.backends]
+    name = backends.first_able(backends.requested(options.backend, vendors.backends), preference, obstacle)
+    if name in vendors.kernels:
+        return name, vendor.VendorAttention(fw, scores, dtype, vendors.kernels[name])
+    kind = TritonAttention if name == "triton" else PortableAttention
+    return name, kind(fw, scores, int(options.block_size), dtype, schedule.partial)
+
+
+def _preference(target: Target, vendors: Vendors, pairs: int) -> tuple[str, ...]:
+    if not target.gpu:
+        return ()
+    if vendors.deterministic:
+        return ("triton",)
+    if target.arch < 90:
+        return ("flash", "cudnn", "triton")
+    return ("triton", "cudnn", "flash") if pairs < _SMALL_BLOCK else ("cudnn", "triton", "flash")

@@ -1,0 +1,256 @@
+"""Launch plans for the Triton attention kernels."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from xkern.framework import Array
+from xkern.launch import tiles
+from xkern.launch.plan import (
+    ITEM_SIZE,
+    Launch,
+    Layout,
+    Output,
+    cdiv,
+    live_strides,
+    next_power_of_2,
+    planner,
+    stride_unit,
+)
+from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstream
+
+_TERM_PADDING = 256  # a multiple of every tile
+_L2_BUDGET = 32 * 2**20
+EXPERIMENT = {"variant": 0, "edge_stages": None}
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    """What a kernel is compiled for. No field depends on a sequence length."""
+
+    own: int
+    step: int
+    heads: int
+    kv_heads: int
+    dim: int
+    padded_dim: int
+    q_row: int  # constant row strides turn a tile's addresses into immediates
+    k_row: int
+    v_row: int
+    unit: int
+    banded: bool
+    segmented: bool
+    listed: bool
+    capped: bool
+    negative_scale: bool
+    precise: bool
+    tf32: bool
+    variant: int
+    edge_stages: int | None
+    term_padding: int = _TERM_PADDING
+
+
+class _Problem(NamedTuple):
+    q: Layout
+    k: Layout
+    v: Layout
+    mask: Layout | None
+    segmented: bool
+    band: Band
+    scores: Scores
+    block_size: int
+    result_dtype: str
+    arch: int
+    tf32: bool
+
+
+class TritonAttention(BlockAttention):
+    def forward(self, block: Block) -> tuple[Array, Array]:
+        out, lse = self.run("forward", block)
+        return out, lse
+
+    def prepare(self, upstream: Upstream) -> tuple[Array, Array]:
+        inputs = [None if x is None else self.fw.dense(x) for x in upstream]
+        out, lse, grad, lse_grad = inputs
+        plan = _plan_row_terms(self.fw.layout(out), lse_grad is not None)
+        return grad, self.fw.launch(plan, [out, grad, lse, lse_grad])[0]
+
+    def backward(self, block: Block, prepared: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        (q_grad,) = self.run("query_grad", block, *prepared)
+        k_grad, v_grad = self.run("key_grad", block, *prepared)
+        return q_grad, k_grad, v_grad
+
+    def run(self, kernel: str, block: Block, *extra: Array) -> list[Array]:
+        fw = self.fw
+        q, k, v = (fw.unit_stride(x) for x in block[:3])
+        ids = [None if x is None else fw.dense(x) for x in (block.q_ids, block.k_ids)]
+        mask = None if block.block_mask is None else fw.bitcast(block.block_mask, "uint8")
+        problem = _Problem(
+            fw.layout(q),
+            fw.layout(k),
+            fw.layout(v),
+            None if mask is None else fw.layout(mask),
+            block.q_ids is not None,
+            block.band,
+            self.scores,
+            self.block_size,
+            self.result_dtype,
+            fw.target(q).arch,
+            fw.dtype(q) == "float32" and fw.tf32_allowed(),
+        )
+        plan = _plan(kernel, problem)
+        config, lists = plan.arguments["cfg"], None
+        if config.listed:
+            sides = zip(ids[::-1] if kernel == "key_grad" else ids, (config.own, config.step), strict=True)
+            ranges = [
+                None if x is None else fw.launch(_plan_ranges(fw.layout(x), rows), [x])[0]
+                for x, rows in sides
+            ]
+            (lists,) = fw.launch(_plan_lists(kernel, problem), [*ranges, mask])
+        return fw.launch(plan, [q, k, v, *ids, lists, *extra])
+
+
+def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.AttentionTile]:
+    q, k, v = problem[:3]
+    _, _, heads, dim = q.shape
+    padded_dim = max(next_power_of_2(dim), 16)
+    largest = problem.block_size if problem.mask else None
+    tile = tiles.attention_tile(kernel, problem.arch, q.dtype, padded_dim, largest)
+    config = KernelConfig(
+        own=tile.own,
+        step=tile.step,
+        heads=heads,
+        kv_heads=k.shape[2],
+        dim=dim,
+        padded_dim=padded_dim,
+        q_row=q.strides[1],
+        k_row=k.strides[1],
+        v_row=v.strides[1],
+        unit=stride_unit(live_strides(x)[axis] for x in (q, k, v) for axis in (0, 2)),
+        banded=problem.band.cuts,
+        segmented=problem.segmented,
+        listed=problem.segmented or problem.mask is not None,
+        capped=problem.scores.softcap is not None,
+        negative_scale=problem.scores.scale < 0,
+        precise=q.dtype == "float32",
+        tf32=problem.tf32,
+        **EXPERIMENT,
+    )
+    return config, tile
+
+
+def _list_shape(kernel: str, problem: _Problem, config: KernelConfig) -> tuple[int, int, int, int]:
+    own, other = (problem.k, problem.q) if kernel == "key_grad" else (problem.q, problem.k)
+    mask_batch, mask_heads = problem.mask.shape[:2] if problem.mask else (1, 1)
+    batch = own.shape[0] if problem.segmented else mask_batch
+    return batch, mask_heads, cdiv(own.shape[1], config.own), 2 + cdiv(other.shape[1], config.step)
+
+
+def _swizzle(problem: _Problem, kernel: str) -> int:
+    """How many heads run side by side: a divisor of their number whose walked rows fit the L2 cache."""
+    own, other = (problem.k, problem.q) if kernel == "key_grad" else (problem.q, problem.k)
+    _, size, other_heads, dim = other.shape
+    bytes_per_head = 2 * size * dim * ITEM_SIZE[other.dtype] * other_heads // own.shape[2]
+    fitting = max(_L2_BUDGET // max(bytes_per_head, 1), 1) if problem.band.cuts else 1
+    total = own.shape[0] * own.shape[2]
+    return next(count for count in range(min(fitting, total), 0, -1) if total % count == 0)
+
+
+@planner
+def _plan(kernel: str, problem: _Problem) -> Launch:
+    config, tile = _configure(kernel, problem)
+    q, k, band = problem.q, problem.k, problem.band
+    list_batch, list_heads, own_tiles, list_width = _list_shape(kernel, problem, config)
+    arguments = {
+        **{
+            f"{name}_{letter}": live_strides(x)[axis] // config.unit
+            for name, x in zip("qkv", problem[:3], strict=True)
+            for letter, axis in (("b", 0), ("h", 2))
+        },
+        "q_size": q.shape[1],
+        "k_size": k.shape[1],
+        "q_length": band.rows,
+        "k_length": band.columns,
+        "low": band.low,
+        "high": band.high,
+        "list_b": list_heads * own_tiles if list_batch > 1 else 0,
+        "list_h": own_tiles if list_heads > 1 else 0,
+        "list_width": list_width,
+        "swizzle": _swizzle(problem, kernel),
+        "scale": np.float32(problem.scores.scale),
+        "softcap": np.float32(problem.scores.softcap or 0),
+        "cfg": config,
+    }
+    batch, q_size, heads, _ = q.shape
+    like_q, like_k = Output(q.shape, problem.result_dtype), Output(k.shape, problem.result_dtype)
+    path, own_heads, outputs = {
+        "forward": ("attention_forward", heads, (like_q, Output((batch, heads, q_size), "float32"))),
+        "query_grad": ("attention_backward", heads, (like_q,)),
+        "key_grad": ("attention_backward", config.kv_heads, (like_k, like_k)),
+    }[kernel]
+    return Launch(
+        f"{path}.{kernel}", batch * own_heads * own_tiles, arguments, outputs, tile.warps, tile.stages
+    )
+
+
+@planner
+def _plan_lists(kernel: str, problem: _Problem) -> Launch:
+    config, _ = _configure(kernel, problem)
+    shape = batch, heads, own_tiles, width = _list_shape(kernel, problem, config)
+    band = problem.band
+    mask_b, mask_h, mask_own, mask_other = live_strides(problem.mask) if problem.mask else (0, 0, 0, 0)
+    if kernel == "key_grad":
+        band, mask_own, mask_other = (
+            Band(band.columns, band.rows, -band.high, -band.low),
+            mask_other,
+            mask_own,
+        )
+    arguments = {
+        "heads": heads,
+        "own_tiles": own_tiles,
+        "other_tiles": width - 2,
+        "own_length": band.rows,
+        "other_length": band.columns,
+        "low": band.low,
+        "high": band.high,
+        "mask_b": mask_b,
+        "mask_h": mask_h,
+        "mask_own": mask_own,
+        "mask_other": mask_other,
+        "BLOCK_SIZE": problem.block_size if problem.mask else 0,
+        "CHUNK": 128,
+        "cfg": config,
+    }
+    outputs = (Output(shape, "int32"),)
+    return Launch("attention_tiles.list_tiles", batch * heads * own_tiles, arguments, outputs, warps=1)
+
+
+@planner
+def _plan_ranges(ids: Layout, rows: int) -> Launch:
+    batch, length = ids.shape
+    count = cdiv(length, rows)
+    arguments = {"length": length, "tiles": count, "ROWS": rows}
+    outputs = (Output((batch, count, 3), ids.dtype),)
+    return Launch("attention_tiles.segment_ranges", batch * count, arguments, outputs, warps=1)
+
+
+@planner
+def _plan_row_terms(out: Layout, has_lse_grad: bool) -> Launch:
+    batch, size, heads, dim = out.shape
+    tile = tiles.STREAMING["attention_rows"]
+    padded_size, columns = cdiv(size, _TERM_PADDING) * _TERM_PADDING, max(next_power_of_2(dim), 16)
+    rows = max(tile.elements // columns, 16)
+    arguments = {
+        "size": size,
+        "padded_size": padded_size,
+        "HAS_LSE_GRAD": has_lse_grad,
+        "PRECISE": out.dtype == "float32",
+        "HEADS": heads,
+        "DIM": dim,
+        "COLUMNS": columns,
+        "ROWS": rows,
+    }
+    outputs = (Output((batch, heads, 2, padded_size), "float32"),)
+    programs = batch * heads * padded_size // rows
+    return Launch("attention_backward.row_terms", programs, arguments, outputs, tile.warps)

@@ -1,0 +1,1 @@
+"""Layouts, the schedule as data, and the driver that walks it."""

@@ -1,0 +1,47 @@
+"""What the ring and the collectives ask of a group of ranks."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from xkern.framework import Array
+
+Choice = TypeVar("Choice", bound=Hashable)
+Result = TypeVar("Result")
+
+# Returns the received arrays. Its argument is the work that was meant to hide the transfer.
+Arrival = Callable[[Any], list[Array]]
+
+
+class Ranks:
+    """A group of one. The front-ends subclass it for real groups."""
+
+    size: int = 1
+    rank: int | Array = 0
+
+    def shift(self, arrays: Sequence[Array], hops: int) -> Arrival:
+        """Starts sending `arrays` to the rank `hops` further on."""
+        raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")
+
+    def all_to_all(self, pieces: Array) -> Array:
+        """Row r goes to rank r, and row r of the result comes from it."""
+        return pieces
+
+    def all_gather(self, piece: Array) -> Array:
+        """Every rank's one row, in rank order."""
+        return piece
+
+    def mine(self, values: Sequence[int]) -> int | Array:
+        return values[self.rank]
+
+    def run_mine(
+        self, choices: Sequence[Choice | None], work: Callable[[Choice], Result], _idle: Callable[[], Result]
+    ) -> Result | None:
+        """`work` on this rank's choice, or None if that is None.
+
+        Where the rank is a traced value, all ranks must return alike, and the idle ones return `_idle()`.
+        """
+        choice = choices[self.rank]
+        return None if choice is None else work(choice)
+
+
+ALONE = Ranks()
