@@ -38,7 +38,7 @@ def attention_kernel(kernel: str, dim: int, causal: bool, size: int = 16384) -> 
         return lambda: attention.run(kernel, block)
     lse = torch.full((1, q.shape[2], size), 10.0, device="cuda")
     prepared = attention.prepare(Upstream(v, lse, grad, None))
-    return lambda: attention.run(kernel, block, *prepared)
+    return lambda: attention.run(kernel, block, *prepared, wanted=(True, dim <= 128))
 
 
 def merge() -> Thunk:
@@ -78,7 +78,7 @@ def _streaming(*elements: int) -> list[StreamingTile]:
     ]
 
 
-def _attention(*candidates: tuple[int, int, int, int]) -> list[AttentionTile]:
+def _attention(*candidates: tuple[Any, ...]) -> list[AttentionTile]:
     return list(itertools.starmap(AttentionTile, candidates))
 
 
@@ -91,9 +91,10 @@ _ATTENTION = {
         (128, 128, 8, 3),
         (128, 64, 8, 3),
         (128, 64, 8, 4),
-        (64, 64, 4, 2),
+        (256, 64, 16, 3),
         (64, 64, 4, 3),
-        (128, 32, 8, 4),
+        (64, 64, 4, 3, True),
+        (64, 32, 4, 3, True),
     ),
     256: _attention(
         (128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 3)

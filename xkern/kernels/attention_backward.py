@@ -10,14 +10,15 @@ import triton.language as tl
 from xkern.kernels.attention_tiles import (
     capped,
     describe_rows,
+    held,
     load_rows,
     locate,
+    masked,
     plan_walk,
     power,
     score_scale,
     store_rows,
     tile_start,
-    visible,
 )
 from xkern.kernels.numerics import INF, LOG2_E, dot, load_wide, narrow
 
@@ -32,7 +33,7 @@ def row_terms(
 ):  # fmt: skip
     """One program fills ROWS tokens of `terms` [B, H, 2, padded_size] from dense inputs.
 
-    Row 0 is minus the LSE in the base of `power`, and -inf for a query without keys, so that its weights are 0.
+    Row 0 is minus the LSE in the base of `power`; -inf gives a query without keys weights of 0.
     Row 1 is `out . grad - lse_grad`. The padding lets the other kernels load these without masks.
     """
     program = tl.program_id(0).to(tl.int64)
@@ -41,10 +42,8 @@ def row_terms(
     token = program // HEADS % tiles * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, COLUMNS)[None, :]
     inside = token < size
-    at, mask = (
-        ((batch * size + token[:, None]) * HEADS + head) * DIM + column,
-        inside[:, None] & (column < DIM),
-    )
+    at = ((batch * size + token[:, None]) * HEADS + head) * DIM + column
+    mask = inside[:, None] & (column < DIM)
     outs, grads = load_wide(out + at, mask), load_wide(grad + at, mask)
     if PRECISE:
         # Summed as the other kernels sum `grad . value`, so the two cancel where one key takes all weight.
@@ -71,13 +70,15 @@ def _score_grads(weights, weight_grads, delta, scores, cfg: tl.constexpr):
 
 @triton.jit
 def _gather_query_grad(
-    acc, mine, own, keys, walk, count, band, scale, softcap, EDGE: tl.constexpr, cfg: tl.constexpr
+    acc, mine, own, keys, walk, first, end, band, scale, softcap, EDGE: tl.constexpr, cfg: tl.constexpr
 ):
     query, grad, shift, delta = mine
     k_head, v_head, k_ids = keys
     to_logit = score_scale(scale, softcap, cfg)
-    for index in tl.range(count, num_stages=cfg.edge_stages if EDGE else None):
-        start = tile_start(walk, index, EDGE, cfg)
+    following = tile_start(walk, first, EDGE, cfg)
+    for index in range(first, end):
+        start = following if cfg.listed else tile_start(walk, index, EDGE, cfg)
+        following = tile_start(walk, index + 1, EDGE, cfg)
         other = describe_rows(k_ids, start, band[1], cfg.step, cfg)
         key = load_rows(k_head, start, other[2] if EDGE else None, cfg.k_row, cfg.step, cfg)
         value = load_rows(v_head, start, other[2] if EDGE else None, cfg.v_row, cfg.step, cfg)
@@ -85,7 +86,7 @@ def _gather_query_grad(
         weight_grads = dot(grad, tl.trans(value), None, cfg.tf32)
         weights = power(tl.fma(scores, to_logit, shift[:, None]), cfg)
         if EDGE:
-            weights = tl.where(visible(own, other, band, cfg), weights, 0.0)
+            weights = masked(weights, 0.0, own, other, start, band, cfg)
         score_grads = _score_grads(weights, weight_grads, delta[:, None], scores, cfg)
         acc = dot(narrow(score_grads, key.dtype), key, acc, cfg.tf32)
     return acc
@@ -113,65 +114,45 @@ def query_grad(
     padded_size = tl.cdiv(q_size, cfg.term_padding) * cfg.term_padding
     head_terms = terms + (batch * cfg.heads + head) * 2 * padded_size
     grad_head = grad + (batch * q_size * cfg.heads + head) * cfg.dim
-    mine = (
-        load_rows(q + (batch * q_b + head * q_h) * cfg.unit, start, own[2], cfg.q_row, cfg.own, cfg),
-        load_rows(grad_head, start, own[2], cfg.heads * cfg.dim, cfg.own, cfg),
-        tl.load(head_terms + own[0]),
-        tl.load(head_terms + padded_size + own[0]),
-    )
+    query = load_rows(q + (batch * q_b + head * q_h) * cfg.unit, start, own[2], cfg.q_row, cfg.own, cfg)
+    grads = load_rows(grad_head, start, own[2], cfg.heads * cfg.dim, cfg.own, cfg)
+    shift, delta = tl.load(head_terms + own[0]), tl.load(head_terms + padded_size + own[0])
+    mine = (held(query, cfg), held(grads, cfg), shift, delta)
     list_index = batch * list_b + head * list_h + tile
-    full_count, edge_count, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
+    edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
     acc = tl.zeros([cfg.own, cfg.padded_dim], tl.float32)
-    acc = _gather_query_grad(acc, mine, own, keys, walk, full_count, band, scale, softcap, False, cfg)
-    acc = _gather_query_grad(acc, mine, own, keys, walk, edge_count, band, scale, softcap, True, cfg)
+    acc = _gather_query_grad(acc, mine, own, keys, walk, edges, steps, band, scale, softcap, False, cfg)
+    acc = _gather_query_grad(acc, mine, own, keys, walk, 0, edges, band, scale, softcap, True, cfg)
     store_rows(q_grad, batch, head, start, q_size, acc * scale, own[2], cfg.heads, cfg)
 
 
 @triton.jit
 def _gather_key_grads(
-    accs, mine, own, queries, walk, count, band, scale, softcap, EDGE: tl.constexpr, cfg: tl.constexpr
+    accs, mine, own, queries, walk, first, end, band, scale, softcap, EDGE: tl.constexpr, cfg: tl.constexpr
 ):
     key_acc, value_acc = accs
     key, value = mine
     q_head, grad_head, q_ids, shifts, deltas = queries
     to_logit = score_scale(scale, softcap, cfg)
-    for index in tl.range(count, num_stages=cfg.edge_stages if EDGE else None):
-        start = tile_start(walk, index, EDGE, cfg)
+    following = tile_start(walk, first, EDGE, cfg)
+    for index in range(first, end):
+        start = following if cfg.listed else tile_start(walk, index, EDGE, cfg)
+        following = tile_start(walk, index + 1, EDGE, cfg)
         other = describe_rows(q_ids, start, band[1], cfg.step, cfg)
         query = load_rows(q_head, start, other[2] if EDGE else None, cfg.q_row, cfg.step, cfg)
         grad = load_rows(grad_head, start, other[2] if EDGE else None, cfg.heads * cfg.dim, cfg.step, cfg)
-        if cfg.variant < 2:
-            shift, delta = tl.load(shifts + other[0]), tl.load(deltas + other[0])
-        elif cfg.variant < 4:
-            shift, delta = tl.split(tl.load(shifts + other[0][:, None] * 2 + tl.arange(0, 2)[None, :]))
-        else:
-            shift = tl.inline_asm_elementwise(
-                "ld.global.nc.v2.f32 {$0, $1}, [$2];",
-                "=f,=f,l,l",
-                [(shifts + other[0]).to(tl.int64)],
-                tl.float32,
-                True,
-                2,
-            )
-            delta = tl.inline_asm_elementwise(
-                "ld.global.nc.v2.f32 {$0, $1}, [$2];",
-                "=f,=f,l,l",
-                [(deltas + other[0]).to(tl.int64)],
-                tl.float32,
-                True,
-                2,
-            )
+        shift, delta = tl.load(shifts + other[0])[None, :], tl.load(deltas + other[0])[None, :]
         scores = capped(dot(key, tl.trans(query), None, cfg.tf32), scale, softcap, cfg)
-        if cfg.variant % 2 == 0:
+        if cfg.wants_keys:
             weight_grads = dot(value, tl.trans(grad), None, cfg.tf32)
-        weights = power(tl.fma(scores, to_logit, shift[None, :]), cfg)
+        weights = power(tl.fma(scores, to_logit, shift), cfg)
         if EDGE:
-            weights = tl.where(visible(own, other, band, cfg), weights, 0.0)
-        value_acc = dot(narrow(weights, grad.dtype), grad, value_acc, cfg.tf32)
-        if cfg.variant % 2 == 1:
-            weight_grads = dot(value, tl.trans(grad), None, cfg.tf32)
-        score_grads = _score_grads(weights, weight_grads, delta[None, :], scores, cfg)
-        key_acc = dot(narrow(score_grads, query.dtype), query, key_acc, cfg.tf32)
+            weights = masked(weights, 0.0, own, other, start, band, cfg)
+        if cfg.wants_values:
+            value_acc = dot(narrow(weights, grad.dtype), grad, value_acc, cfg.tf32)
+        if cfg.wants_keys:
+            score_grads = _score_grads(weights, weight_grads, delta, scores, cfg)
+            key_acc = dot(narrow(score_grads, query.dtype), query, key_acc, cfg.tf32)
     return key_acc, value_acc
 
 
@@ -188,10 +169,9 @@ def key_grad(
     band = (k_length, q_length, -high, -low)
     start = tile * cfg.own
     own = describe_rows(k_ids + batch * k_size, start, k_length, cfg.own, cfg)
-    mine = (
-        load_rows(k + (batch * k_b + kv_head * k_h) * cfg.unit, start, own[2], cfg.k_row, cfg.own, cfg),
-        load_rows(v + (batch * v_b + kv_head * v_h) * cfg.unit, start, own[2], cfg.v_row, cfg.own, cfg),
-    )
+    key = load_rows(k + (batch * k_b + kv_head * k_h) * cfg.unit, start, own[2], cfg.k_row, cfg.own, cfg)
+    value = load_rows(v + (batch * v_b + kv_head * v_h) * cfg.unit, start, own[2], cfg.v_row, cfg.own, cfg)
+    mine = (held(key, cfg), held(value, cfg))
     padded_size = tl.cdiv(q_size, cfg.term_padding) * cfg.term_padding
     accs = (tl.zeros([cfg.own, cfg.padded_dim], tl.float32), tl.zeros([cfg.own, cfg.padded_dim], tl.float32))
     for member in range(cfg.heads // cfg.kv_heads):
@@ -205,8 +185,12 @@ def key_grad(
             head_terms + padded_size,
         )
         list_index = batch * list_b + head * list_h + tile
-        full_count, edge_count, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
-        accs = _gather_key_grads(accs, mine, own, queries, walk, full_count, band, scale, softcap, False, cfg)
-        accs = _gather_key_grads(accs, mine, own, queries, walk, edge_count, band, scale, softcap, True, cfg)
-    store_rows(k_grad, batch, kv_head, start, k_size, accs[0] * scale, own[2], cfg.kv_heads, cfg)
-    store_rows(v_grad, batch, kv_head, start, k_size, accs[1], own[2], cfg.kv_heads, cfg)
+        edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
+        accs = _gather_key_grads(
+            accs, mine, own, queries, walk, edges, steps, band, scale, softcap, False, cfg
+        )
+        accs = _gather_key_grads(accs, mine, own, queries, walk, 0, edges, band, scale, softcap, True, cfg)
+    if cfg.wants_keys:
+        store_rows(k_grad, batch, kv_head, start, k_size, accs[0] * scale, own[2], cfg.kv_heads, cfg)
+    if cfg.wants_values:
+        store_rows(v_grad, batch, kv_head, start, k_size, accs[1], own[2], cfg.kv_heads, cfg)

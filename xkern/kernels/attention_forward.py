@@ -1,4 +1,9 @@
-"""Flash attention's forward pass."""
+"""Flash attention's forward pass.
+
+Softmax needs a reference to subtract, but any visible logit will do as long as nothing overflows. So the
+edge tiles and one full tile set the reference, and the other tiles skip the running maximum and the
+rescaling. A program that overflows starts again with the running maximum throughout, as fp32 always does.
+"""
 
 import triton
 import triton.language as tl
@@ -8,64 +13,46 @@ from xkern.kernels.attention_tiles import (
     describe_rows,
     load_rows,
     locate,
-    negated,
+    masked,
     plan_walk,
     power,
     score_scale,
     store_rows,
     tile_start,
-    visible,
 )
 from xkern.kernels.numerics import INF, LN_2, dot, narrow
 
+_SAFE = tl.constexpr(2.0**100)
+
 
 @triton.jit
-def _attend(
-    state,
-    query,
-    own,
-    keys,
-    walk,
-    first,
-    count,
-    band,
-    scale,
-    softcap,
-    EDGE: tl.constexpr,
-    FULL_LIST: tl.constexpr,
-    cfg: tl.constexpr,
-):
-    """Online softmax over tiles `first` to `count` of the walk."""
-    acc, peak, total = state
+def _blank(cfg: tl.constexpr):
+    """The accumulator, each row's reference, and its total weight."""
+    return (
+        tl.zeros([cfg.own, cfg.padded_dim], tl.float32),
+        tl.full([cfg.own], -INF, tl.float32),
+        tl.zeros([cfg.own], tl.float32),
+    )
+
+
+@triton.jit
+def _attend_online(query, own, keys, walk, end, band, scale, softcap, cfg: tl.constexpr):
+    """The first `end` tiles of the walk, masked and with a running maximum."""
+    acc, peak, total = _blank(cfg)
     k_head, v_head, k_ids = keys
     to_logit = score_scale(scale, softcap, cfg)
-    for index in tl.range(count, num_stages=cfg.edge_stages if EDGE else None):
-        if FULL_LIST:
-            start = tl.where(
-                index < first,
-                tile_start(walk, tl.minimum(index, tl.maximum(first - 1, 0)), True, cfg),
-                tile_start(walk, tl.maximum(index - first, 0), False, cfg),
-            )
-        else:
-            start = tile_start(walk, index, EDGE, cfg)
-        if EDGE:
-            other = describe_rows(k_ids, start, band[1], cfg.step, cfg)
-            key = load_rows(k_head, start, other[2], cfg.k_row, cfg.step, cfg)
-            value = load_rows(v_head, start, other[2], cfg.v_row, cfg.step, cfg)
-        else:
-            key = load_rows(k_head, start, None, cfg.k_row, cfg.step, cfg)
-            value = load_rows(v_head, start, None, cfg.v_row, cfg.step, cfg)
+    following = tile_start(walk, 0, True, cfg)
+    for index in range(end):
+        start = following if cfg.listed else tile_start(walk, index, True, cfg)
+        following = tile_start(walk, index + 1, True, cfg)
+        other = describe_rows(k_ids, start, band[1], cfg.step, cfg)
+        key = load_rows(k_head, start, other[2], cfg.k_row, cfg.step, cfg)
+        value = load_rows(v_head, start, other[2], cfg.v_row, cfg.step, cfg)
         scores = capped(dot(query, tl.trans(key), None, cfg.tf32), scale, softcap, cfg)
-        if EDGE:
-            logits = tl.where(visible(own, other, band, cfg), scores * to_logit, -INF)
-            new_peak = tl.maximum(peak, tl.max(logits, 1))
-            base = tl.where(new_peak == -INF, 0.0, new_peak)
-            weights = power(logits - base[:, None], cfg)
-        else:
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * to_logit)
-            base = new_peak
-            weights = power(tl.fma(scores, to_logit, -base[:, None]), cfg)
-        shrink = power(peak - base, cfg)
+        logits = masked(scores * to_logit, -INF, own, other, start, band, cfg)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        base = tl.where(new_peak == -INF, 0.0, new_peak)
+        weights, shrink = power(logits - base[:, None], cfg), power(peak - base, cfg)
         total = tl.fma(total, shrink, tl.sum(weights, 1))
         acc = dot(narrow(weights, value.dtype), value, acc * shrink[:, None], cfg.tf32)
         peak = new_peak
@@ -73,55 +60,29 @@ def _attend(
 
 
 @triton.jit
-def _weights(query, k_head, start, peak, to_logit, scale, softcap, cfg: tl.constexpr):
-    key = load_rows(k_head, start, None, cfg.k_row, cfg.step, cfg)
-    scores = capped(dot(query, tl.trans(key), None, cfg.tf32), scale, softcap, cfg)
-    return power(tl.fma(scores, to_logit, -peak[:, None]), cfg)
+def _attend_frozen(state, query, keys, walk, first, end, scale, softcap, cfg: tl.constexpr):
+    """Full tiles, against the reference that `state` already has."""
+    acc, peak, total = state
+    k_head, v_head, _ = keys
+    to_logit = score_scale(scale, softcap, cfg)
+    following = tile_start(walk, first, False, cfg)
+    for index in range(first, end):
+        start = following if cfg.listed else tile_start(walk, index, False, cfg)
+        following = tile_start(walk, index + 1, False, cfg)
+        key = load_rows(k_head, start, None, cfg.k_row, cfg.step, cfg)
+        value = load_rows(v_head, start, None, cfg.v_row, cfg.step, cfg)
+        scores = capped(dot(query, tl.trans(key), None, cfg.tf32), scale, softcap, cfg)
+        weights = power(tl.fma(scores, to_logit, -peak[:, None]), cfg)
+        acc = dot(narrow(weights, value.dtype), value, acc, cfg.tf32)
+        total += tl.sum(weights, 1)
+    return acc, peak, total
 
 
 @triton.jit
-def _experiment(state, query, keys, walk, count, scale, softcap, cfg: tl.constexpr):
-    acc, peak, total = state
-    k_head, v_head, k_ids = keys
-    to_logit = score_scale(scale, softcap, cfg)
-    if cfg.variant % 4 == 1:  # frozen peak
-        for index in range(1, count):
-            start = tile_start(walk, index, False, cfg)
-            weights = _weights(query, k_head, start, peak, to_logit, scale, softcap, cfg)
-            value = load_rows(v_head, start, None, cfg.v_row, cfg.step, cfg)
-            acc = dot(narrow(weights, value.dtype), value, acc, cfg.tf32)
-            total += tl.sum(weights, 1)
-    else:  # staggered; 2 online, 3 frozen
-        first: tl.constexpr = 0 if cfg.variant == 2 else 1
-        if count > first:
-            weights = tl.zeros([cfg.own, cfg.step], tl.float32)
-            shrink = tl.full([cfg.own], 1.0, tl.float32)
-            for index in range(first, count):
-                key = load_rows(k_head, tile_start(walk, index, False, cfg), None, cfg.k_row, cfg.step, cfg)
-                value = load_rows(
-                    v_head,
-                    tile_start(walk, tl.maximum(index - 1, 0), False, cfg),
-                    None,
-                    cfg.v_row,
-                    cfg.step,
-                    cfg,
-                )
-                scores = dot(query, tl.trans(key), None, cfg.tf32)
-                if cfg.variant == 2:
-                    acc *= shrink[:, None]
-                acc = dot(narrow(weights, value.dtype), value, acc, cfg.tf32)
-                if cfg.variant == 2:
-                    new_peak = tl.maximum(peak, tl.max(scores, 1) * to_logit)
-                    shrink = power(peak - new_peak, cfg)
-                    peak = new_peak
-                    total *= shrink
-                weights = power(tl.fma(scores, to_logit, -peak[:, None]), cfg)
-                total += tl.sum(weights, 1)
-            value = load_rows(v_head, tile_start(walk, count - 1, False, cfg), None, cfg.v_row, cfg.step, cfg)
-            if cfg.variant == 2:
-                acc *= shrink[:, None]
-            acc = dot(narrow(weights, value.dtype), value, acc, cfg.tf32)
-    return acc, peak, total
+def _overflowed(state):
+    """A weight too large for fp16 shows only in the accumulator. A NaN counts too."""
+    acc, _, total = state
+    return tl.max(tl.where(tl.sum(tl.abs(acc), 1) + total < _SAFE, 0, 1)) != 0
 
 
 @triton.jit
@@ -147,65 +108,23 @@ def forward(
     start = tile * cfg.own
     own = describe_rows(q_ids + batch * q_size, start, q_length, cfg.own, cfg)
     query = load_rows(q + (batch * q_b + head * q_h) * cfg.unit, start, own[2], cfg.q_row, cfg.own, cfg)
-    if cfg.negative_scale:
-        # Row maxima are taken before scaling, so the factor must not flip their order.
-        query = negated(query)
-        scale = -scale
     list_index = batch * list_b + head * list_h + tile
-    full_count, edge_count, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
+    edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
 
-    state = (
-        tl.zeros([cfg.own, cfg.padded_dim], tl.float32),
-        tl.full([cfg.own], -INF, tl.float32),
-        tl.zeros([cfg.own], tl.float32),
-    )
-    if cfg.variant == 0:
-        state = _attend(state, query, own, keys, walk, 0, full_count, band, scale, softcap, False, False, cfg)
-        state = _attend(state, query, own, keys, walk, 0, edge_count, band, scale, softcap, True, False, cfg)
-    elif cfg.variant == 2:
-        state = _experiment(state, query, keys, walk, full_count, scale, softcap, cfg)
-        state = _attend(state, query, own, keys, walk, 0, edge_count, band, scale, softcap, True, False, cfg)
+    if cfg.precise:
+        state = _attend_online(query, own, keys, walk, steps, band, scale, softcap, cfg)
     else:
-        fresh = state
-        state = _attend(
-            state,
-            query,
-            own,
-            keys,
-            walk,
-            edge_count,
-            edge_count + tl.minimum(full_count, 1),
-            band,
-            scale,
-            softcap,
-            True,
-            True,
-            cfg,
-        )
-        state = _experiment(state, query, keys, walk, full_count, scale, softcap, cfg)
-        if cfg.variant < 4 and tl.max(tl.where(state[2] < 2.0**40, 0, 1)) != 0:
-            state = _attend(
-                fresh,
-                query,
-                own,
-                keys,
-                walk,
-                edge_count,
-                edge_count + full_count,
-                band,
-                scale,
-                softcap,
-                True,
-                True,
-                cfg,
-            )
+        state, online, pending = _blank(cfg), tl.minimum(edges + 1, steps), steps > 0
+        while pending:
+            state = _attend_online(query, own, keys, walk, online, band, scale, softcap, cfg)
+            state = _attend_frozen(state, query, keys, walk, online, steps, scale, softcap, cfg)
+            pending = (online < steps) & _overflowed(state)
+            online = steps
     acc, peak, total = state
 
     sees_keys = own[2] & (total != 0)
-    store_rows(
-        out, batch, head, start, q_size, acc * tl.div_rn(1.0, total)[:, None], sees_keys, cfg.heads, cfg
-    )
-    row_lse = tl.where(
-        sees_keys, peak + tl.log(total) if cfg.precise else (peak + tl.log2(total)) * LN_2, -INF
-    )
-    tl.store(lse + (batch * cfg.heads + head) * q_size + own[0], row_lse, own[0] < q_size)
+    acc *= tl.div_rn(1.0, total)[:, None]
+    store_rows(out, batch, head, start, q_size, acc, sees_keys, cfg.heads, cfg)
+    row_lse = peak + tl.log(total) if cfg.precise else (peak + tl.log2(total)) * LN_2
+    destination = lse + (batch * cfg.heads + head) * q_size + own[0]
+    tl.store(destination, tl.where(sees_keys, row_lse, -INF), own[0] < q_size)

@@ -8,7 +8,7 @@ tile is "full" if no pair in it is masked, else an "edge". `cfg` is a `KernelCon
 import triton
 import triton.language as tl
 
-from xkern.kernels.numerics import LOG2_E, narrow, store_narrow, tanh, widen
+from xkern.kernels.numerics import LOG2_E, dot, narrow, store_narrow, tanh, where_below
 
 
 @triton.jit
@@ -40,29 +40,36 @@ def band_span(tile, band, cfg: tl.constexpr):
 
 @triton.jit
 def plan_walk(lists, list_index, list_width, tile, band, cfg: tl.constexpr):
-    """The number of full and of edge tiles, and what `full_tile` and `edge_tile` need to find them."""
+    """A walk takes the edge tiles first. Returns their number, that of all, and what `tile_start` needs."""
     if cfg.listed:
         row = lists + list_index * list_width
         full_count, edge_count = tl.load(row), tl.load(row + 1)
-        walk = (row + 2, row + list_width - 1, full_count)
+        walk = (row + 2, row + list_width - 1, full_count, edge_count)
     else:
         first, full_first, full_end, end = band_span(tile, band, cfg)
         full_count = full_end - full_first
         edge_count = end - first - full_count
-        walk = (full_first, first, full_count)
-    return full_count, edge_count, walk
+        walk = (full_first, first, full_count, edge_count)
+    return edge_count, edge_count + full_count, walk
 
 
 @triton.jit
 def tile_start(walk, index, EDGE: tl.constexpr, cfg: tl.constexpr):
-    """The first row of the `index`th full tile, or edge tile."""
-    if cfg.listed:
-        tile = tl.load(walk[1] - index) if EDGE else tl.load(walk[0] + index)
+    """The first row of the walk's tile `index`. Unless EDGE, that is a full tile.
+
+    Loops ask one step ahead: the compiler would pay for a lookup in a list with one stage of prefetching.
+    """
+    full, edge, full_count, edge_count = walk
+    place = full + (index - edge_count)
+    if EDGE and cfg.listed:
+        place = tl.where(index < edge_count, edge - index, place)
     elif EDGE:
-        tile = walk[1] + index + tl.where(walk[1] + index < walk[0], 0, walk[2])
-    else:
-        tile = walk[0] + index
-    return tile * cfg.step
+        place = tl.where(
+            index < edge_count, edge + index + tl.where(edge + index < full, 0, full_count), place
+        )
+    if cfg.listed:
+        place = tl.load(place, index < edge_count + full_count, 0)
+    return place * cfg.step
 
 
 @triton.jit
@@ -78,15 +85,19 @@ def describe_rows(ids, start, length, ROWS: tl.constexpr, cfg: tl.constexpr):
 
 
 @triton.jit
-def visible(own, other, band, cfg: tl.constexpr):
-    """[own, step]: the unmasked pairs of an edge tile. `own` and `other` come from `describe_rows`."""
-    keep = other[2][None, :]
+def masked(values, FILL: tl.constexpr, own, other, start, band, cfg: tl.constexpr):
+    """An edge tile with FILL for its masked pairs. `own` and `other` come from `describe_rows`."""
+    column = tl.arange(0, cfg.step)[None, :]
     if cfg.banded:
-        keep = keep & (other[0][None, :] >= (own[0] + band[2])[:, None])
-        keep = keep & (other[0][None, :] <= (own[0] + band[3])[:, None])
+        first = own[0] + band[2]
+        width = tl.maximum(tl.minimum(own[0] + band[3] + 1, band[1]) - first, 0)
+        values = where_below(column + (start - first)[:, None], width[:, None], values, FILL)
+    elif not cfg.segmented:
+        values = where_below(column, band[1] - start, values, FILL)
     if cfg.segmented:
-        keep = keep & (own[1][:, None] == other[1][None, :])
-    return keep
+        # Padding rows of the own side may match, but their results are dropped.
+        values = tl.where(own[1][:, None] == other[1][None, :], values, FILL)
+    return values
 
 
 @triton.jit
@@ -117,9 +128,8 @@ def store_rows(array, batch, head, start, size, rows, real, HEADS: tl.constexpr,
     """Writes a tile of a dense [B, size, HEADS, dim] array, with zeros in the rows that are not `real`."""
     base = array + (batch * size * HEADS + head) * cfg.dim
     pointers = _row_pointers(base, start, HEADS * cfg.dim, cfg.own, cfg)
-    inside = (start + tl.arange(0, cfg.own) < size)[:, None] & (tl.arange(0, cfg.padded_dim) < cfg.dim)[
-        None, :
-    ]
+    in_head = tl.arange(0, cfg.padded_dim)[None, :] < cfg.dim
+    inside = (start + tl.arange(0, cfg.own)[:, None] < size) & in_head
     store_narrow(pointers, tl.where(real[:, None], rows, 0.0), inside)
 
 
@@ -143,8 +153,16 @@ def capped(products, scale, softcap, cfg: tl.constexpr):
 
 
 @triton.jit
-def negated(x):
-    return narrow(-widen(x), x.dtype)
+def held(rows, cfg: tl.constexpr):
+    """The same values. With `cfg.in_registers`, later products need not read them from shared memory.
+
+    Triton keeps an operand in registers only if it is itself a product.
+    """
+    if cfg.in_registers:
+        channel = tl.arange(0, cfg.padded_dim)
+        identity = narrow(tl.where(channel[:, None] == channel[None, :], 1.0, 0.0), rows.dtype)
+        rows = narrow(dot(rows, identity, None, False), rows.dtype)
+    return rows
 
 
 @triton.jit

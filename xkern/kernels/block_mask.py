@@ -5,6 +5,8 @@ import triton.language as tl
 
 from xkern.kernels.numerics import INF, as_bits, as_float, dot
 
+_NOTES_AT_ONCE = tl.constexpr(32)
+
 
 @triton.jit
 def _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg: tl.constexpr):
@@ -37,57 +39,68 @@ def _last_visible(row, q_length, k_length, SPAN: tl.constexpr, CAUSAL: tl.conste
 
 
 @triton.jit
-def _sum_blocks(weights, cfg: tl.constexpr):
+def _score_strip(q_head, k_head, scores, notes, tile, sizes, lengths, to_logit, cfg: tl.constexpr):
+    """Scores one strip of `cfg.tile` rows of cells.
+
+    The products are bound by the L2 cache, so they run once. Each row's log-weight in each block waits in
+    `notes` [Kb, tile] until the row's normalizer is known.
+    """
     blocks: tl.constexpr = cfg.tile // cfg.pool
-    across = tl.sum(tl.reshape(weights, [cfg.tile, blocks, cfg.pool]), 2)
-    return tl.sum(tl.reshape(across, [blocks, cfg.pool, blocks]), 1)
+    q_blocks, k_blocks = tl.cdiv(lengths[0], cfg.span * cfg.pool), tl.cdiv(lengths[1], cfg.span * cfg.pool)
+    row = tile * cfg.tile + tl.arange(0, cfg.tile)
+    notes += tl.arange(0, cfg.tile)[:, None]
+    last = _last_visible(row, lengths[0], lengths[1], cfg.span, cfg.causal)[:, None]
+    peak, total = tl.full([cfg.tile], -INF, tl.float32), tl.zeros([cfg.tile], tl.float32)
+    for index in range(tl.cdiv(tl.maximum(tl.max(last) + 1, 0), cfg.tile * cfg.span)):
+        column = index * cfg.tile + tl.arange(0, cfg.tile)
+        logits = _cell_logits(q_head, k_head, row, column, sizes[0], sizes[1], to_logit, cfg)
+        logits = tl.where(column[None, :] * cfg.span <= last, logits, -INF)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        by_block = tl.sum(tl.reshape(tl.exp2(logits - new_peak[:, None]), [cfg.tile, blocks, cfg.pool]), 2)
+        total = total * tl.exp2(peak - new_peak) + tl.sum(by_block, 1)
+        peak = new_peak
+        noted = index * blocks + tl.arange(0, blocks)[None, :]
+        tl.store(notes + noted * cfg.tile, tl.log2(by_block) + peak[:, None], noted < k_blocks)
+    normalizer = (peak + tl.log2(total))[:, None]
+    tl.debug_barrier()
+
+    q_block = (tile * blocks + tl.arange(0, blocks)[:, None]).to(tl.int64)
+    for first in range(0, k_blocks, _NOTES_AT_ONCE):
+        k_block = first + tl.arange(0, _NOTES_AT_ONCE)[None, :]
+        seen = k_block * (cfg.span * cfg.pool) <= last
+        weights = tl.where(seen, tl.exp2(tl.load(notes + k_block * cfg.tile, seen, 0.0) - normalizer), 0.0)
+        sums = tl.sum(tl.reshape(weights, [blocks, cfg.pool, _NOTES_AT_ONCE]), 1)
+        tl.store(scores + q_block * k_blocks + k_block, sums, (q_block < q_blocks) & (k_block < k_blocks))
+    tl.debug_barrier()
 
 
 @triton.jit
 def score_blocks(
     q, k,
-    q_b, q_h, k_b, k_h, q_size, k_size, q_length, k_length, to_logit,
-    scores,
+    q_b, q_h, k_b, k_h, q_size, k_size, q_length, k_length, batch_heads, to_logit,
+    scores, scratch,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program fills the rows of `scores` [B, H, Qb, Kb] that `cfg.tile` rows of cells cover.
+    """The programs share out the strips of `scores` [B, H, Qb, Kb]. Each has its own part of `scratch`.
 
     A cell is `cfg.stride` rows of q or k and stands for `cfg.span` tokens; a block is `cfg.pool` cells.
-    The first pass finds each row's softmax normalizer, and the second sums the weights by block.
     """
-    blocks: tl.constexpr = cfg.tile // cfg.pool
     q_blocks, k_blocks = tl.cdiv(q_length, cfg.span * cfg.pool), tl.cdiv(k_length, cfg.span * cfg.pool)
-    row_tiles = tl.cdiv(q_blocks, blocks)
-    batch_head = (tl.program_id(0) // row_tiles).to(tl.int64)
-    tile = row_tiles - 1 - tl.program_id(0) % row_tiles
-    batch, head = batch_head // cfg.heads, batch_head % cfg.heads
-    q_head = q + (batch * q_b + head * q_h) * cfg.unit
-    k_head = k + (batch * k_b + head // cfg.group * k_h) * cfg.unit
-    row = tile * cfg.tile + tl.arange(0, cfg.tile)
-    last = _last_visible(row, q_length, k_length, cfg.span, cfg.causal)
-    visited = tl.cdiv(tl.maximum(tl.max(last) + 1, 0), cfg.tile * cfg.span)
-
-    peak, total = tl.full([cfg.tile], -INF, tl.float32), tl.zeros([cfg.tile], tl.float32)
-    for index in range(visited):
-        column = index * cfg.tile + tl.arange(0, cfg.tile)
-        logits = _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg)
-        logits = tl.where(column[None, :] * cfg.span <= last[:, None], logits, -INF)
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
-        peak = new_peak
-    normalizer = peak + tl.log2(total)
-
-    q_block = tile * blocks + tl.arange(0, blocks)[:, None]
-    for index in range(tl.cdiv(k_blocks, blocks)):
-        sums = tl.zeros([blocks, blocks], tl.float32)
-        if index < visited:
-            column = index * cfg.tile + tl.arange(0, cfg.tile)
-            logits = _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg)
-            seen = column[None, :] * cfg.span <= last[:, None]
-            sums = _sum_blocks(tl.where(seen, tl.exp2(logits - normalizer[:, None]), 0.0), cfg)
-        k_block = index * blocks + tl.arange(0, blocks)[None, :]
-        destination = scores + (batch_head * q_blocks + q_block) * k_blocks + k_block
-        tl.store(destination, sums, (q_block < q_blocks) & (k_block < k_blocks))
+    strips = tl.cdiv(q_blocks, cfg.tile // cfg.pool)
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    notes = scratch + program.to(tl.int64) * k_blocks * cfg.tile
+    for turn in range(tl.cdiv(strips * batch_heads, programs)):
+        # Dealing the strips out back and forth, longest first, evens out a causal mask's work.
+        job = turn * programs + tl.where(turn % 2 == 0, program, programs - 1 - program)
+        if job < strips * batch_heads:
+            batch_head = (job % batch_heads).to(tl.int64)
+            batch, head = batch_head // cfg.heads, batch_head % cfg.heads
+            _score_strip(
+                q + (batch * q_b + head * q_h) * cfg.unit,
+                k + (batch * k_b + head // cfg.group * k_h) * cfg.unit,
+                scores + batch_head * q_blocks * k_blocks,
+                notes, strips - 1 - job // batch_heads, (q_size, k_size), (q_length, k_length), to_logit, cfg,
+            )  # fmt: skip
 
 
 @triton.jit

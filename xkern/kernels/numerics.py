@@ -84,6 +84,18 @@ def tanh(x, PRECISE: tl.constexpr):
 
 
 @triton.jit
+def where_below(index, limit, x, fill):
+    """`x` where `0 <= index < limit`. Left to itself, LLVM packs these tests into bit fields, at twice the cost."""
+    if INTERPRETING:
+        result = tl.where((index >= 0) & (index < limit), x, fill)
+    else:
+        select: tl.constexpr = "{ .reg .pred p; setp.lt.u32 p, $1, $2; selp.f32 $0, $3, $4, p; }"
+        operands = [index, limit, x, tl.full(x.shape, fill, tl.float32)]
+        result = tl.inline_asm_elementwise(select, "=f,r,r,f,f", operands, tl.float32, True, 1)
+    return result
+
+
+@triton.jit
 def as_bits(x):
     return x.to(tl.int32, bitcast=True)
 

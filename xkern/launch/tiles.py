@@ -17,6 +17,7 @@ class AttentionTile(NamedTuple):
     step: int
     warps: int
     stages: int
+    in_registers: bool = False  # where the own rows stay; else in shared memory
 
 
 STREAMING = {
@@ -24,30 +25,30 @@ STREAMING = {
     "sum_parts": StreamingTile(1024, 4),
     "attention_rows": StreamingTile(2048, 4),
     "addcmul": StreamingTile(1024, 4),
-    "addcmul_transposed": StreamingTile(4096, 8),
+    "addcmul_transposed": StreamingTile(4096, 4),
     "addcmul_backward": StreamingTile(2048, 4),
     "mean_pool": StreamingTile(1024, 4),
-    "nosa_spread": StreamingTile(8192, 4),
+    "nosa_spread": StreamingTile(4096, 4),
     "quantize_8_bits": StreamingTile(4096, 4),
     "quantize_4_bits": StreamingTile(4096, 4),
     "quantize_hifloat": StreamingTile(8192, 4),
-    "dequantize_8_bits": StreamingTile(2048, 4),
+    "dequantize_8_bits": StreamingTile(2048, 8),
     "dequantize_4_bits": StreamingTile(4096, 4),
-    "dequantize_hifloat": StreamingTile(2048, 4),
+    "dequantize_hifloat": StreamingTile(4096, 4),
 }
 
 # By kernel and padded head size, for 16-bit inputs on compute capability 90.
 HOPPER = {
     ("forward", 64): AttentionTile(128, 64, 4, 3),
-    ("forward", 128): AttentionTile(128, 128, 8, 3),
-    ("forward", 256): AttentionTile(128, 64, 8, 2),
-    ("query_grad", 64): AttentionTile(128, 64, 8, 3),
-    ("query_grad", 128): AttentionTile(128, 64, 8, 3),
-    ("query_grad", 256): AttentionTile(128, 32, 8, 2),
-    ("key_grad", 64): AttentionTile(128, 64, 8, 3),
-    ("key_grad", 128): AttentionTile(128, 64, 8, 3),
-    ("key_grad", 256): AttentionTile(64, 32, 8, 2),
-    ("estimate", 128): AttentionTile(128, 64, 8, 3),
+    ("forward", 128): AttentionTile(64, 64, 4, 3),
+    ("forward", 256): AttentionTile(128, 32, 8, 3),
+    ("query_grad", 64): AttentionTile(64, 64, 4, 3),
+    ("query_grad", 128): AttentionTile(64, 64, 4, 3, in_registers=True),
+    ("query_grad", 256): AttentionTile(128, 32, 8, 3),
+    ("key_grad", 64): AttentionTile(64, 64, 4, 3),
+    ("key_grad", 128): AttentionTile(64, 32, 4, 3, in_registers=True),
+    ("key_grad", 256): AttentionTile(128, 32, 8, 3),
+    ("estimate", 128): AttentionTile(128, 128, 8, 3),
 }
 
 
@@ -55,7 +56,7 @@ def attention_tile(kernel: str, arch: int, dtype: str, padded_dim: int, largest:
     """`largest` caps both sides, so that a tile never straddles two blocks of a block mask."""
     if arch == 0:
         # The interpreter's time goes by the tile, and unequal sides exercise more of the index logic.
-        tile = AttentionTile(64, 32, 4, 1)
+        tile = AttentionTile(64, 32, 4, 1, in_registers=padded_dim == 128)
     elif dtype == "float32":
         tile = AttentionTile(32, 32, 4, 1) if padded_dim <= 128 else AttentionTile(16, 16, 4, 1)
     elif arch == 90:
@@ -65,11 +66,13 @@ def attention_tile(kernel: str, arch: int, dtype: str, padded_dim: int, largest:
         tile = AttentionTile(64, 64, 4, 2) if padded_dim <= 128 else AttentionTile(32, 32, 4, 1)
     if largest is None or max(tile.own, tile.step) <= largest:
         return tile
-    return AttentionTile(min(tile.own, largest), min(tile.step, largest), 4, tile.stages)
+    return tile._replace(own=min(tile.own, largest), step=min(tile.step, largest), warps=4)
 
 
 def estimate_tile(arch: int, dtype: str) -> AttentionTile:
     """`own` cells on each side, and `step` channels at a time."""
     if arch == 0:
         return AttentionTile(32, 64, 4, 1)
-    return AttentionTile(32, 32, 4, 2) if dtype == "float32" else HOPPER["estimate", 128]
+    if dtype == "float32":
+        return AttentionTile(32, 32, 4, 2)
+    return HOPPER["estimate", 128] if arch == 90 else AttentionTile(128, 64, 8, 3)

@@ -29,6 +29,7 @@ from xkern.ops.attention.options import BLOCK_SIZES, check_qk
 
 DEFAULT_STRIDE = 8
 _CELLS_PER_TILE = 2**22
+_SCORING_PROGRAMS = 256  # enough to fill a GPU; each needs scratch memory
 
 
 class Options(NamedTuple):
@@ -132,7 +133,7 @@ def _block_means(fw: Framework, x: Array, options: Options) -> Array:
 
 @planner
 def _plan_scores(q: Layout, k: Layout, grid: _Grid, shape: tuple[int, ...], arch: int) -> Launch:
-    batch, heads, q_blocks, _ = shape
+    batch, heads, q_blocks, k_blocks = shape
     dim, pool = q.shape[3], grid.block_size // grid.span
     tile = tiles.estimate_tile(arch, q.dtype)
     (q_b, _, q_h, _), (k_b, _, k_h, _) = live_strides(q), live_strides(k)
@@ -160,13 +161,13 @@ def _plan_scores(q: Layout, k: Layout, grid: _Grid, shape: tuple[int, ...], arch
         "k_size": k.shape[1],
         "q_length": grid.q_length,
         "k_length": grid.k_length,
+        "batch_heads": batch * heads,
         "to_logit": np.float32(math.log2(math.e) / (math.sqrt(dim) * grid.stride)),
         "cfg": config,
     }
-    programs = batch * heads * cdiv(q_blocks, config.tile // pool)
-    return Launch(
-        "block_mask.score_blocks", programs, arguments, (Output(shape, "float32"),), tile.warps, tile.stages
-    )
+    programs = min(batch * heads * cdiv(q_blocks, config.tile // pool), _SCORING_PROGRAMS)
+    outputs = (Output(shape, "float32"), Output((programs, k_blocks, config.tile), "float32"))
+    return Launch("block_mask.score_blocks", programs, arguments, outputs, tile.warps, tile.stages)
 
 
 @planner

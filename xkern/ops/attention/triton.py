@@ -22,7 +22,7 @@ from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstr
 
 _TERM_PADDING = 256  # a multiple of every tile
 _L2_BUDGET = 32 * 2**20
-EXPERIMENT = {"variant": 0, "edge_stages": None}
+_WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the registers together
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class KernelConfig:
     segmented: bool
     listed: bool
     capped: bool
-    negative_scale: bool
     precise: bool
     tf32: bool
-    variant: int
-    edge_stages: int | None
+    in_registers: bool
+    wants_keys: bool
+    wants_values: bool
     term_padding: int = _TERM_PADDING
 
 
@@ -63,6 +63,7 @@ class _Problem(NamedTuple):
     result_dtype: str
     arch: int
     tf32: bool
+    wanted: tuple[bool, bool]  # dK and dV
 
 
 class TritonAttention(BlockAttention):
@@ -78,10 +79,16 @@ class TritonAttention(BlockAttention):
 
     def backward(self, block: Block, prepared: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         (q_grad,) = self.run("query_grad", block, *prepared)
-        k_grad, v_grad = self.run("key_grad", block, *prepared)
+        if block.q.shape[3] <= _WIDEST_FOR_ONE_PASS:
+            k_grad, v_grad = self.run("key_grad", block, *prepared)
+        else:
+            k_grad, _ = self.run("key_grad", block, *prepared, wanted=(True, False))
+            _, v_grad = self.run("key_grad", block, *prepared, wanted=(False, True))
         return q_grad, k_grad, v_grad
 
-    def run(self, kernel: str, block: Block, *extra: Array) -> list[Array]:
+    def run(
+        self, kernel: str, block: Block, *extra: Array, wanted: tuple[bool, bool] = (True, True)
+    ) -> list[Array]:
         fw = self.fw
         q, k, v = (fw.unit_stride(x) for x in block[:3])
         ids = [None if x is None else fw.dense(x) for x in (block.q_ids, block.k_ids)]
@@ -98,6 +105,7 @@ class TritonAttention(BlockAttention):
             self.result_dtype,
             fw.target(q).arch,
             fw.dtype(q) == "float32" and fw.tf32_allowed(),
+            wanted,
         )
         plan = _plan(kernel, problem)
         config, lists = plan.arguments["cfg"], None
@@ -132,10 +140,11 @@ def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.Atte
         segmented=problem.segmented,
         listed=problem.segmented or problem.mask is not None,
         capped=problem.scores.softcap is not None,
-        negative_scale=problem.scores.scale < 0,
         precise=q.dtype == "float32",
         tf32=problem.tf32,
-        **EXPERIMENT,
+        in_registers=tile.in_registers,
+        wants_keys=problem.wanted[0],
+        wants_values=problem.wanted[1],
     )
     return config, tile
 
@@ -187,7 +196,11 @@ def _plan(kernel: str, problem: _Problem) -> Launch:
     path, own_heads, outputs = {
         "forward": ("attention_forward", heads, (like_q, Output((batch, heads, q_size), "float32"))),
         "query_grad": ("attention_backward", heads, (like_q,)),
-        "key_grad": ("attention_backward", config.kv_heads, (like_k, like_k)),
+        "key_grad": (
+            "attention_backward",
+            config.kv_heads,
+            tuple(like_k if x else None for x in problem.wanted),
+        ),
     }[kernel]
     return Launch(
         f"{path}.{kernel}", batch * own_heads * own_tiles, arguments, outputs, tile.warps, tile.stages
@@ -201,11 +214,8 @@ def _plan_lists(kernel: str, problem: _Problem) -> Launch:
     band = problem.band
     mask_b, mask_h, mask_own, mask_other = live_strides(problem.mask) if problem.mask else (0, 0, 0, 0)
     if kernel == "key_grad":
-        band, mask_own, mask_other = (
-            Band(band.columns, band.rows, -band.high, -band.low),
-            mask_other,
-            mask_own,
-        )
+        band = Band(band.columns, band.rows, -band.high, -band.low)
+        mask_own, mask_other = mask_other, mask_own
     arguments = {
         "heads": heads,
         "own_tiles": own_tiles,
