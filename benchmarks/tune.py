@@ -70,12 +70,7 @@ def dequantize_sum(name: str) -> Thunk:
 
 
 def _streaming(*elements: int) -> list[StreamingTile]:
-    return [
-        StreamingTile(count, warps)
-        for count in elements
-        for warps in (4, 8)
-        if 4 <= count // (32 * warps) <= 128
-    ]
+    return [StreamingTile(count, warps) for count in elements for warps in (4, 8) if 4 <= count // (32 * warps) <= 128]
 
 
 def _attention(*candidates: tuple[Any, ...]) -> list[AttentionTile]:
@@ -96,9 +91,7 @@ _ATTENTION = {
         (64, 64, 4, 3, True),
         (64, 32, 4, 3, True),
     ),
-    256: _attention(
-        (128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 3)
-    ),
+    256: _attention((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 3)),
 }
 
 # Workload: the table key that it tunes, the candidates, and how to set it up.
@@ -108,33 +101,19 @@ WORKLOADS: dict[str, tuple[Any, list[Any], Callable[[], Thunk]]] = {
         "sum_parts",
         _streaming(1024, 2048, 4096),
         lambda: functools.partial(
-            sum_parts,
-            TORCH,
-            [random(2**25, dtype=torch.float32), random(2**25), random(2**25)],
-            "float32",
-            "triton",
+            sum_parts, TORCH, [random(2**25, dtype=torch.float32), random(2**25), random(2**25)], "float32", "triton"
         ),
     ),
     "addcmul dense": ("addcmul", _streaming(1024, 2048, 4096), lambda: addcmul("dense")),
     "addcmul rows": ("addcmul", _streaming(1024, 2048, 4096), lambda: addcmul("rows")),
     "addcmul transposed": ("addcmul_transposed", _streaming(2048, 4096, 8192), lambda: addcmul("transposed")),
     "addcmul backward": ("addcmul_backward", _streaming(1024, 2048, 4096), lambda: addcmul("backward")),
-    "pool": (
-        "mean_pool",
-        _streaming(1024, 2048, 4096),
-        lambda: pooling(xk.mean_pool, (131072, 8, 128), 131072),
-    ),
-    "nosa": (
-        "nosa_spread",
-        _streaming(4096, 8192, 16384),
-        lambda: pooling(xk.nosa_mean_pooling, (16384, 2), 16384),
-    ),
+    "pool": ("mean_pool", _streaming(1024, 2048, 4096), lambda: pooling(xk.mean_pool, (131072, 8, 128), 131072)),
+    "nosa": ("nosa_spread", _streaming(4096, 8192, 16384), lambda: pooling(xk.nosa_mean_pooling, (16384, 2), 16384)),
     "estimate": (
         ("estimate", 128),
         _attention((128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 4), (128, 32, 4, 4)),
-        lambda: functools.partial(
-            xk.estimate_block_mask, random(1, 32768, 16, 128), random(1, 32768, 16, 128)
-        ),
+        lambda: functools.partial(xk.estimate_block_mask, random(1, 32768, 16, 128), random(1, 32768, 16, 128)),
     ),
 }
 for _name, _key in (
@@ -154,9 +133,7 @@ for _name, _key in (
         _streaming(1024, 2048, 4096),
         functools.partial(dequantize_sum, _name),
     )
-for _kernel, _dim, _causal in itertools.product(
-    ("forward", "query_grad", "key_grad"), _ATTENTION, (False, True)
-):
+for _kernel, _dim, _causal in itertools.product(("forward", "query_grad", "key_grad"), _ATTENTION, (False, True)):
     if _causal or _dim == 128:
         _setup = functools.partial(attention_kernel, _kernel, _dim, _causal)
         WORKLOADS[f"{_kernel} {_dim}{' causal' * _causal}"] = ((_kernel, _dim), _ATTENTION[_dim], _setup)
@@ -196,9 +173,7 @@ def sweep(trials: list[Trial]) -> Iterator[str]:
         cells = []
         for trial in group:
             failure = failures[trial] or attempt(trial)
-            milliseconds = (
-                failure or f"{triton.testing.do_bench(_prepared(workload), 5, 25, return_mode='median'):.4f}"
-            )
+            milliseconds = failure or f"{triton.testing.do_bench(_prepared(workload), 5, 25, return_mode='median'):.4f}"
             cells.append(f"{','.join(map(str, trial[2]))}: {milliseconds}")
         yield f"{workload} | {' | '.join(cells)}"
 

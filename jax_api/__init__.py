@@ -4,6 +4,7 @@ from jax_api.addcmul import addcmul
 from jax_api.attention import attention, from_ring_order, ring_attention, to_ring_order
 from jax_api.block_mask import block_density, estimate_block_mask, observe_density
 from jax_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
+from jax_api.flax_hook import flax_attention_fn
 from jax_api.lse_merge import lse_merge, lse_merge_many
 from jax_api.mean_pool import mean_pool, nosa_mean_pooling
 from jax_api.quantize import dequantize, quantize
@@ -16,6 +17,7 @@ __all__ = [
     "block_density",
     "dequantize",
     "estimate_block_mask",
+    "flax_attention_fn",
     "from_ring_order",
     "lse_merge",
     "lse_merge_many",

@@ -44,9 +44,7 @@ class JaxFramework(Framework):
     def dense(self, x: Array) -> Array:
         return x
 
-    def launch(
-        self, plan: Launch, inputs: Sequence[Array | None], into: Sequence[Array] | None = None
-    ) -> list[Any]:
+    def launch(self, plan: Launch, inputs: Sequence[Array | None], into: Sequence[Array] | None = None) -> list[Any]:
         if into is not None:
             raise TypeError("JAX arrays cannot be written in place")
         return launch(plan, inputs, self._target)

@@ -26,9 +26,7 @@ def axis_size(axis_name: AxisName | None) -> int:
     try:
         return lax.axis_size(axis_name)
     except NameError:
-        raise ValueError(
-            f"axis_name is {axis_name!r}; it must name an axis of an enclosing shard_map"
-        ) from None
+        raise ValueError(f"axis_name is {axis_name!r}; it must name an axis of an enclosing shard_map") from None
 
 
 def vary_with_ranks(tree: Any, axis_name: AxisName | None) -> Any:
@@ -68,6 +66,4 @@ class AxisRanks(Ranks):
         distinct = list(dict.fromkeys(choices))
         if len(distinct) == 1:
             return branch(distinct[0])()
-        return lax.switch(
-            self.mine([distinct.index(choice) for choice in choices]), list(map(branch, distinct))
-        )
+        return lax.switch(self.mine([distinct.index(choice) for choice in choices]), list(map(branch, distinct)))

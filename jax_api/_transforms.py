@@ -30,9 +30,7 @@ def vary_together(tree: Any) -> Any:
 
 def _with_mapped_axis(size: int, batched: Any, arguments: Any) -> Any:
     return jax.tree.map(
-        lambda x, mapped: x if mapped else jnp.broadcast_to(x, (size, *x.shape)),
-        list(arguments),
-        list(batched),
+        lambda x, mapped: x if mapped else jnp.broadcast_to(x, (size, *x.shape)), list(arguments), list(batched)
     )
 
 

@@ -38,10 +38,7 @@ class Cudnn:
     def backward(
         self, q: Array, k: Array, v: Array, upstream: Upstream, window: Window, scores: Scores
     ) -> tuple[Array, Array, Array]:
-        primitive, saved = (
-            _private()._dot_product_attention_bwd_p,
-            (upstream.lse, upstream.out, upstream.grad),
-        )
+        primitive, saved = (_private()._dot_product_attention_bwd_p, (upstream.lse, upstream.out, upstream.grad))
         q_grad, k_grad, v_grad = self._bind(primitive, (q, k, v), saved, window, scores)
         return q_grad, k_grad, v_grad
 

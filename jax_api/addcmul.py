@@ -21,13 +21,9 @@ class _Call(NamedTuple):
     backend: str
 
 
-def addcmul(
-    input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, backend: str | None = None
-) -> Array:
+def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, backend: str | None = None) -> Array:
     """`input + value * tensor1 * tensor2`. All three broadcast, and none is copied."""
-    operands = [
-        jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in (input, tensor1, tensor2)
-    ]
+    operands = [jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in (input, tensor1, tensor2)]
     fw = framework_for(input)
     shared.check(fw, operands, value, backend)
     call = _Call(fw, value, jnp.result_type(*operands).name, requested(backend))

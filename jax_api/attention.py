@@ -42,9 +42,7 @@ def attention(
     Returns the output, and with `return_lse` also the fp32 LSE [B, Hq, Sq].
     """
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend
-    )
+    options = Options(causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend)
     return run(inputs, options, None, return_lse)
 
 
@@ -73,9 +71,7 @@ def ring_attention(
     """
     _ranks.check_named(axis_name)
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend
-    )
+    options = Options(causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend)
     return run(inputs, options, axis_name, return_lse)
 
 
@@ -84,9 +80,7 @@ def to_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, pad_
     return layouts.to_ring_order(framework_for(x), x, world_size, layout, axis, pad_value)
 
 
-def from_ring_order(
-    x: Array, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None
-) -> Array:
+def from_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None) -> Array:
     """Undoes `to_ring_order`, and crops to `seq_len`."""
     return layouts.from_ring_order(framework_for(x), x, world_size, layout, axis, seq_len)
 

@@ -28,10 +28,7 @@ class _Call(NamedTuple):
 def _begin(x: Array, axis_name: _ranks.AxisName | None, format: str, op: str, backend: str | None) -> _Call:
     _ranks.check_named(axis_name)
     return _Call(
-        framework_for(x),
-        shared.Options(format, op, requested(backend)),
-        axis_name,
-        _ranks.axis_size(axis_name),
+        framework_for(x), shared.Options(format, op, requested(backend)), axis_name, _ranks.axis_size(axis_name)
     )
 
 
@@ -49,9 +46,7 @@ def quant_reduce_scatter(
     call = _begin(data, axis_name, format, op, backend)
     dtype = call.fw.dtype_name(out_dtype)
     shared.check_quantized(call.fw, data, scales, call.options, dtype, call.world_size)
-    data, scales = _ranks.vary_with_ranks(
-        lax.stop_gradient((jnp.asarray(data), jnp.asarray(scales))), axis_name
-    )
+    data, scales = _ranks.vary_with_ranks(lax.stop_gradient((jnp.asarray(data), jnp.asarray(scales))), axis_name)
     return shared.quant_reduce_scatter(call.fw, call.transport, data, scales, call.options, dtype)
 
 

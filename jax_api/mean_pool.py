@@ -25,9 +25,7 @@ def mean_pool(
     backend: str | None = None,
 ) -> Array:
     """Window means [B, M, ...] of packed `x` [N, ...], with `fill` where a sequence has no such window."""
-    return _run(
-        x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend)
-    )
+    return _run(x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend))
 
 
 def nosa_mean_pooling(
@@ -40,9 +38,7 @@ def nosa_mean_pooling(
     backend: str | None = None,
 ) -> Array:
     """NOSA's form [H, N, M] for scores [N, H]: each token's row holds its sequence's window means, then zeros."""
-    return _run(
-        cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend)
-    )
+    return _run(cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend))
 
 
 class _Call(NamedTuple):

@@ -45,18 +45,23 @@ def sharded_attention(
 
     The last `joint_len` rows are text that every rank holds.
     """
-    ring_axes = _names(axis_name)
-    if not ring_axes or not set(ring_axes) <= set(mesh.axis_names):
-        raise validate.invalid("axis_name", axis_name, f"among the mesh's axes, {mesh.axis_names}")
+    ring = ring_axes(mesh, axis_name)
     validate.flag("return_lse", return_lse)
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
     backend = requested(backend, VENDORS.backends)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend
-    )
+    options = Options(causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend)
     check(framework_for(q), inputs, options, 1)
-    out, lse = _sharded(_Placement.of(q, k, mesh, ring_axes), options, inputs)
+    out, lse = _sharded(_Placement.of(q, k, mesh, ring), options, inputs)
     return (out, lse) if return_lse else out
+
+
+def ring_axes(mesh: Mesh | AbstractMesh, axis_name: _ranks.AxisName) -> tuple[Any, ...]:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise validate.wrong_type("mesh", mesh, "a Mesh")
+    names = _names(axis_name)
+    if not names or not set(names) <= set(mesh.axis_names):
+        raise validate.invalid("axis_name", axis_name, f"among the mesh's axes, {mesh.axis_names}")
+    return names
 
 
 def _names(entry: Any) -> tuple[Any, ...]:
@@ -84,16 +89,12 @@ class _Placement(NamedTuple):
         traced = isinstance(q, jax.core.Tracer)
         sharding = jax.typeof(q).sharding if traced else getattr(q, "sharding", None)
         spec = (*sharding.spec, None, None, None) if isinstance(sharding, NamedSharding) else (None,) * 3
-        batch, heads = (
-            tuple(a for a in _names(spec[i]) if a in mesh.axis_names and a not in ring) for i in (0, 2)
-        )
+        batch, heads = (tuple(a for a in _names(spec[i]) if a in mesh.axis_names and a not in ring) for i in (0, 2))
         place = _Placement(mesh, ring, batch, heads)
         # Under jit, an Auto axis does not show what it shards. Splitting the work over it is right in any case.
         hidden = [axis for axis in mesh.axis_names if traced and axis not in (*ring, *place.explicit)]
         for axis in hidden:
-            if q.shape[0] % place.count((*place.batch, axis)) == 0 and not (
-                axis == hidden[-1] and len(hidden) > 1
-            ):
+            if q.shape[0] % place.count((*place.batch, axis)) == 0 and not (axis == hidden[-1] and len(hidden) > 1):
                 place = place._replace(batch=(*place.batch, axis))
             elif k.shape[2] % place.count((*place.heads, axis)) == 0:
                 place = place._replace(heads=(*place.heads, axis))
@@ -107,9 +108,7 @@ def _sharded(place: _Placement, options: Options, inputs: Inputs) -> tuple[Array
         return compute(inputs)
     # Padding and reordering move rows between devices, which only Auto axes allow.
     spec = (*jax.typeof(inputs.q).sharding.spec, None, None, None)
-    shardings = tuple(
-        NamedSharding(place.mesh.abstract_mesh, x) for x in (P(*spec[:3]), P(spec[0], spec[2], spec[1]))
-    )
+    shardings = tuple(NamedSharding(place.mesh.abstract_mesh, x) for x in (P(*spec[:3]), P(spec[0], spec[2], spec[1])))
     with jax.sharding.use_abstract_mesh(place.mesh.abstract_mesh):
         return jax.sharding.auto_axes(compute, axes=place.explicit, out_sharding=shardings)(inputs)
 
@@ -124,9 +123,7 @@ def _pad_run_and_crop(place: _Placement, options: Options, inputs: Inputs) -> tu
     elif q_length != k_length and (q_padding or k_padding):
         inputs = _with_segment_ids(inputs, options, q_padding != k_padding)
     if inputs.block_mask is not None:
-        inputs = inputs._replace(
-            block_mask=_pad_mask(inputs.block_mask, options, (q_length, k_length), multiple)
-        )
+        inputs = inputs._replace(block_mask=_pad_mask(inputs.block_mask, options, (q_length, k_length), multiple))
     if inputs.k.shape[2] % place.count(place.heads):
         repeats = inputs.q.shape[2] // inputs.k.shape[2]
         inputs = inputs._replace(k=jnp.repeat(inputs.k, repeats, 2), v=jnp.repeat(inputs.v, repeats, 2))
@@ -137,9 +134,7 @@ def _pad_run_and_crop(place: _Placement, options: Options, inputs: Inputs) -> tu
         length = x.shape[1] - text
         signed = x.astype(jnp.int32) if x.dtype == jnp.uint8 else x
         padded = framework_for(x).pad(signed[:, :length], 1, 0, -length % multiple, pad_value)
-        image = to_ring_order(padded, size, layout).reshape(
-            x.shape[0], size, padded.shape[1] // size, *x.shape[2:]
-        )
+        image = to_ring_order(padded, size, layout).reshape(x.shape[0], size, padded.shape[1] // size, *x.shape[2:])
         copies = jnp.broadcast_to(x[:, None, length:], (x.shape[0], size, text, *x.shape[2:]))
         return jnp.concatenate([image, copies], axis=2)
 
@@ -157,9 +152,7 @@ def _pad_run_and_crop(place: _Placement, options: Options, inputs: Inputs) -> tu
 
     batch, heads, mask = place.batch or None, place.heads or None, inputs.block_mask
     rows, ids = P(batch, place.ring, None, heads), P(batch, place.ring)
-    mask_spec = (
-        P() if mask is None else P(batch if mask.shape[0] > 1 else None, heads if mask.shape[1] > 1 else None)
-    )
+    mask_spec = P() if mask is None else P(batch if mask.shape[0] > 1 else None, heads if mask.shape[1] > 1 else None)
     mesh = jax.sharding.get_abstract_mesh() if place.explicit else place.mesh
     ring = jax.shard_map(on_rank, mesh=mesh, in_specs=([rows] * 3 + [ids] * 2, mask_spec), out_specs=rows)
     out, lse = ring([shard(x, fill) for x, fill in zip(inputs[:5], (0, 0, 0, -1, -1), strict=True)], mask)
@@ -182,10 +175,6 @@ def _pad_mask(mask: Array, options: Options, lengths: tuple[int, int], multiple:
     text_blocks = cdiv(options.joint_len, options.block_size)
     for axis, length in zip((2, 3), lengths, strict=True):
         mask = pad_image_blocks(
-            framework_for(mask),
-            mask,
-            axis,
-            cdiv(length, multiple) * multiple // options.block_size,
-            text_blocks,
+            framework_for(mask), mask, axis, cdiv(length, multiple) * multiple // options.block_size, text_blocks
         )
     return mask

@@ -7,11 +7,7 @@ from tests.oracles import assert_attention, normal, shard_positions, visibility,
 
 def make_qkv(rng, dtype, q_length, k_length=None, batch=1, heads=2, kv_heads=1, dim=32):
     k_shape = (batch, q_length if k_length is None else k_length, kv_heads, dim)
-    return (
-        normal(rng, (batch, q_length, heads, dim), dtype),
-        normal(rng, k_shape, dtype),
-        normal(rng, k_shape, dtype),
-    )
+    return (normal(rng, (batch, q_length, heads, dim), dtype), normal(rng, k_shape, dtype), normal(rng, k_shape, dtype))
 
 
 def make_grads(rng, q):
@@ -22,19 +18,14 @@ def documents(rng, batch, length, count=4):
     """Runs of unsorted ids, of which one is padding and one comes twice."""
     labels = np.array([7, 2, -1, 7, 0, 11, 5, 3], np.int32)
     return np.stack(
-        [
-            labels[np.searchsorted(np.sort(rng.integers(0, length, count)), np.arange(length))]
-            for _ in range(batch)
-        ]
+        [labels[np.searchsorted(np.sort(rng.integers(0, length, count)), np.arange(length))] for _ in range(batch)]
     )
 
 
 def check_attention(front, rng, qkv, lse_grad=True, **options):
     q, k, _ = qkv
     grads = make_grads(rng, q)[: 1 + lse_grad]
-    results, gradients = front(
-        "attention", *qkv, return_lse=lse_grad, grads=grads if lse_grad else grads[0], **options
-    )
+    results, gradients = front("attention", *qkv, return_lse=lse_grad, grads=grads if lse_grad else grads[0], **options)
     actual = [*(results if lse_grad else (results, None)), *gradients]
     assert_attention(actual, *qkv, visibility(q.shape, k.shape[1], **options), grads, **options)
     return actual
@@ -48,10 +39,7 @@ def run_ring(front, size, qkv, grads, layout="contiguous", joint_len=0, segment_
 
     def rows(x):
         length = x.shape[1] - joint_len
-        return [
-            np.concatenate([mine, length + np.arange(joint_len)])
-            for mine in shard_positions(layout, size, length)
-        ]
+        return [np.concatenate([mine, length + np.arange(joint_len)]) for mine in shard_positions(layout, size, length)]
 
     q_rows, k_rows = rows(qkv[0]), rows(qkv[1])
     calls = []
@@ -59,9 +47,7 @@ def run_ring(front, size, qkv, grads, layout="contiguous", joint_len=0, segment_
         out_grad, lse_grad = grads[0][:, q_rows[rank]], grads[1][:, :, q_rows[rank]]
         if rank and joint_len:
             out_grad[:, -joint_len:], lse_grad[:, :, -joint_len:] = 0, 0
-        kwargs = dict(
-            options, layout=layout, joint_len=joint_len, return_lse=True, grads=(out_grad, lse_grad)
-        )
+        kwargs = dict(options, layout=layout, joint_len=joint_len, return_lse=True, grads=(out_grad, lse_grad))
         if segment_ids is not None:
             kwargs["segment_ids"] = segment_ids[:, q_rows[rank]]
         calls.append(((qkv[0][:, q_rows[rank]], qkv[1][:, k_rows[rank]], qkv[2][:, k_rows[rank]]), kwargs))

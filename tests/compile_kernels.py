@@ -21,9 +21,7 @@ reports = []
 def widest(ptx, operation):
     accesses = re.findall(rf"{operation}\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", ptx)
     copies = re.findall(r"cp\.async\.c[ag]\S* .*?, (0x\w+)", ptx) if operation == "ld" else []
-    return max(
-        [int(count or 1) * int(bits) // 8 for count, bits in accesses] + [int(size, 16) for size in copies]
-    )
+    return max([int(count or 1) * int(bits) // 8 for count, bits in accesses] + [int(size, 16) for size in copies])
 
 
 def compile_only(plan, inputs, _into):

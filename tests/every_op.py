@@ -12,9 +12,7 @@ def calls(api, array, formats):
     x, row, bounds = array((512, 1024), "bfloat16"), array((1, 1024), "bfloat16"), array((3,), "int32")
     yield lambda q, k, v: api.attention(q, k, v, causal=True), (q, k, k), True
     yield (
-        lambda q, k, v: api.ring_attention(
-            q, k, v, softcap=9.0, segment_ids=ids, block_mask=mask, joint_len=128
-        ),
+        lambda q, k, v: api.ring_attention(q, k, v, softcap=9.0, segment_ids=ids, block_mask=mask, joint_len=128),
         (q, k, k),
         True,
     )
@@ -41,9 +39,7 @@ def unit_calls(api, array):
     yield lambda x: api.mean_pool(x, bounds, 1, kernel_size=1, keep_tail=True, fill=1), (one,), True
     yield lambda x: api.nosa_mean_pooling(x, array((3,), "int32"), 1, 1, 1), (one,), True
     yield (
-        lambda q: api.block_density(
-            api.estimate_block_mask(q, q, method="mean_pool", threshold=1), q_offset=1
-        ),
+        lambda q: api.block_density(api.estimate_block_mask(q, q, method="mean_pool", threshold=1), q_offset=1),
         (q,),
         False,
     )

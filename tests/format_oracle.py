@@ -42,12 +42,7 @@ def encode(x, name, scale_rounding="ceil"):
     else:
         scales = np.maximum(peak / np.float32(largest), np.finfo(np.float32).tiny)
         scaled = np.clip(groups / scales, -largest, largest)
-    codes = (
-        (np.rint(scaled) if name.startswith("int") else scaled)
-        .astype(element)
-        .view(np.uint8)
-        .reshape(x.shape)
-    )
+    codes = (np.rint(scaled) if name.startswith("int") else scaled).astype(element).view(np.uint8).reshape(x.shape)
     if name.endswith(("int4", "fp4")):
         codes = (codes[..., 0::2] & 15) | (codes[..., 1::2] << 4)
     return codes.view(stored_dtype(name)), scales[..., 0]

@@ -37,11 +37,7 @@ def poison_outputs():
 def to_torch(x, device=DEVICE):
     raw = torch.from_numpy(np.array(x, order="C").reshape(-1).view(np.uint8))
     dtype = getattr(torch, x.dtype.name)
-    return (
-        raw.view(dtype).reshape(x.shape).to(device)
-        if x.size
-        else torch.empty(x.shape, dtype=dtype, device=device)
-    )
+    return raw.view(dtype).reshape(x.shape).to(device) if x.size else torch.empty(x.shape, dtype=dtype, device=device)
 
 
 def to_numpy(x):
@@ -49,9 +45,7 @@ def to_numpy(x):
         return np.asarray(x)
     dtype = np.dtype(str(x.dtype).removeprefix("torch."))
     flat = x.detach().cpu().clone(memory_format=torch.contiguous_format).view(-1)
-    return (
-        flat.view(torch.uint8).numpy().view(dtype).reshape(x.shape) if x.numel() else np.empty(x.shape, dtype)
-    )
+    return flat.view(torch.uint8).numpy().view(dtype).reshape(x.shape) if x.numel() else np.empty(x.shape, dtype)
 
 
 def _convert(convert, tree):
@@ -80,15 +74,11 @@ class TorchFront(Front):
 
     def __call__(self, function, *args, grads=None, **kwargs):
         tensors = _convert(to_torch, args)
-        leaves = [
-            t.requires_grad_(grads is not None) for t, x in zip(tensors, args, strict=True) if _is_float(x)
-        ]
+        leaves = [t.requires_grad_(grads is not None) for t, x in zip(tensors, args, strict=True) if _is_float(x)]
         results = getattr(self.api, function)(*tensors, **_convert(to_torch, kwargs))
         if grads is None:
             return jax.tree.map(to_numpy, results)
-        return jax.tree.map(
-            to_numpy, (results, torch.autograd.grad(results, leaves, _convert(to_torch, grads)))
-        )
+        return jax.tree.map(to_numpy, (results, torch.autograd.grad(results, leaves, _convert(to_torch, grads))))
 
     def on_ranks(self, function, calls):
         """`calls` holds each rank's `(args, kwargs)`."""
@@ -113,11 +103,7 @@ class JaxFront(Front):
         grads, function = kwargs.pop("grads", None), getattr(self.api, function)
         if grads is None:
             return function(*args, **kwargs)
-        floats = [
-            n
-            for n, x in enumerate(args)
-            if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
-        ]
+        floats = [n for n, x in enumerate(args) if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)]
 
         def of_floats(*values):
             given = dict(zip(floats, values, strict=True))

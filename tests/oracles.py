@@ -30,9 +30,7 @@ def assert_rounded_once(actual, exact, dtype, magnitude=None):
     np.testing.assert_allclose(wide(actual), exact, rtol=float(info.eps) / 2, atol=slack)
 
 
-def visibility(
-    q_shape, k_length, causal=False, window=None, segment_ids=None, block_mask=None, block_size=128, **_
-):
+def visibility(q_shape, k_length, causal=False, window=None, segment_ids=None, block_mask=None, block_size=128, **_):
     """Bool [B, H, Sq, Sk]."""
     batch, q_length, heads, _ = q_shape
     distance = np.arange(k_length) - (np.arange(q_length)[:, None] + k_length - q_length)
@@ -71,9 +69,7 @@ def assert_attention(actual, q, k, v, mask, grads=None, **options):
     """`actual` is out, lse, then any gradients. Their error may be 2x (gradients 3x) that of plain attention."""
     dtype = q.dtype.name
     exact, plain = (dense_attention(q, k, v, mask, name, grads, **options) for name in ("float64", dtype))
-    for name, ours, truth, theirs in zip(
-        ("out", "lse", "dq", "dk", "dv"), actual, exact, plain, strict=False
-    ):
+    for name, ours, truth, theirs in zip(("out", "lse", "dq", "dk", "dv"), actual, exact, plain, strict=False):
         if ours is None:
             continue
         assert (ours.shape, ours.dtype.name) == (truth.shape, "float32" if name == "lse" else dtype), name

@@ -4,6 +4,7 @@ import multiprocessing.connection
 import os
 import tempfile
 import traceback
+from pathlib import Path
 
 from tests.machine import GPU
 from xkern.check import processes
@@ -14,16 +15,20 @@ GROUPS = {}  # inside a PyTorch rank: size -> the group of that many first ranks
 _shared = {}
 
 
-def _serve(kind, rank, size, meeting, timeout, pipe):
+def _serve(kind, rank, size, port, folder, timeout, pipe):
     os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1", TORCH_SYMM_MEM_DISABLE_MULTICAST="1")
     if kind == "torch":
         import torch.distributed as dist
 
-        processes.join_torch(rank, size, meeting, timeout)
+        from torch_api._check import join
+
+        join(rank, size, port, folder, timeout)
         GROUPS.update({count: dist.new_group(range(count)) for count in range(1, size)})
         GROUPS[size] = dist.group.WORLD
     else:
-        processes.join_jax(rank, size, meeting)
+        from jax_api._check import join
+
+        join(rank, size, port, folder)
     from tests import fronts
 
     fronts.poison_outputs()
@@ -38,15 +43,13 @@ def _serve(kind, rank, size, meeting, timeout, pipe):
 class Pool:
     def __init__(self, kind, size, timeout=ANSWER_SECONDS):
         self.folder = tempfile.TemporaryDirectory()
-        meeting = os.path.join(self.folder.name, "store") if kind == "torch" else processes.free_port()
+        meeting = processes.free_port(), Path(self.folder.name)
         context = multiprocessing.get_context("spawn")
         self.pipes, self.workers = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
             self.pipes.append(ours)
-            self.workers.append(
-                context.Process(target=_serve, args=(kind, rank, size, meeting, timeout, theirs))
-            )
+            self.workers.append(context.Process(target=_serve, args=(kind, rank, size, *meeting, timeout, theirs)))
             self.workers[-1].start()
             theirs.close()
 
@@ -57,9 +60,7 @@ class Pool:
             pipe.send((function, mine))
         try:
             while len(results) < len(pipes):
-                ready = multiprocessing.connection.wait(
-                    [p for p in pipes if p not in results], ANSWER_SECONDS
-                )
+                ready = multiprocessing.connection.wait([p for p in pipes if p not in results], ANSWER_SECONDS)
                 assert ready, "a rank did not answer"
                 for pipe in ready:
                     succeeded, results[pipe] = pipe.recv()

@@ -69,9 +69,7 @@ def test_broadcasts(front, backend, rng, shapes):
 @given(data=st.data())
 def test_any_strides(backend, data):
     rng = np.random.default_rng(0)
-    shape = data.draw(
-        st.lists(st.sampled_from([1, 2, 3, 8, 17, 72]), max_size=5).filter(lambda s: np.prod(s) < 9000)
-    )
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 17, 72]), max_size=5).filter(lambda s: np.prod(s) < 9000))
 
     def view(may_broadcast, dtype):
         sizes = [1 if may_broadcast and data.draw(st.integers(0, 3)) == 0 else size for size in shape]
@@ -80,18 +78,13 @@ def test_any_strides(backend, data):
         x = whole[(slice(None, None, step),) * len(shape)].permute(*np.argsort(order).tolist() or [[]])
         return x.expand(shape) if data.draw(st.booleans()) else x
 
-    operands = [
-        view(n != 1, data.draw(st.sampled_from(FLOATS)) if n else "float32").requires_grad_()
-        for n in range(3)
-    ]
+    operands = [view(n != 1, data.draw(st.sampled_from(FLOATS)) if n else "float32").requires_grad_() for n in range(3)]
     grad = view(True, "float32").expand(shape)
     out = xkern.torch.addcmul(*operands, value=1.5, backend=backend)
     gradients = torch.autograd.grad(out, operands, grad)
     check(list(map(to_numpy, operands)), 1.5, to_numpy(grad), to_numpy(out), list(map(to_numpy, gradients)))
     with torch.no_grad():
-        assert torch.equal(
-            xkern.torch.addcmul(*operands, value=1.5, out=view(False, "float32"), backend=backend), out
-        )
+        assert torch.equal(xkern.torch.addcmul(*operands, value=1.5, out=view(False, "float32"), backend=backend), out)
 
 
 def test_one_rounding(front, backend):
@@ -131,11 +124,7 @@ def test_float64(front, backend, rng):
 def test_types_promote_by_the_frameworks_rule(front, dtypes, scalar):
     operands = [np.full(() if n == scalar else (3,), n + 5).astype(dtype) for n, dtype in enumerate(dtypes)]
     a, b, c = map(front.array, operands)
-    expected = (
-        torch.addcmul(a, b, c, value=3)
-        if front is TORCH
-        else (a + 3 * (b * c)).astype(jnp.result_type(a, b, c))
-    )
+    expected = torch.addcmul(a, b, c, value=3) if front is TORCH else (a + 3 * (b * c)).astype(jnp.result_type(a, b, c))
     assert_same_bits(front("addcmul", *operands, value=3), to_numpy(expected))
 
 

@@ -57,12 +57,7 @@ def test_any_combination(front, backend, data):
     if data.draw(st.booleans()):
         options["segment_ids"] = (documents(rng, 2, q_length, 2), documents(rng, 2, k_length, 2))
     if data.draw(st.booleans()):
-        shape = (
-            data.draw(st.integers(1, 2)),
-            data.draw(st.integers(1, 2)),
-            -(-q_length // 64),
-            -(-k_length // 64),
-        )
+        shape = (data.draw(st.integers(1, 2)), data.draw(st.integers(1, 2)), -(-q_length // 64), -(-k_length // 64))
         options.update(block_mask=rng.random(shape) < 0.6, block_size=64)
     check_attention(front, rng, make_qkv(rng, "bfloat16", q_length, k_length, batch=2), **options)
 
@@ -79,10 +74,7 @@ def test_segment_ids_keep_all_64_bits(backend, rng):
 
 
 def test_padding_may_hold_anything(front, backend, rng):
-    qkv, segment_ids = (
-        make_qkv(rng, "float16", 100),
-        np.where(np.arange(100) % 7 == 0, -1, 0)[None].astype(np.int32),
-    )
+    qkv, segment_ids = (make_qkv(rng, "float16", 100), np.where(np.arange(100) % 7 == 0, -1, 0)[None].astype(np.int32))
     options = {"segment_ids": segment_ids, "backend": backend, "grads": make_grads(rng, qkv[0])[0]}
     clean = front("attention", *qkv, **options)
     for x in (*qkv, options["grads"]):
@@ -100,19 +92,13 @@ def test_nan_in_a_visible_key_reaches_the_output(front, backend, rng):
 @pytest.mark.parametrize("block_size", [64, 128])
 def test_block_masks_differ_by_head(front, backend, rng, block_size):
     blocks = -(-400 // block_size)
-    options = {
-        "block_mask": rng.random((1, 2, blocks, blocks)) < 0.5,
-        "block_size": block_size,
-        "causal": True,
-    }
+    options = {"block_mask": rng.random((1, 2, blocks, blocks)) < 0.5, "block_size": block_size, "causal": True}
     check_attention(front, rng, make_qkv(rng, "bfloat16", 400), backend=backend, **options)
 
 
 def test_a_query_block_without_keys(front, backend, rng):
     mask = np.array([[[[True, False], [False, False]]]])
-    out, lse, dq, *_ = check_attention(
-        front, rng, make_qkv(rng, "bfloat16", 256), block_mask=mask, backend=backend
-    )
+    out, lse, dq, *_ = check_attention(front, rng, make_qkv(rng, "bfloat16", 256), block_mask=mask, backend=backend)
     assert not out[:, 128:].any() and not dq[:, 128:].any() and (lse[..., 128:] == -np.inf).all()
 
 
@@ -121,9 +107,7 @@ def test_a_query_block_without_keys(front, backend, rng):
 )
 def test_empty_inputs(front, backend, rng, sizes):
     qkv = make_qkv(rng, "float16", **sizes)
-    (out, lse), gradients = front(
-        "attention", *qkv, return_lse=True, grads=make_grads(rng, qkv[0]), backend=backend
-    )
+    (out, lse), gradients = front("attention", *qkv, return_lse=True, grads=make_grads(rng, qkv[0]), backend=backend)
     assert out.shape == qkv[0].shape and not out.any() and (lse == -np.inf).all()
     assert [x.shape for x in gradients] == [x.shape for x in qkv] and not any(x.any() for x in gradients)
 
@@ -144,9 +128,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize(
-    "name", ["triton", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("cudnn", "flash"))]
-)
+@pytest.mark.parametrize("name", ["triton", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("cudnn", "flash"))])
 def test_views(rng, view, name):
     qkv = make_qkv(rng, "bfloat16", 70, batch=2, kv_heads=2)
     grad = make_grads(rng, qkv[0])[0]
@@ -167,9 +149,7 @@ def test_cudnn(front, rng, causal, dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [(333, 333), (100, 333), (333, 100)])
-@pytest.mark.parametrize(
-    "mask", [{}, {"causal": True}, {"window": (70, 3)}, {"window": (-1, 9)}, {"window": (9, -1)}]
-)
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": (70, 3)}, {"window": (-1, 9)}, {"window": (9, -1)}])
 def test_flash(rng, mask, lengths):
     check_attention(
         TORCH, rng, make_qkv(rng, "float16", *lengths, heads=4, kv_heads=2, dim=96), backend="flash", **mask
@@ -187,11 +167,7 @@ def test_cudnn_refuses_a_causal_mask_that_it_would_misalign(front, rng):
 @pytest.mark.parametrize("mask", ["plain", "causal", "listed"])
 def test_many_tiles_repeat_bit_for_bit(rng, mask, dim):
     qkv = make_qkv(rng, "bfloat16", 1500, batch=2, heads=4, kv_heads=2, dim=dim)
-    listed = {
-        "causal": True,
-        "segment_ids": documents(rng, 2, 1500),
-        "block_mask": rng.random((1, 4, 12, 12)) < 0.7,
-    }
+    listed = {"causal": True, "segment_ids": documents(rng, 2, 1500), "block_mask": rng.random((1, 4, 12, 12)) < 0.7}
     options = {**MASKS.get(mask, listed), "backend": "triton"}
     check_attention(TORCH, rng, qkv, **options)
     leaves = [to_torch(x).requires_grad_() for x in qkv]

@@ -9,9 +9,7 @@ from tests.oracles import assert_same_bits, normal, wide
 
 
 def run(front, function, inputs, *args, **kwargs):
-    return front.on_ranks(
-        function, [((*(x if isinstance(x, tuple) else (x,)), *args), kwargs) for x in inputs]
-    )
+    return front.on_ranks(function, [((*(x if isinstance(x, tuple) else (x,)), *args), kwargs) for x in inputs])
 
 
 def expected_slices(inputs, name):
@@ -24,9 +22,7 @@ def expected_slices(inputs, name):
 def test_reduce_scatter_is_the_fp32_sum_in_ring_order(ranked, backend, rng, size, name):
     inputs = [normal(rng, (3 * size, 1501)) for _ in range(size)]
     for ours, theirs in zip(
-        run(ranked, "reduce_scatter", inputs, name, backend=backend),
-        expected_slices(inputs, name),
-        strict=True,
+        run(ranked, "reduce_scatter", inputs, name, backend=backend), expected_slices(inputs, name), strict=True
     ):
         assert_same_bits(ours, theirs)
 
@@ -34,10 +30,7 @@ def test_reduce_scatter_is_the_fp32_sum_in_ring_order(ranked, backend, rng, size
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_mean_and_its_gradient(ranked, backend, rng, size):
     inputs, grads = ([normal(rng, (rows, 5, 16), "bfloat16") for _ in range(size)] for rows in (2 * size, 2))
-    calls = [
-        ((x,), {"op": "mean", "grads": grad, "backend": backend})
-        for x, grad in zip(inputs, grads, strict=True)
-    ]
+    calls = [((x,), {"op": "mean", "grads": grad, "backend": backend}) for x, grad in zip(inputs, grads, strict=True)]
     for (ours, (gradient,)), theirs in zip(
         ranked.on_ranks("reduce_scatter", calls), expected_slices(inputs, "int8"), strict=True
     ):
@@ -57,11 +50,7 @@ def test_already_quantized_input(ranked, backend, rng, name, form):
         "e8m0": lambda s: s.view(ml_dtypes.float8_e8m0fnu),
     }
     results = run(
-        ranked,
-        "quant_reduce_scatter",
-        [(data, reform[form](scales)) for data, scales in inputs],
-        name,
-        backend=backend,
+        ranked, "quant_reduce_scatter", [(data, reform[form](scales)) for data, scales in inputs], name, backend=backend
     )
     for rank, ours in enumerate(results):
         assert_same_bits(ours, oracle.ring_sum([x[rank] for x in decoded], rank).astype("bfloat16"))
@@ -76,19 +65,14 @@ def test_all_reduce_gives_every_rank_the_same_bits(ranked, backend, rng, size, s
     results = run(ranked, "all_reduce", inputs, name, backend=backend)
     group = FORMATS[name][0]
     padded = [np.pad(x.ravel(), (0, -x.size % (size * group))) for x in inputs]
-    total = (
-        oracle.round_trip(np.concatenate(expected_slices(padded, name)), name)
-        if inputs[0].size
-        else padded[0]
-    )
+    total = oracle.round_trip(np.concatenate(expected_slices(padded, name)), name) if inputs[0].size else padded[0]
     for ours in results:
         assert_same_bits(ours, total[: inputs[0].size].reshape(shape).astype(np.float16))
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("name", "relative", "half_step"),
-    [("int8", 0.0065, 1 / 254), ("e4m3", 0.026, 1 / 28), ("hif8", 0.026, 1 / 30)],
+    ("name", "relative", "half_step"), [("int8", 0.0065, 1 / 254), ("e4m3", 0.026, 1 / 28), ("hif8", 0.026, 1 / 30)]
 )
 def test_error_over_eight_ranks(rng, name, relative, half_step):
     inputs = np.stack([normal(rng, (64, 1024)) for _ in range(8)])
@@ -108,10 +92,7 @@ def test_huge_and_tiny_values(ranked, backend):
     huge[0] = 1e30
     first, second = map(wide, run(ranked, "reduce_scatter", [huge] * 2, backend=backend))
     assert (
-        np.isfinite(first).all()
-        and first[0] == 2 * float(huge[0])
-        and (first[128:] == 2).all()
-        and (second == 2).all()
+        np.isfinite(first).all() and first[0] == 2 * float(huge[0]) and (first[128:] == 2).all() and (second == 2).all()
     )
     tiny = run(ranked, "reduce_scatter", [np.full(512, 1e-30, np.float32)] * 2, backend=backend)
     np.testing.assert_allclose(tiny, 2e-30, rtol=2**-22)

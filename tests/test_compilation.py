@@ -2,28 +2,20 @@
 
 import importlib.util
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.commands import ROOT, python
+
 pytestmark = pytest.mark.cpu
-ROOT = Path(__file__).parent.parent
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect"}
 
 
 def without_interpreter(*arguments):
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, "-m", *arguments], env=environment, cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(python("-m", *arguments).splitlines()[-1])
 
 
 def launched_kernels():

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -53,9 +55,7 @@ def exact_mask(scores, threshold, q_length, k_length, size):
         (300, 100, 64, 8, True, "bfloat16"),
     ],
 )
-def test_scores_and_mask_match_fp64(
-    front, backend, rng, method, q_length, k_length, size, stride, causal, dtype
-):
+def test_scores_and_mask_match_fp64(front, backend, rng, method, q_length, k_length, size, stride, causal, dtype):
     q, k, _ = make_qkv(rng, dtype, q_length, k_length, batch=2, heads=2, dim=40)
     q, stride = q * q.dtype.type(8), stride if method == "antidiagonal" else 8
     exact = exact_scores(q, k, method, stride, size, causal)
@@ -82,7 +82,7 @@ def test_a_higher_threshold_never_keeps_fewer(front, backend, rng, method, sprea
         front("estimate_block_mask", q * q.dtype.type(spread), k, threshold=x, **options)[0, 0]
         for x in (0, 0.45, 0.8, 1.0)
     ]
-    assert all((low <= high).all() for low, high in zip(masks, masks[1:], strict=False))
+    assert all((low <= high).all() for low, high in itertools.pairwise(masks))
     assert masks[0].sum() == 15 and (masks[-1] == np.tri(8, dtype=bool)).all()
     if spread == 0:
         assert np.flatnonzero(masks[1][7]).tolist() == [0, 1, 2, 7]

@@ -59,9 +59,7 @@ def test_pair(front, backend, shape, dtypes, lse_layout, log_base):
 @pytest.mark.parametrize("count", [1, 2, 7])
 @pytest.mark.parametrize("lse_layout", ["hs", "sh"])
 def test_many(front, backend, rng, count, lse_layout):
-    stack, grads = (
-        make_part(rng, shape, "bfloat16", lse_layout) for shape in ((count, 2, 9, 3, 40), (2, 9, 3, 40))
-    )
+    stack, grads = (make_part(rng, shape, "bfloat16", lse_layout) for shape in ((count, 2, 9, 3, 40), (2, 9, 3, 40)))
     results, gradients = front("lse_merge_many", *stack, grads=grads, lse_layout=lse_layout, backend=backend)
     exact = exact_merge(*stack, grads, lse_layout)
     for actual, truth, dtype in zip((*results, *gradients), exact, ["bfloat16", "float32"] * 2, strict=True):
@@ -93,25 +91,18 @@ def test_no_parts(front, backend, rng):
 def test_known_pairs(front, backend, a, b, log_base, expected, gradients):
     arrays = [np.full((1,) * rank, x, np.float32) for x, rank in zip((*a, *b, 1, 1), [3, 2] * 3, strict=True)]
     results = front("lse_merge", *arrays[:4], grads=tuple(arrays[4:]), log_base=log_base, backend=backend)
-    np.testing.assert_allclose(
-        [x.item() for x in jax.tree.leaves(results)], [*expected, *gradients], atol=2**-21
-    )
+    np.testing.assert_allclose([x.item() for x in jax.tree.leaves(results)], [*expected, *gradients], atol=2**-21)
 
 
 def test_frameworks_agree_bit_for_bit(rng):
     a, b, grads = (make_part(rng, (2, 50, 3, 64), dtype) for dtype in ("float32", "bfloat16", "float32"))
-    jax.tree.map(
-        assert_same_bits, *(one("lse_merge", *a, *b, grads=grads, backend="triton") for one in (TORCH, JAX))
-    )
+    jax.tree.map(assert_same_bits, *(one("lse_merge", *a, *b, grads=grads, backend="triton") for one in (TORCH, JAX)))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("leading", [(2,), (2, 3)])
 def test_in_place_on_a_view(backend, rng, dtype, leading):
-    before, block = (
-        make_part(rng, (*leading, 9, 3, 40), dtype),
-        make_part(rng, (*leading, 4, 3, 40), "float32"),
-    )
+    before, block = (make_part(rng, (*leading, 9, 3, 40), dtype), make_part(rng, (*leading, 4, 3, 40), "float32"))
     out, lse = map(to_torch, before)
     view = out[..., 5:, :, :], lse[..., 5:]
     returned = xkern.torch.lse_merge_(*view, *map(to_torch, block), backend=backend)

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def check_pool(front, rng, x, bounds, max_seqlen, nosa, backend, kernel_size=32,
     windows = len(window_means(torch.zeros(max_seqlen, 1), *pooling))
     shape = (x.shape[1], len(x), windows) if nosa else (len(bounds) - 1, windows, *x.shape[1:])
     exact = torch.full(shape, options.get("fill", 0.0), dtype=torch.float64) + 0 * leaf.sum()
-    for sequence, (start, end) in enumerate(zip(bounds, bounds[1:], strict=False)):
+    for sequence, (start, end) in enumerate(itertools.pairwise(bounds)):
         means = window_means(leaf[start:end], *pooling)
         if nosa:
             exact[:, start:end, : len(means)] = means.T[:, None]
@@ -43,9 +45,7 @@ def check_pool(front, rng, x, bounds, max_seqlen, nosa, backend, kernel_size=32,
     options.update(kernel_size=kernel_size, stride=stride, backend=backend, grads=grad)
     out, (x_grad,) = front("nosa_mean_pooling" if nosa else "mean_pool", x, bounds, max_seqlen, **options)
     assert_rounded_once(out, exact.detach().numpy(), x.dtype.name)
-    assert_rounded_once(
-        x_grad, torch.autograd.grad(exact, leaf, torch.tensor(wide(grad)))[0].numpy(), x.dtype.name
-    )
+    assert_rounded_once(x_grad, torch.autograd.grad(exact, leaf, torch.tensor(wide(grad)))[0].numpy(), x.dtype.name)
     return out, x_grad
 
 
@@ -55,9 +55,7 @@ def test_nosas_example(backend, nosa):
     for one in (TORCH, JAX):
         rng = np.random.default_rng(0)
         results.append(
-            check_pool(
-                one, rng, normal(rng, (1499, 4), "bfloat16"), bounds_of([67, 1432]), 1432, nosa, backend
-            )
+            check_pool(one, rng, normal(rng, (1499, 4), "bfloat16"), bounds_of([67, 1432]), 1432, nosa, backend)
         )
     if backend == "triton":
         jax.tree.map(assert_same_bits, *results)
@@ -76,22 +74,12 @@ def test_any_lengths_and_windows(front, backend, lengths, margins, pooling, form
     x = normal(rng, (bounds[-1] + margins[1], *trailing[: 1 if form == "nosa" else 2]), dtype)
     options = {} if form == "nosa" else {"keep_tail": form == "tail", "fill": -3.0}
     check_pool(
-        front,
-        rng,
-        x,
-        bounds,
-        max(lengths, default=0) + margins[2],
-        form == "nosa",
-        backend,
-        *pooling,
-        **options,
+        front, rng, x, bounds, max(lengths, default=0) + margins[2], form == "nosa", backend, *pooling, **options
     )
 
 
 def test_sums_do_not_overflow_fp16(front, backend):
-    assert (
-        front("mean_pool", np.full(32, 4096, np.float16), bounds_of([32]), 32, backend=backend).item() == 4096
-    )
+    assert front("mean_pool", np.full(32, 4096, np.float16), bounds_of([32]), 32, backend=backend).item() == 4096
 
 
 @pytest.mark.parametrize("lengths", [[32] * 65536, [40000]], ids=["many", "long"])

@@ -2,12 +2,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.fronts import FLOATS, JAX, TORCH
-from xkern.framework import Target
-from tests.oracles import assert_same_bits, normal
-
 from tests import format_oracle as oracle
 from tests.format_oracle import FORMATS
+from tests.fronts import FLOATS, JAX, TORCH
+from tests.oracles import assert_same_bits, normal
+from xkern.framework import Target
 
 
 @pytest.fixture(params=FORMATS)
@@ -62,9 +61,7 @@ def test_every_code_decodes(front, backend, name):
         ours, theirs = (np.where(np.abs(x) < 2.0**-126, 0, x) for x in (ours, theirs))
     np.testing.assert_array_equal(ours, theirs)
     narrow = front("dequantize", data[2:4], scales[2:4], name, dtype=front.dtype("bfloat16"), backend=backend)
-    np.testing.assert_array_equal(
-        narrow.astype(np.float32), theirs[2:4].astype("bfloat16").astype(np.float32)
-    )
+    np.testing.assert_array_equal(narrow.astype(np.float32), theirs[2:4].astype("bfloat16").astype(np.float32))
 
 
 def test_zero_and_overflowed_groups(front, backend, name):
@@ -78,12 +75,7 @@ def test_zero_and_overflowed_groups(front, backend, name):
 
 @pytest.mark.parametrize(
     ("first", "scale_rounding", "scale", "codes"),
-    [
-        (500, "floor", 127, "7e38"),
-        (500, "ceil", 128, "7830"),
-        (1.9, "floor", 119, "7e78"),
-        (1.9, "ceil", 120, "7770"),
-    ],
+    [(500, "floor", 127, "7e38"), (500, "ceil", 128, "7830"), (1.9, "floor", 119, "7e78"), (1.9, "ceil", 120, "7770")],
 )
 def test_mx_scale_rules(front, backend, first, scale_rounding, scale, codes):
     x = np.pad(np.float32([first, 1]), (0, 30))

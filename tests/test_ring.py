@@ -21,9 +21,7 @@ def test_causal_ring(ranked, backend, rng, size, layout):
 def _combinations(count):
     """A seeded sample of all features, with each size and layout as often as the others."""
     pick = random.Random(0)
-    for number, (size, layout) in zip(
-        range(count), itertools.cycle(itertools.product([2, 1, 3, 4], LAYOUTS))
-    ):
+    for number, (size, layout) in zip(range(count), itertools.cycle(itertools.product([2, 1, 3, 4], LAYOUTS))):
         features = {name for name in ("softcap", "segments", "padding", "grouped") if pick.random() < 0.5}
         features |= pick.choice([set(), {"causal"}, {"window"}, {"causal", "window"}, {"joint"}, {"joint"}])
         dtype = pick.choice(["bfloat16", "float16", "float32"])
@@ -48,18 +46,14 @@ def _check_features(front, seed, size, layout, features, dtype, backend):
     check_ring(front, rng, size, qkv, **options)
 
 
-@pytest.mark.parametrize(
-    ("seed", "size", "layout", "features", "dtype"), list(_combinations(15 if GPU else 24))
-)
+@pytest.mark.parametrize(("seed", "size", "layout", "features", "dtype"), list(_combinations(15 if GPU else 24)))
 def test_features_compose(ranked, backend, seed, size, layout, features, dtype):
     _check_features(ranked, seed, size, layout, features, dtype, backend)
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "features", [{"causal", "window", "segments", "softcap"}, {"joint", "padding", "grouped"}]
-)
+@pytest.mark.parametrize("features", [{"causal", "window", "segments", "softcap"}, {"joint", "padding", "grouped"}])
 def test_eight_jax_ranks(layout, features):
     _check_features(JAX, 1, 8, layout, features, "bfloat16", "portable")
 
@@ -67,14 +61,8 @@ def test_eight_jax_ranks(layout, features):
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_block_mask(ranked, rng, size, layout):
-    options = {
-        "block_mask": rng.random((1, 2, 2 * size, 2 * size)) < 0.5,
-        "block_size": 64,
-        "causal": size != 3,
-    }
-    check_ring(
-        ranked, rng, size, make_qkv(rng, "bfloat16", 128 * size), layout=layout, backend="triton", **options
-    )
+    options = {"block_mask": rng.random((1, 2, 2 * size, 2 * size)) < 0.5, "block_size": 64, "causal": size != 3}
+    check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 128 * size), layout=layout, backend="triton", **options)
 
 
 def test_block_mask_may_end_at_seq_len(ranked, rng):
@@ -82,9 +70,7 @@ def test_block_mask_may_end_at_seq_len(ranked, rng):
     options = {"layout": "zigzag", "seq_len": 150, "block_size": 64, "backend": "portable"}
     whole = check_ring(ranked, np.random.default_rng(1), 2, qkv, block_mask=mask, **options)
     grads = make_grads(np.random.default_rng(1), qkv[0])
-    for a, b in zip(
-        whole, run_ring(ranked, 2, qkv, grads, block_mask=mask[:, :, :3, :3], **options), strict=True
-    ):
+    for a, b in zip(whole, run_ring(ranked, 2, qkv, grads, block_mask=mask[:, :, :3, :3], **options), strict=True):
         np.testing.assert_array_equal(a, b)
 
 
@@ -95,9 +81,7 @@ def test_block_mask_with_joint_text(ranked, backend, rng):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_fewer_queries_than_keys(ranked, rng, layout):
-    check_ring(
-        ranked, rng, 2, make_qkv(rng, "bfloat16", 12, 40), layout=layout, causal=True, backend="triton"
-    )
+    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 12, 40), layout=layout, causal=True, backend="triton")
 
 
 def test_padding_takes_no_weight(ranked, backend, rng):
@@ -108,21 +92,13 @@ def test_padding_takes_no_weight(ranked, backend, rng):
 
 
 def test_causal_zigzag_of_seven_tokens(ranked, backend, rng):
-    check_ring(
-        ranked, rng, 2, make_qkv(rng, "float32", 8), layout="zigzag", causal=True, seq_len=7, backend=backend
-    )
+    check_ring(ranked, rng, 2, make_qkv(rng, "float32", 8), layout="zigzag", causal=True, seq_len=7, backend=backend)
 
 
 def test_window_crosses_the_shard_boundary(ranked, backend, rng):
     zeros, one_hot = np.zeros((1, 8, 1, 8), np.float32), np.eye(8, dtype=np.float32)[None, :, None]
     out, *_ = run_ring(
-        ranked,
-        2,
-        (zeros, zeros, one_hot),
-        make_grads(rng, zeros),
-        causal=True,
-        window=(1, 0),
-        backend=backend,
+        ranked, 2, (zeros, zeros, one_hot), make_grads(rng, zeros), causal=True, window=(1, 0), backend=backend
     )
     np.testing.assert_array_equal(out[0, 4, 0], [0, 0, 0, 0.5, 0.5, 0, 0, 0])
 
@@ -155,9 +131,7 @@ def test_head_sizes(ranked, rng, name, dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "options", [{"causal": True}, {"joint_len": 12, "seq_len": 391}], ids=["causal", "joint"]
-)
+@pytest.mark.parametrize("options", [{"causal": True}, {"joint_len": 12, "seq_len": 391}], ids=["causal", "joint"])
 def test_vendor_blocks(ranked, rng, layout, options):
     qkv = make_qkv(rng, "bfloat16", 400 + options.get("joint_len", 0), heads=4, kv_heads=2, dim=64)
     for name in ("cudnn", "flash") if ranked is TORCH else ("cudnn",):
@@ -170,9 +144,7 @@ def test_ring_order(front, layout, size, length):
     x = np.arange(2 * length, dtype=np.int32).reshape(2, length)
     ordered = front("to_ring_order", x, size, layout, axis=-1, pad_value=-1)
     padded = np.pad(x, [(0, 0), (0, -length % (size * (2 if layout == "zigzag" else 1)))], constant_values=-1)
-    np.testing.assert_array_equal(
-        ordered, padded[:, np.concatenate(shard_positions(layout, size, padded.shape[1]))]
-    )
+    np.testing.assert_array_equal(ordered, padded[:, np.concatenate(shard_positions(layout, size, padded.shape[1]))])
     np.testing.assert_array_equal(front("from_ring_order", ordered, size, layout, seq_len=length), x)
 
 

@@ -4,17 +4,42 @@ from torch_api.addcmul import addcmul, addcmul_
 from torch_api.attention import attention, from_ring_order, ring_attention, to_ring_order
 from torch_api.block_mask import block_density, estimate_block_mask, observe_density
 from torch_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
+from torch_api.diffusers_hook import enable_diffusers
+from torch_api.lightx2v import RingAttnWeight
 from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
 from torch_api.mean_pool import mean_pool, nosa_mean_pooling
 from torch_api.quantize import dequantize, quantize
+from torch_api.ring_flash_attn import (
+    ring_flash_attn_func,
+    ring_flash_attn_kvpacked_func,
+    ring_flash_attn_qkvpacked_func,
+    ring_flash_attn_varlen_func,
+    ring_flash_attn_varlen_kvpacked_func,
+    ring_flash_attn_varlen_qkvpacked_func,
+    stripe_flash_attn_func,
+    stripe_flash_attn_kvpacked_func,
+    stripe_flash_attn_qkvpacked_func,
+    zigzag_ring_flash_attn_func,
+    zigzag_ring_flash_attn_kvpacked_func,
+    zigzag_ring_flash_attn_qkvpacked_func,
+    zigzag_ring_flash_attn_varlen_func,
+    zigzag_ring_flash_attn_varlen_kvpacked_func,
+    zigzag_ring_flash_attn_varlen_qkvpacked_func,
+)
+from torch_api.training import enable_quantized_ddp, enable_quantized_fsdp
+from torch_api.transformers_hook import register_transformers, shard_batch
 
 __all__ = [
+    "RingAttnWeight",
     "addcmul",
     "addcmul_",
     "all_reduce",
     "attention",
     "block_density",
     "dequantize",
+    "enable_diffusers",
+    "enable_quantized_ddp",
+    "enable_quantized_fsdp",
     "estimate_block_mask",
     "from_ring_order",
     "lse_merge",
@@ -26,6 +51,23 @@ __all__ = [
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",
+    "register_transformers",
     "ring_attention",
+    "ring_flash_attn_func",
+    "ring_flash_attn_kvpacked_func",
+    "ring_flash_attn_qkvpacked_func",
+    "ring_flash_attn_varlen_func",
+    "ring_flash_attn_varlen_kvpacked_func",
+    "ring_flash_attn_varlen_qkvpacked_func",
+    "shard_batch",
+    "stripe_flash_attn_func",
+    "stripe_flash_attn_kvpacked_func",
+    "stripe_flash_attn_qkvpacked_func",
     "to_ring_order",
+    "zigzag_ring_flash_attn_func",
+    "zigzag_ring_flash_attn_kvpacked_func",
+    "zigzag_ring_flash_attn_qkvpacked_func",
+    "zigzag_ring_flash_attn_varlen_func",
+    "zigzag_ring_flash_attn_varlen_kvpacked_func",
+    "zigzag_ring_flash_attn_varlen_qkvpacked_func",
 ]

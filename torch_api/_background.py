@@ -38,3 +38,16 @@ def start(work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Pending:
     for x in inputs:
         x.record_stream(stream)
     return Pending(result, stream.record_event())
+
+
+def start_future(work: Callable[[], Tensor], x: Tensor) -> torch.futures.Future[Tensor]:
+    """As `start`, in the form that DDP takes."""
+    future: torch.futures.Future[Tensor] = torch.futures.Future(devices=[x.device] if x.is_cuda else None)
+
+    def finish() -> Tensor:
+        # The future notes the stream on which it is completed.
+        future.set_result(result := work())
+        return result
+
+    start(finish, [x])
+    return future

@@ -45,9 +45,7 @@ class TorchFramework(Framework):
     def dense(self, x: Tensor) -> Tensor:
         return x.contiguous()
 
-    def launch(
-        self, plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None
-    ) -> list[Any]:
+    def launch(self, plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None) -> list[Any]:
         return launch(plan, inputs, into)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:

@@ -10,9 +10,7 @@ from xkern.launch.plan import Launch
 from xkern.launch.signature import bind
 
 DTYPE_NAMES = {
-    dtype: str(dtype).removeprefix("torch.")
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype)
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 

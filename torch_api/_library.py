@@ -33,9 +33,7 @@ def is_direct(arguments: Iterable[Any]) -> bool:
 
 def _refuse_tangents(arguments: Iterable[Any]) -> None:
     if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments):
-        raise NotImplementedError(
-            "xkern has reverse-mode gradients only; forward mode would drop the tangent"
-        )
+        raise NotImplementedError("xkern has reverse-mode gradients only; forward mode would drop the tangent")
 
 
 def define(

@@ -7,9 +7,7 @@ from xkern.launch.plan import live_strides
 
 
 def check_not_expanded(name: str, destination: Tensor) -> None:
-    if any(
-        size > 1 and stride == 0 for size, stride in zip(destination.shape, destination.stride(), strict=True)
-    ):
+    if any(size > 1 and stride == 0 for size, stride in zip(destination.shape, destination.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded view; it must have one memory location for each element")
 
 

@@ -33,9 +33,7 @@ class _Windows:
         self.size, self.turn = size, 0
         self.memory, self.handle = rendezvous(2 * size, like.device, ranks.group)
         starts = self.handle.buffer_ptrs
-        self.peers = torch.tensor(
-            [(start - starts[ranks.rank]) // 16 for start in starts], device=like.device
-        )
+        self.peers = torch.tensor([(start - starts[ranks.rank]) // 16 for start in starts], device=like.device)
         self.last_stream: torch.cuda.Stream | None = None
 
     def barrier(self) -> None:
@@ -85,8 +83,6 @@ class PeerTransport(Transport):
         known = _windows.setdefault(self.ranks.group, [])
         if not known or known[-1].size < size:
             if capturing:
-                raise RuntimeError(
-                    "the peer transport cannot allocate during graph capture; run the call once before"
-                )
+                raise RuntimeError("the peer transport cannot allocate during graph capture; run the call once before")
             known.append(_Windows(max(next_power_of_2(size), _SMALLEST_WINDOW), self.like, self.ranks))
         return known[-1]

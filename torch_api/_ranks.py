@@ -95,9 +95,7 @@ def check_agreement(name: str | None, op: str, describe: Callable[[], Mapping[st
     for rank, view in enumerate(views):
         for key, value in views[0].items():
             if view.get(key) != value:
-                raise ValueError(
-                    f"ranks disagree on {key}: rank 0 has {value}, rank {rank} has {view.get(key)}"
-                )
+                raise ValueError(f"ranks disagree on {key}: rank 0 has {value}, rank {rank} has {view.get(key)}")
     checked.add(op)
 
 

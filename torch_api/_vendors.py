@@ -27,9 +27,7 @@ class Cudnn:
     def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
         return None if torch.backends.cudnn.is_available() else "this PyTorch was built without cuDNN"
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
             *_heads_first(q, k, v), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
         )
@@ -54,15 +52,9 @@ class BuiltinFlash:
     def missing(self, scores: Scores) -> str | None:
         if scores.softcap is not None:
             return "softcap needs the flash-attn package"
-        return (
-            None
-            if torch.backends.cuda.is_flash_attention_available()
-            else "this PyTorch was built without it"
-        )
+        return None if torch.backends.cuda.is_flash_attention_available() else "this PyTorch was built without it"
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._flash_attention_forward.default(
             *map(_aligned, (q, k, v)),
             *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, False),
@@ -94,9 +86,7 @@ class PackagedFlash:
             return f"the flash-attn package fails to import: {error}"
         return None
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         from flash_attn.flash_attn_interface import _flash_attn_forward
 
         keywords = self._keywords(window, scores)

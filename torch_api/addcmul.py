@@ -77,10 +77,7 @@ def _result_dtype(operands: tuple[Tensor, ...]) -> torch.dtype:
     scalars = [x.dtype for x in operands if not x.ndim]
     if not with_axes or not scalars:
         return functools.reduce(torch.promote_types, with_axes or scalars)
-    major, minor = (
-        functools.reduce(torch.promote_types, with_axes),
-        functools.reduce(torch.promote_types, scalars),
-    )
+    major, minor = (functools.reduce(torch.promote_types, with_axes), functools.reduce(torch.promote_types, scalars))
     if minor.is_complex and major.is_floating_point:
         return torch.promote_types(major, torch.complex32)
     return torch.promote_types(major, minor) if _kind(minor) > _kind(major) else major
@@ -101,16 +98,12 @@ def _write(name: str, out: Tensor, operands: tuple[Tensor, ...], value: Any, bac
     validate.array(TORCH, name, out, shape=shared.broadcast_shape(operands), beside=operands[0])
     dtype = _result_dtype(operands)
     if _kind(out.dtype) < _kind(dtype):
-        raise TypeError(
-            f"{name} has dtype {TORCH.dtype(out)}; it must hold the {TORCH.dtype_name(dtype)} result"
-        )
+        raise TypeError(f"{name} has dtype {TORCH.dtype(out)}; it must hold the {TORCH.dtype_name(dtype)} result")
     check_not_expanded(name, out)
     if not is_direct((*operands, out)):
         # The backward pass reads the factors, and one of them may be `out`.
         first, *factors = operands
-        return out.copy_(
-            _functional((first, *(x.clone() if x is out else x for x in factors)), value, backend)
-        )
+        return out.copy_(_functional((first, *(x.clone() if x is out else x for x in factors)), value, backend))
     entangled = [
         (label, x)
         for label, x in zip(shared.NAMES, operands, strict=True)
@@ -118,9 +111,7 @@ def _write(name: str, out: Tensor, operands: tuple[Tensor, ...], value: Any, bac
     ]
     for label, x in entangled:
         if is_gapless(x) and is_gapless(out):
-            raise ValueError(
-                f"{name} overlaps {label} in part; it must be that very tensor, or apart from it"
-            )
+            raise ValueError(f"{name} overlaps {label} in part; it must be that very tensor, or apart from it")
     shared.check_value(value, TORCH.dtype_name(dtype))
     plan = shared.plan(TORCH, operands, value, TORCH.dtype_name(dtype), backend, out)
     if plan is None or entangled or out.dtype != dtype:
@@ -170,11 +161,7 @@ def _fake_backward(
 
 
 _addcmul = define(
-    "addcmul(Tensor a, Tensor b, Tensor c, Scalar value, str? backend) -> Tensor",
-    _compute,
-    _fake,
-    _save,
-    _gradients,
+    "addcmul(Tensor a, Tensor b, Tensor c, Scalar value, str? backend) -> Tensor", _compute, _fake, _save, _gradients
 )
 _backward = define(
     "addcmul_backward(Tensor grad, Tensor a, Tensor b, Tensor c, Scalar value, bool[] wanted, str? backend)"

@@ -46,9 +46,7 @@ def attention(
     Returns the output, and with `return_lse` also the fp32 LSE [B, Hq, Sq].
     """
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend
-    )
+    options = Options(causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend)
     return _run(inputs, options, None, 1, return_lse)
 
 
@@ -80,9 +78,7 @@ def ring_attention(
         rest = {"causal": causal, "scale": scale, "window": window, "softcap": softcap, "backend": backend}
         _ranks.check_agreement(name, "ring_attention", lambda: arrays | order | rest)
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend
-    )
+    options = Options(causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend)
     return _run(inputs, options, name, size, return_lse)
 
 
@@ -91,9 +87,7 @@ def to_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, pad
     return layouts.to_ring_order(TORCH, x, world_size, layout, axis, pad_value)
 
 
-def from_ring_order(
-    x: Tensor, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None
-) -> Tensor:
+def from_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None) -> Tensor:
     """Undoes `to_ring_order`, and crops to `seq_len`."""
     return layouts.from_ring_order(TORCH, x, world_size, layout, axis, seq_len)
 
@@ -142,9 +136,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *inputs = ctx.saved_tensors
-    grads = _backward(
-        out, lse, torch.zeros_like(out) if grad is None else grad, lse_grad, *inputs, *ctx.options
-    )
+    grads = _backward(out, lse, torch.zeros_like(out) if grad is None else grad, lse_grad, *inputs, *ctx.options)
     return *grads, *[None] * (_INPUT_COUNT - 3 + len(ctx.options))
 
 

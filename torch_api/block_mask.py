@@ -47,9 +47,7 @@ def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offse
 
 def _record(mask: Tensor, layer_id: int, causal: bool, q_offset: int) -> None:
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "observe_density cannot record from a CUDA graph; disable the observer before capture"
-        )
+        raise RuntimeError("observe_density cannot record from a CUDA graph; disable the observer before capture")
     selected, _ = density.block_density(TORCH, mask, causal, q_offset, "portable")
     total = density.countable(mask.shape[2], mask.shape[3], density.reach(mask.shape[3], causal, q_offset))
     if not mask.is_cuda:
@@ -77,9 +75,7 @@ _density = define(
     lambda mask, *_: tuple(mask.new_empty(mask.shape[:2], dtype=torch.int64) for _ in range(2)),
 )
 _observe = define(
-    "observe_density(Tensor mask, SymInt layer_id, bool causal, SymInt q_offset) -> ()",
-    _record,
-    lambda *_: None,
+    "observe_density(Tensor mask, SymInt layer_id, bool causal, SymInt q_offset) -> ()", _record, lambda *_: None
 )
 # It returns nothing, so a compiler would otherwise drop it.
 torch.fx.node.has_side_effect(torch.ops.xkern.observe_density.default)

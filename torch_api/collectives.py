@@ -35,11 +35,7 @@ def quant_reduce_scatter(
     """This rank's rows [BS / N, H] of the sum over ranks of already quantized input. It has no gradient."""
     options, dtype = shared.Options(format, op, backend), TORCH.dtype_name(out_dtype)
     call = _begin(
-        "quant_reduce_scatter",
-        {"data": data, "scales": scales, "out_dtype": dtype},
-        group,
-        transport,
-        options,
+        "quant_reduce_scatter", {"data": data, "scales": scales, "out_dtype": dtype}, group, transport, options
     )
     shared.check_quantized(TORCH, data, scales, options, dtype, call[1])
     return _finish(_quant_reduce_scatter, as_bytes(data, scales, format), (dtype, *call), async_op)
@@ -103,9 +99,7 @@ def _connect(op: str, x: Tensor, call: tuple[Any, ...]) -> tuple[shared.Transpor
     if transport != "peer" or not isinstance(ranks, _ranks.GroupRanks):
         return shared.Transport(ranks), options
     if not x.is_cuda or choose(options.backend, TORCH.target(x)) != "triton":
-        raise ValueError(
-            "transport 'peer' cannot serve this call: it needs GPU tensors and the Triton backend"
-        )
+        raise ValueError("transport 'peer' cannot serve this call: it needs GPU tensors and the Triton backend")
     return PeerTransport(ranks, x), options
 
 
@@ -147,9 +141,7 @@ def _exact_transpose(grad: Tensor, shape: list[int], group: str | None, gather: 
 
 def _gradient(gather: bool) -> Any:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _transpose(grad / ctx.world_size if ctx.mean else grad, ctx.shape, ctx.group, gather), *[
-            None
-        ] * 6
+        return _transpose(grad / ctx.world_size if ctx.mean else grad, ctx.shape, ctx.group, gather), *[None] * 6
 
     return backward
 

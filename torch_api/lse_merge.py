@@ -32,12 +32,7 @@ def lse_merge(
 
 
 def lse_merge_many(
-    outs: Tensor,
-    lses: Tensor,
-    *,
-    lse_layout: str = "hs",
-    log_base: float = math.e,
-    backend: str | None = None,
+    outs: Tensor, lses: Tensor, *, lse_layout: str = "hs", log_base: float = math.e, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """Merges the parts stacked on axis 0, in one pass."""
     options = shared.Options(lse_layout, log_base, backend)
@@ -73,9 +68,7 @@ def lse_merge_(
 
 def _can_overwrite(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> bool:
     flattens = out.ndim <= 4 or (out.is_contiguous() and lse.is_contiguous())
-    return (
-        flattens and out.stride(-1) == 1 and not (may_overlap(out, block_out) or may_overlap(lse, block_lse))
-    )
+    return flattens and out.stride(-1) == 1 and not (may_overlap(out, block_out) or may_overlap(lse, block_lse))
 
 
 def _compute(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *options: Any) -> shared.Part:
@@ -88,18 +81,10 @@ def _fake(out_a: Tensor, lse_a: Tensor, out_b: Tensor, *_: Any) -> shared.Part:
 
 
 def _compute_backward(
-    grad: Tensor,
-    lse_grad: Tensor,
-    outs: Tensor,
-    lses: Tensor,
-    out: Tensor | None,
-    lse: Tensor | None,
-    *options: Any,
+    grad: Tensor, lse_grad: Tensor, outs: Tensor, lses: Tensor, out: Tensor | None, lse: Tensor | None, *options: Any
 ) -> list[Tensor]:
     lead = None if out is None else (out, lse)
-    lead_grads, stack_grads = shared.backward(
-        TORCH, (grad, lse_grad), lead, (outs, lses), shared.Options(*options)
-    )
+    lead_grads, stack_grads = shared.backward(TORCH, (grad, lse_grad), lead, (outs, lses), shared.Options(*options))
     return [x.contiguous() for x in (*stack_grads, *(lead_grads or ()))]
 
 

@@ -25,9 +25,7 @@ def mean_pool(
     backend: str | None = None,
 ) -> Tensor:
     """Window means [B, M, ...] of packed `x` [N, ...], with `fill` where a sequence has no such window."""
-    return _run(
-        x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend)
-    )
+    return _run(x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend))
 
 
 def nosa_mean_pooling(
@@ -40,9 +38,7 @@ def nosa_mean_pooling(
     backend: str | None = None,
 ) -> Tensor:
     """NOSA's form [H, N, M] for scores [N, H]: each token's row holds its sequence's window means, then zeros."""
-    return _run(
-        cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend)
-    )
+    return _run(cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend))
 
 
 def _run(x: Tensor, cu_seqlens: Tensor, options: shared.Options) -> Tensor:
@@ -50,14 +46,14 @@ def _run(x: Tensor, cu_seqlens: Tensor, options: shared.Options) -> Tensor:
     return _pool(x, cu_seqlens, *options)
 
 
-def check_bounds(cu_seqlens: Tensor, tokens: int, max_seqlen: int) -> None:
-    """Checks the values where that costs no wait, or where XKERN_CHECK=1 asks for it."""
-    if not cu_seqlens.is_cuda or (checks_enabled() and not torch.cuda.is_current_stream_capturing()):
-        shared.check_bounds(cu_seqlens.cpu().numpy(), tokens, max_seqlen)
+def can_check_values(indices: Tensor) -> bool:
+    """Whether reading them costs no wait, or XKERN_CHECK=1 accepts one."""
+    return not indices.is_cuda or (checks_enabled() and not torch.cuda.is_current_stream_capturing())
 
 
 def _compute(x: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:
-    check_bounds(cu_seqlens, x.shape[0], options[0])
+    if can_check_values(cu_seqlens):
+        shared.check_bounds(cu_seqlens.cpu().numpy(), x.shape[0], options[0])
     return shared.forward(TORCH, x, cu_seqlens, shared.Options(*options))
 
 
@@ -75,13 +71,9 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _backward(grad, *ctx.saved_tensors, ctx.shape, *ctx.options), None, *[None] * len(ctx.options)
 
 
-_pool = define(
-    f"mean_pool(Tensor x, Tensor cu_seqlens, {_OPTIONS}) -> Tensor", _compute, _fake, _save, _gradients
-)
+_pool = define(f"mean_pool(Tensor x, Tensor cu_seqlens, {_OPTIONS}) -> Tensor", _compute, _fake, _save, _gradients)
 _backward = define(
     f"mean_pool_backward(Tensor grad, Tensor cu_seqlens, SymInt[] shape, {_OPTIONS}) -> Tensor",
-    lambda grad, bounds, shape, *options: shared.backward(
-        TORCH, grad, bounds, tuple(shape), shared.Options(*options)
-    ),
+    lambda grad, bounds, shape, *options: shared.backward(TORCH, grad, bounds, tuple(shape), shared.Options(*options)),
     lambda grad, _bounds, shape, *_: grad.new_empty(shape),
 )

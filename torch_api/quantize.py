@@ -21,12 +21,7 @@ def quantize(
 
 
 def dequantize(
-    data: Tensor,
-    scales: Tensor,
-    format: str,
-    *,
-    dtype: torch.dtype = torch.float32,
-    backend: str | None = None,
+    data: Tensor, scales: Tensor, format: str, *, dtype: torch.dtype = torch.float32, backend: str | None = None
 ) -> Tensor:
     """`data * scale`, rounded to `dtype`."""
     shared.check_quantized(TORCH, data, scales, format, backend)
@@ -49,9 +44,7 @@ def _fake_quantize(x: Tensor, format: str, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake_dequantize(data: Tensor, _scales: Tensor, format: str, dtype: str, _backend: Any) -> Tensor:
-    return data.new_empty(
-        shared.decoded_shape(tuple(data.shape), FORMATS[format]), dtype=getattr(torch, dtype)
-    )
+    return data.new_empty(shared.decoded_shape(tuple(data.shape), FORMATS[format]), dtype=getattr(torch, dtype))
 
 
 _quantize = define(

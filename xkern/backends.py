@@ -1,5 +1,6 @@
 """Turns a requested backend into the one that runs."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,7 @@ from xkern.validate import one_of
 
 KERNEL_BACKENDS = ("triton", "portable")
 ALL_BACKENDS = ("cudnn", "flash", *KERNEL_BACKENDS)
+_log = logging.getLogger("xkern")
 
 
 def checks_enabled() -> bool:
@@ -33,10 +35,10 @@ def requested(backend: str | None, offered: Sequence[str] = KERNEL_BACKENDS) -> 
 def first_able(backend: str, preference: Sequence[str], obstacle: Callable[[str], str | None]) -> str:
     """Resolves "auto" to the first preferred backend that can serve. A named one serves or raises."""
     if backend == "auto":
-        return next((name for name in preference if obstacle(name) is None), "portable")
-    reason = None if backend == "portable" else obstacle(backend)
-    if reason is not None:
+        backend = next((name for name in preference if obstacle(name) is None), "portable")
+    elif backend != "portable" and (reason := obstacle(backend)):
         raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
+    _log.debug("backend %s", backend)
     return backend
 
 

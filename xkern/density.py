@@ -129,9 +129,7 @@ class DensityObserver:
             if causal and q_offset is None and q_blocks < k_blocks and not cls._state.warned:
                 cls._state.warned = True
                 advice = f"pass q_offset={k_blocks - q_blocks} if this is a prefill chunk"
-                warnings.warn(
-                    f"counting {q_blocks} x {k_blocks} blocks from the top left; {advice}", stacklevel=2
-                )
+                warnings.warn(f"counting {q_blocks} x {k_blocks} blocks from the top left; {advice}", stacklevel=2)
             cls._state.drain(wait=True)
             return cls._state.absorb(Observation(int(layer_id), tuple(mask.shape), total, lambda: counts))
 
@@ -175,13 +173,9 @@ class DensityObserver:
         figure = require("matplotlib.figure", "plot").Figure(figsize=(6, 6), layout="constrained")
         state = cls._settled()
         with _lock:
-            layers = {
-                key: dict(layer.by_head) for key, layer in sorted(state.layers.items()) if layer.by_head
-            }
+            layers = {key: dict(layer.by_head) for key, layer in sorted(state.layers.items()) if layer.by_head}
         if not layers:
-            raise ValueError(
-                "there are no records to plot; call DensityObserver.enable() before the model runs"
-            )
+            raise ValueError("there are no records to plot; call DensityObserver.enable() before the model runs")
         grid = np.full((len(layers), max(map(len, layers.values()))), np.nan)
         for row, heads in zip(grid, layers.values(), strict=True):
             row[: len(heads)] = [total / records for records, total in heads.values()]

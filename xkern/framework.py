@@ -46,9 +46,7 @@ class Framework(ABC):
         """`x` in row-major order, copied only if it is not."""
 
     @abstractmethod
-    def launch(
-        self, plan: Launch, inputs: Sequence[Array | None], into: Sequence[Array] | None = None
-    ) -> list[Array]:
+    def launch(self, plan: Launch, inputs: Sequence[Array | None], into: Sequence[Array] | None = None) -> list[Array]:
         """Runs a kernel and returns its outputs, with None for those the plan leaves out.
 
         Only a framework with mutable arrays accepts `into`, the arrays to write to.

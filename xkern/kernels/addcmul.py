@@ -180,9 +180,7 @@ def backward(
     column = column_tile * cfg.columns + tl.arange(0, cfg.columns)[None, :]
     a_total = tl.zeros([cfg.rows, cfg.columns], tl.float64 if cfg.double else tl.float32)
     b_total, c_total = a_total, a_total
-    for row_tile in range(
-        strip * strip_tiles, tl.minimum((strip + 1) * strip_tiles, tl.cdiv(height, cfg.rows))
-    ):
+    for row_tile in range(strip * strip_tiles, tl.minimum((strip + 1) * strip_tiles, tl.cdiv(height, cfg.rows))):
         row = as_index(row_tile, cfg.wide) * cfg.rows + tl.arange(0, cfg.rows)[:, None]
         place, mask, extent = (plane, row, column), (row < height) & (column < width), (height, width)
         incoming = _read(grad + _tile_offsets(place, sizes, (out_0, out_1, out_2, out_3), 3, cfg), mask, cfg)

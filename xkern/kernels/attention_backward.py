@@ -186,9 +186,7 @@ def key_grad(
         )
         list_index = batch * list_b + head * list_h + tile
         edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
-        accs = _gather_key_grads(
-            accs, mine, own, queries, walk, edges, steps, band, scale, softcap, False, cfg
-        )
+        accs = _gather_key_grads(accs, mine, own, queries, walk, edges, steps, band, scale, softcap, False, cfg)
         accs = _gather_key_grads(accs, mine, own, queries, walk, 0, edges, band, scale, softcap, True, cfg)
     if cfg.wants_keys:
         store_rows(k_grad, batch, kv_head, start, k_size, accs[0] * scale, own[2], cfg.kv_heads, cfg)

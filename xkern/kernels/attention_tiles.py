@@ -64,9 +64,7 @@ def tile_start(walk, index, EDGE: tl.constexpr, cfg: tl.constexpr):
     if EDGE and cfg.listed:
         place = tl.where(index < edge_count, edge - index, place)
     elif EDGE:
-        place = tl.where(
-            index < edge_count, edge + index + tl.where(edge + index < full, 0, full_count), place
-        )
+        place = tl.where(index < edge_count, edge + index + tl.where(edge + index < full, 0, full_count), place)
     if cfg.listed:
         place = tl.load(place, index < edge_count + full_count, 0)
     return place * cfg.step

@@ -30,11 +30,7 @@ def _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg: tl.
 @triton.jit
 def _last_visible(row, q_length, k_length, SPAN: tl.constexpr, CAUSAL: tl.constexpr):
     """The last key that any query of a row of SPAN queries sees; negative if none."""
-    last = (
-        tl.minimum(row * SPAN + SPAN, q_length) - 1 + k_length - q_length
-        if CAUSAL
-        else row * 0 + k_length - 1
-    )
+    last = tl.minimum(row * SPAN + SPAN, q_length) - 1 + k_length - q_length if CAUSAL else row * 0 + k_length - 1
     return tl.where(row * SPAN < q_length, last, -1)
 
 
@@ -142,7 +138,7 @@ def count_blocks(mask, q_blocks, k_blocks, q_offset, counts, ROWS: tl.constexpr,
     for first in range(0, k_blocks, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         counted = (row < q_blocks) & (column < k_blocks) & (column <= row + q_offset)
-        total += (
-            tl.load(mask + (program // strips * q_blocks + row) * k_blocks + column, counted, 0) != 0
-        ).to(tl.int32)
+        total += (tl.load(mask + (program // strips * q_blocks + row) * k_blocks + column, counted, 0) != 0).to(
+            tl.int32
+        )
     tl.store(counts + program, tl.sum(total))

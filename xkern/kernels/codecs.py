@@ -107,9 +107,7 @@ def decode(byte, table, HIGH: tl.constexpr, fmt: tl.constexpr, NATIVE: tl.conste
     elif fmt.kind == HIFLOAT:
         value = _look_up(table, code)
     elif NATIVE:
-        value = (
-            byte.to(tl.float8e5 if fmt.has_inf else tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-        )
+        value = byte.to(tl.float8e5 if fmt.has_inf else tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:
         value = _decode_minifloat(code, fmt)
     return value

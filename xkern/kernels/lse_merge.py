@@ -75,11 +75,7 @@ def merge(
     for first in range(0, DIM + (DIM == 0), COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         mask = live[:, None] & (column < DIM)
-        state = (
-            tl.zeros([ROWS, COLUMNS], tl.float32),
-            tl.full([ROWS], -INF, tl.float32),
-            tl.zeros([ROWS], tl.float32),
-        )
+        state = (tl.zeros([ROWS, COLUMNS], tl.float32), tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32))
         if HAS_LEAD:
             state = _absorb(state, lead_out + lead_at + column, lead_lse + lead_lse_at, live, mask, to_log2)
         at = part_at + column
@@ -93,9 +89,7 @@ def merge(
             for slot in tl.static_range(1 + LOOSE):
                 state = _absorb(state, outs[slot] + at, lses[slot] + part_lse_at, live, mask, to_log2)
         acc, peak, total = state
-        store_narrow(
-            out + out_at + column, acc * tl.where(total == 0, 0.0, tl.div_rn(1.0, total))[:, None], mask
-        )
+        store_narrow(out + out_at + column, acc * tl.where(total == 0, 0.0, tl.div_rn(1.0, total))[:, None], mask)
         merged_lse = peak + tl.log2(total) * from_log2
     # In place, other warps may not have read their copy of the old LSE yet.
     tl.debug_barrier()
@@ -154,9 +148,7 @@ def merge_backward(
     for index in range(count):
         skip = as_index(index, WIDE) * rows
         lse = _load_lse(stack_lse + skip + lse_at, live)
-        state = _tally(
-            state, lse, _row_dot(stack_out + skip * DIM, grad, row, live, lse, DIM, COLUMNS), to_log2
-        )
+        state = _tally(state, lse, _row_dot(stack_out + skip * DIM, grad, row, live, lse, DIM, COLUMNS), to_log2)
     mean = state[2] / state[1]
     incoming = tl.load(lse_grad + lse_at, live, 0.0)
     if HAS_LEAD:
@@ -168,9 +160,7 @@ def merge_backward(
     for index in range(count):
         skip = as_index(index, WIDE) * rows
         lse = _load_lse(stack_lse + skip + lse_at, live)
-        pull = (
-            _row_dot(stack_out + skip * DIM, grad, row, live, lse, DIM, COLUMNS) - mean
-        ) * to_ln + incoming
+        pull = (_row_dot(stack_out + skip * DIM, grad, row, live, lse, DIM, COLUMNS) - mean) * to_ln + incoming
         _store_gradients(
             grad, stack_grad + skip * DIM, stack_lse_grad + skip + lse_at, row, live, lse, pull, state,
             to_log2, DIM, COLUMNS,

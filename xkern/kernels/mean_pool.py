@@ -58,9 +58,7 @@ def forward(
     overlaps: tl.constexpr = (KERNEL + STRIDE - 1) // STRIDE
     for step in tl.range(overlaps * min(KERNEL, STRIDE), loop_unroll_factor=8):
         token = step % overlaps * STRIDE + step // overlaps
-        total += load_wide(
-            first + tl.cast(token, tl.int64) * ROW_STRIDE, (token < count) & (column < CHANNELS)
-        )
+        total += load_wide(first + tl.cast(token, tl.int64) * ROW_STRIDE, (token < count) & (column < CHANNELS))
     mean = tl.where(count > 0, tl.div_rn(total, tl.maximum(count, 1).to(tl.float32)), fill)
     destination = means + (sequence * windows + window) * CHANNELS + column
     store_narrow(destination, mean, (window < windows) & (column < CHANNELS))
@@ -153,6 +151,4 @@ def collect(
         position = first + tl.arange(0, ROWS)[:, None]
         source = grad + (head * tokens + start + position) * windows + column
         total += load_wide(source, (position < length) & (column < windows))
-    tl.store(
-        sums + (share * windows + column) * heads + head, tl.sum(total, 0, keep_dims=True), column < windows
-    )
+    tl.store(sums + (share * windows + column) * heads + head, tl.sum(total, 0, keep_dims=True), column < windows)

@@ -53,9 +53,7 @@ def _quantize_tile(
     source, data, scales, element_mask, group_mask,
     fmt: tl.constexpr, LARGEST_BITS: tl.constexpr, CEIL: tl.constexpr, NATIVE: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
-    x, scale, finite = _scaled(
-        load_wide(source + _grid(GROUPS, fmt.group), element_mask), fmt, LARGEST_BITS, CEIL
-    )
+    x, scale, finite = _scaled(load_wide(source + _grid(GROUPS, fmt.group), element_mask), fmt, LARGEST_BITS, CEIL)
     code = encode(tl.where(finite, x, 0.0), fmt, NATIVE)
     if fmt.bits == 4:
         even, odd = tl.split(tl.reshape(code, [GROUPS, fmt.group // 2, 2]))
@@ -84,18 +82,12 @@ def quantize(
             tl.store(spare, 0, spare.to(tl.int64) < (data + tl.cast(data_stride, tl.int64) * 16).to(tl.int64))
     else:
         scale_row = scales
-    source, data, scale_row = (
-        x + row * length + first * fmt.group,
-        data + first * group_bytes,
-        scale_row + first,
-    )
+    source, data, scale_row = (x + row * length + first * fmt.group, data + first * group_bytes, scale_row + first)
     if remaining >= GROUPS * fmt.group:
         _quantize_tile(source, data, scale_row, None, None, fmt, LARGEST_BITS, CEIL, NATIVE, GROUPS)
     else:
         element_mask, group_mask = _grid(GROUPS, fmt.group) < remaining, _grid(GROUPS, 1) < groups - first
-        _quantize_tile(
-            source, data, scale_row, element_mask, group_mask, fmt, LARGEST_BITS, CEIL, NATIVE, GROUPS
-        )
+        _quantize_tile(source, data, scale_row, element_mask, group_mask, fmt, LARGEST_BITS, CEIL, NATIVE, GROUPS)
 
 
 @triton.jit

@@ -25,16 +25,12 @@ def interpret(plan: Launch, buffers: Sequence[tuple[int, str]]) -> None:
 
 def _run(plan: Launch, buffers: Sequence[tuple[int, str]]) -> None:
     bound = bind(plan)
-    pointers = [
-        _tensor(address, "uint64", tl.pointer_type(tl.dtype(_type_name(dtype)))) for address, dtype in buffers
-    ]
+    pointers = [_tensor(address, "uint64", tl.pointer_type(tl.dtype(_type_name(dtype)))) for address, dtype in buffers]
     scalars = [_tensor(x, scalar_dtype(x), tl.dtype(_type_name(scalar_dtype(x)))) for x in bound.scalars]
     input_count = len(buffers) - len(plan.outputs)
     # Kernels compute on infinities and masked lanes on purpose.
     with np.errstate(all="ignore"), _patching_once():
-        bound.kernel[(plan.programs,)](
-            *pointers[:input_count], *scalars, *pointers[input_count:], **bound.constants
-        )
+        bound.kernel[(plan.programs,)](*pointers[:input_count], *scalars, *pointers[input_count:], **bound.constants)
 
 
 @contextlib.contextmanager

@@ -50,12 +50,7 @@ def _uses_triton(fw: Framework, operands: Sequence[Array], backend: str | None) 
 
 
 def plan(
-    fw: Framework,
-    operands: Sequence[Array],
-    value: Any,
-    dtype: str,
-    backend: str | None,
-    out: Array | None = None,
+    fw: Framework, operands: Sequence[Array], value: Any, dtype: str, backend: str | None, out: Array | None = None
 ) -> Launch | None:
     """The Triton launch, or None where the portable path serves."""
     if not _uses_triton(fw, operands, backend):
@@ -79,12 +74,7 @@ def _working_dtype(dtype: str) -> str:
 
 
 def backward(
-    fw: Framework,
-    grad: Array,
-    operands: Sequence[Array],
-    value: Any,
-    wanted: Sequence[bool],
-    backend: str | None,
+    fw: Framework, grad: Array, operands: Sequence[Array], value: Any, wanted: Sequence[bool], backend: str | None
 ) -> list[Array | None]:
     """The wanted gradients. Those of broadcast operands are summed in fp32 and rounded once."""
     if _uses_triton(fw, operands, backend) and 0 not in grad.shape:
@@ -92,18 +82,13 @@ def backward(
         launch = plan_backward(a, b, c, fw.layout(grad), value, tuple(wanted))
         terms = fw.launch(launch, [operands[1], operands[2], grad])
         axes = backward_axes(layouts, fw.layout(grad))[::-1]
-        summed = [
-            tuple(n for n, axis in enumerate(axes) if axis.strides[4 + operand] == 0) for operand in range(3)
-        ]
+        summed = [tuple(n for n, axis in enumerate(axes) if axis.strides[4 + operand] == 0) for operand in range(3)]
     else:
         working = _working_dtype(fw.dtype(grad))
         wide = fw.cast(grad, working)
         factors = [
             1,
-            *(
-                fw.cast(x, working) * value if want else 0
-                for x, want in zip(operands[:0:-1], wanted[1:], strict=True)
-            ),
+            *(fw.cast(x, working) * value if want else 0 for x, want in zip(operands[:0:-1], wanted[1:], strict=True)),
         ]
         terms = [wide * factor if want else None for factor, want in zip(factors, wanted, strict=True)]
         padded = [(1,) * (grad.ndim - x.ndim) + tuple(x.shape) for x in operands]

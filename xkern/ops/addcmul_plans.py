@@ -72,9 +72,7 @@ def _describe(
     scalars: dict[str, Any] = {"value": float(value) if dtype == "float64" else np.float32(value)}
     for number, axis in enumerate([*axes, *[Axis(0, (0,) * 4)] * _SCALAR_AXES][:_SCALAR_AXES]):
         scalars[f"size_{number}"] = axis.size
-        scalars.update(
-            {f"{name}_{number}": stride for name, stride in zip(_NAMES, axis.strides, strict=True)}
-        )
+        scalars.update({f"{name}_{number}": stride for name, stride in zip(_NAMES, axis.strides, strict=True)})
     fields = {
         "rank": len(axes),
         "outer": (*(number for axis in axes[_SCALAR_AXES:] for number in (axis.size, *axis.strides)), 0),
@@ -112,9 +110,7 @@ def plan_forward(a: Layout, b: Layout, c: Layout, out: Layout, value: float) -> 
 def _transposed_axis(axes: Sequence[Axis]) -> int:
     """An outer axis along which some operand's elements are adjacent while they are not along axis 0."""
     scattered = [operand for operand in range(4) if axes[0].strides[operand] > 1]
-    return next(
-        (n for n, axis in enumerate(axes) if any(axis.strides[operand] == 1 for operand in scattered)), 0
-    )
+    return next((n for n, axis in enumerate(axes) if any(axis.strides[operand] == 1 for operand in scattered)), 0)
 
 
 def _flat_kind(axes: Sequence[Axis], operand: int, vector: int) -> int:
@@ -133,13 +129,9 @@ def _in_units(axis: Axis, units: Sequence[int]) -> Axis:
 def _tiled(
     axes: Sequence[Axis], layouts: Sequence[Layout], value: float, rows: int, columns: int
 ) -> tuple[dict[str, Any], KernelConfig]:
-    along_0, along_1 = (
-        tuple(s if s in (STILL, ADJACENT) else STRIDED for s in axis.strides[:4]) for axis in axes[:2]
-    )
+    along_0, along_1 = (tuple(s if s in (STILL, ADJACENT) else STRIDED for s in axis.strides[:4]) for axis in axes[:2])
     units = tuple(
-        stride_unit(
-            axis.strides[operand] for n, axis in enumerate(axes) if n > 1 or axis.strides[operand] != 1
-        )
+        stride_unit(axis.strides[operand] for n, axis in enumerate(axes) if n > 1 or axis.strides[operand] != 1)
         for operand in range(4)
     )
     vector = stride_unit([axes[0].size])
@@ -166,9 +158,7 @@ def backward_axes(operands: Sequence[Layout], grad: Layout) -> list[Axis]:
 
 
 @planner
-def plan_backward(
-    a: Layout, b: Layout, c: Layout, grad: Layout, value: float, wanted: tuple[bool, ...]
-) -> Launch:
+def plan_backward(a: Layout, b: Layout, c: Layout, grad: Layout, value: float, wanted: tuple[bool, ...]) -> Launch:
     axes = backward_axes((a, b, c), grad)
     width, height, planes = axes[0].size, axes[1].size, [axis.size for axis in axes[:1:-1]]
     tile = tiles.STREAMING["addcmul_backward"]
@@ -185,11 +175,7 @@ def plan_backward(
     outputs = tuple(
         Output(
             (*planes, strips if sums_rows[n] else height, column_tiles if sums_columns[n] else width),
-            x.dtype
-            if math.prod(x.shape) == math.prod(grad.shape)
-            else "float64"
-            if config.double
-            else "float32",
+            x.dtype if math.prod(x.shape) == math.prod(grad.shape) else "float64" if config.double else "float32",
         )
         if wanted[n]
         else None
@@ -197,6 +183,4 @@ def plan_backward(
     )
     arguments = {name: x for name, x in scalars.items() if not name.startswith("a_")}
     arguments.update(strip_tiles=strip_tiles, cfg=config)
-    return Launch(
-        "addcmul.backward", math.prod(planes) * strips * column_tiles, arguments, outputs, tile.warps
-    )
+    return Launch("addcmul.backward", math.prod(planes) * strips * column_tiles, arguments, outputs, tile.warps)

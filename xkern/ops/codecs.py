@@ -18,9 +18,7 @@ def encode(fw: Framework, x: Array, fmt: Format, ceil: bool) -> tuple[Array, Arr
     negative, bits = bits < 0, bits & 0x7FFFFFFF
     peak = xp.max(bits, axis=-1, keepdims=True)
     finite, tiny = peak < _INF, peak < (127 - 40) << 23
-    boosted = xp.where(
-        bits <= _MANTISSA, fw.cast(bits, "float32") * 2.0**-85, _as_float(fw, bits + (64 << 23))
-    )
+    boosted = xp.where(bits <= _MANTISSA, fw.cast(bits, "float32") * 2.0**-85, _as_float(fw, bits + (64 << 23)))
     magnitude, boost = xp.where(tiny, boosted, _as_float(fw, bits)), fw.cast(tiny, "int32") * 64
     if fmt.power_of_two:
         clips = fw.cast((peak & _MANTISSA) > (fmt.largest_bits & _MANTISSA), "int32")

@@ -48,9 +48,7 @@ def check_floats(fw: Framework, x: Array, options: Options, scattered_over: int 
         raise validate.wrong_shape("x", x, f"a multiple of {scattered_over}, the rank count, on axis 0")
 
 
-def check_quantized(
-    fw: Framework, data: Array, scales: Array, options: Options, dtype: str, world_size: int
-) -> None:
+def check_quantized(fw: Framework, data: Array, scales: Array, options: Options, dtype: str, world_size: int) -> None:
     _check_options(options)
     quantize.check_quantized(fw, data, scales, options.format, options.backend)
     validate.one_of("out_dtype", dtype, validate.FLOATS)
@@ -101,8 +99,19 @@ def all_reduce(fw: Framework, transport: Transport, x: Array, options: Options) 
     if count == 0:
         return fw.full(result.shape, 0, result.dtype, x)
     pieces = all_reduce_pieces(count, size, fmt)
-    partial = Output((pieces.length,), "float32")
-    mine = _sum_over_ranks(fw, transport, _encoder(fw, x, pieces, options), pieces, partial, options)
+    mine = sum_own_piece(fw, transport, x, pieces, options)
+    return share_pieces(fw, transport, mine, pieces, result, options)
+
+
+def sum_own_piece(fw: Framework, transport: Transport, x: Array, pieces: Pieces, options: Options) -> Array:
+    result = Output((pieces.length,), "float32")
+    return _sum_over_ranks(fw, transport, _encoder(fw, x, pieces, options), pieces, result, options)
+
+
+def share_pieces(
+    fw: Framework, transport: Transport, mine: Array, pieces: Pieces, result: Output, options: Options
+) -> Array:
+    fmt = options.fmt
 
     def read(messages: Array, peers: Array | None) -> Array:
         return quantize.decode_messages(fw, messages, peers, pieces, fmt, result, options.backend)

@@ -35,9 +35,7 @@ def countable(q_blocks: int, k_blocks: int, offset: int) -> int:
     return staircase(offset + q_blocks) - staircase(offset)
 
 
-def block_density(
-    fw: Framework, mask: Array, causal: bool, q_offset: int, backend: str | None
-) -> tuple[Array, Array]:
+def block_density(fw: Framework, mask: Array, causal: bool, q_offset: int, backend: str | None) -> tuple[Array, Array]:
     _, _, q_blocks, k_blocks = shape = tuple(mask.shape)
     offset = reach(k_blocks, causal, q_offset)
     if choose(backend, fw.target(mask)) == "triton" and 0 not in shape:

@@ -14,16 +14,7 @@ from xkern import validate
 from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import (
-    Launch,
-    Layout,
-    Output,
-    cdiv,
-    live_strides,
-    next_power_of_2,
-    planner,
-    stride_unit,
-)
+from xkern.launch.plan import Launch, Layout, Output, cdiv, live_strides, next_power_of_2, planner, stride_unit
 from xkern.ops import mean_pool
 from xkern.ops.attention.options import BLOCK_SIZES, check_qk
 
@@ -78,9 +69,7 @@ def check(fw: Framework, q: Array, k: Array, options: Options) -> None:
     if options.block_size % options.stride:
         raise validate.invalid("stride", options.stride, f"a divisor of block_size, {options.block_size}")
     if options.method == "mean_pool" and options.stride != DEFAULT_STRIDE:
-        raise validate.invalid(
-            "stride", options.stride, "left out for method 'mean_pool', which pools whole blocks"
-        )
+        raise validate.invalid("stride", options.stride, "left out for method 'mean_pool', which pools whole blocks")
     validate.flag("causal", options.causal)
     check_backend(options.backend)
 
@@ -116,17 +105,13 @@ def block_scores(fw: Framework, q: Array, k: Array, options: Options) -> Array:
 
 
 def _grid(q: Array, k: Array, options: Options) -> _Grid:
-    stride, span = (
-        (1, options.block_size) if options.method == "mean_pool" else (options.stride, options.stride)
-    )
+    stride, span = (1, options.block_size) if options.method == "mean_pool" else (options.stride, options.stride)
     return _Grid(q.shape[1], k.shape[1], stride, span, options.block_size, options.causal)
 
 
 def _block_means(fw: Framework, x: Array, options: Options) -> Array:
     batch, length, heads, dim = x.shape
-    pooling = mean_pool.Options(
-        length, options.block_size, options.block_size, True, 0.0, False, options.backend
-    )
+    pooling = mean_pool.Options(length, options.block_size, options.block_size, True, 0.0, False, options.backend)
     bounds = fw.arange(batch + 1, x) * length
     return mean_pool.forward(fw, x.reshape((batch * length, heads, dim)), bounds, pooling, "float32")
 
@@ -184,9 +169,7 @@ def _plan_select(shape: tuple[int, ...], grid: _Grid, threshold: float) -> Launc
         "WIDTH": width,
     }
     outputs = (Output(shape, "uint8"),)
-    return Launch(
-        "block_mask.select_blocks", math.prod(shape[:3]), arguments, outputs, min(cdiv(width, 1024), 16)
-    )
+    return Launch("block_mask.select_blocks", math.prod(shape[:3]), arguments, outputs, min(cdiv(width, 1024), 16))
 
 
 def _last_visible(fw: Framework, row: Array, span: int, grid: _Grid, causal: bool) -> Array:
@@ -222,9 +205,7 @@ def _scores_portable(fw: Framework, q: Array, k: Array, grid: _Grid, shape: tupl
         return None, fw.scan(one_tile, None, count)[1]
 
     _, (scores,) = fw.scan(one_head, None, heads)
-    return xp.permute_dims(scores, (2, 0, 1, 3, 4)).reshape((batch, heads, count * blocks, k_blocks))[
-        :, :, :q_blocks
-    ]
+    return xp.permute_dims(scores, (2, 0, 1, 3, 4)).reshape((batch, heads, count * blocks, k_blocks))[:, :, :q_blocks]
 
 
 def _select_portable(fw: Framework, scores: Array, grid: _Grid, threshold: float) -> Array:
@@ -236,9 +217,7 @@ def _select_portable(fw: Framework, scores: Array, grid: _Grid, threshold: float
     first_own = (row * size + grid.k_length - grid.q_length)[:, None]
     forced = (start == 0) | ((start <= _last_visible(fw, row, size, grid, True)) & (start + size > first_own))
     optional = xp.where(forced, 0.0, scores)
-    missing = threshold * xp.sum(scores, axis=-1, keepdims=True) - xp.sum(
-        scores - optional, axis=-1, keepdims=True
-    )
+    missing = threshold * xp.sum(scores, axis=-1, keepdims=True) - xp.sum(scores - optional, axis=-1, keepdims=True)
     order = xp.argsort(-optional, axis=-1, stable=True)
     ranked = xp.take_along_axis(optional, order, axis=-1)
     needed = xp.cumulative_sum(ranked, axis=-1, include_initial=True)[:, :-1] < missing

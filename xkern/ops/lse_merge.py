@@ -54,9 +54,7 @@ def _check_part(fw: Framework, names: Sequence[str], part: Part, options: Option
     out, lse = part
     validate.array(fw, names[0], out, validate.FLOATS)
     validate.axes(names[0], out, *leading, "S", "H", "D")
-    validate.array(
-        fw, names[1], lse, ("float32",), shape=_lse_shape(out.shape, options.lse_layout), beside=out
-    )
+    validate.array(fw, names[1], lse, ("float32",), shape=_lse_shape(out.shape, options.lse_layout), beside=out)
 
 
 def _lse_shape(out_shape: Sequence[int], lse_layout: str) -> tuple[int, ...]:
@@ -87,7 +85,7 @@ def merge(
 
 
 def merge_stack(fw: Framework, stack: Part, options: Options) -> Part:
-    outs, lses = stack
+    outs = stack[0]
     if choose(options.backend, fw.target(outs)) == "triton" and outs.shape[0]:
         return _merge_triton(fw, None, [stack], True, options, fw.dtype(outs), None)
     parts = _unstack(stack) or [empty_part(fw, outs.shape[1:], fw.dtype(outs), outs, options.lse_layout)]
@@ -98,9 +96,7 @@ def empty_part(fw: Framework, shape: Sequence[int], dtype: str, like: Array, lse
     return fw.full(shape, 0, dtype, like), fw.full(_lse_shape(shape, lse_layout), -math.inf, "float32", like)
 
 
-def backward(
-    fw: Framework, grads: Part, lead: Part | None, stack: Part, options: Options
-) -> tuple[Part | None, Part]:
+def backward(fw: Framework, grads: Part, lead: Part | None, stack: Part, options: Options) -> tuple[Part | None, Part]:
     """The gradients of the lead part and of the stack."""
     if stack[0].shape[0] == 0:
         return None, (fw.xp.zeros_like(stack[0]), fw.xp.zeros_like(stack[1]))
@@ -258,9 +254,7 @@ def _merge_portable(fw: Framework, parts: Sequence[Part], options: Options, dtyp
 def _backward_portable(fw: Framework, grads: Part, parts: Sequence[Part], options: Options) -> list[Part]:
     xp, grad = fw.xp, fw.cast(grads[0], "float32")
     empty, shares, _ = _shares(fw, parts, options)
-    agreement = xp.stack(
-        [xp.sum(_kept(fw, out, empty[i]) * grad, axis=-1) for i, (out, _) in enumerate(parts)]
-    )
+    agreement = xp.stack([xp.sum(_kept(fw, out, empty[i]) * grad, axis=-1) for i, (out, _) in enumerate(parts)])
     mean = xp.sum(agreement * shares, axis=0)
     pull = (agreement - mean) * math.log(options.log_base) + _reorder(grads[1], options)
     lse_grads = _reorder(xp.where(empty, 0.0, shares * pull), options)

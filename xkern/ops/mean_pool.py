@@ -59,11 +59,7 @@ def check_bounds(cu_seqlens: Any, tokens: int, max_seqlen: int) -> None:
 
 
 def output_shape(x_shape: tuple[int, ...], sequences: int, options: Options) -> tuple[int, ...]:
-    return (
-        (x_shape[1], x_shape[0], options.windows)
-        if options.nosa
-        else (sequences, options.windows, *x_shape[1:])
-    )
+    return (x_shape[1], x_shape[0], options.windows) if options.nosa else (sequences, options.windows, *x_shape[1:])
 
 
 def forward(fw: Framework, x: Array, cu_seqlens: Array, options: Options, dtype: str | None = None) -> Array:
@@ -85,9 +81,7 @@ def forward(fw: Framework, x: Array, cu_seqlens: Array, options: Options, dtype:
     return fw.dense(fw.xp.where(packed[:, None], fw.xp.permute_dims(means, (2, 0, 1))[:, sequence], 0))
 
 
-def backward(
-    fw: Framework, grad: Array, cu_seqlens: Array, x_shape: tuple[int, ...], options: Options
-) -> Array:
+def backward(fw: Framework, grad: Array, cu_seqlens: Array, x_shape: tuple[int, ...], options: Options) -> Array:
     triton, dtype = choose(options.backend, fw.target(grad)) == "triton", fw.dtype(grad)
     tokens, sequences, cu_seqlens = x_shape[0], cu_seqlens.shape[0] - 1, fw.dense(cu_seqlens)
     if 0 in (*x_shape, sequences, options.windows):
@@ -97,16 +91,12 @@ def backward(
         grad = fw.xp.sum(fw.launch(plan, [fw.dense(grad), cu_seqlens])[0], axis=1)
     elif options.nosa:
         sequence, _, packed = _locate(fw, cu_seqlens, tokens)
-        rows = fw.xp.where(
-            packed[:, None, None], fw.xp.permute_dims(fw.cast(grad, "float32"), (1, 2, 0)), 0.0
-        )
+        rows = fw.xp.where(packed[:, None, None], fw.xp.permute_dims(fw.cast(grad, "float32"), (1, 2, 0)), 0.0)
         grad = fw.sum_by_index(rows, sequence, sequences)
     if triton:
         return fw.launch(_plan_backward(x_shape, sequences, options, dtype), [fw.dense(grad), cu_seqlens])[0]
     flat = grad.reshape((sequences, options.windows, -1))
-    return fw.dense(fw.cast(_backward_portable(fw, flat, cu_seqlens, tokens, options), dtype)).reshape(
-        x_shape
-    )
+    return fw.dense(fw.cast(_backward_portable(fw, flat, cu_seqlens, tokens, options), dtype)).reshape(x_shape)
 
 
 def _tiling(channels: int, options: Options) -> tuple[dict[str, Any], int]:
@@ -156,27 +146,16 @@ def _plan_spread(shape: tuple[int, ...], sequences: int, dtype: str) -> Launch:
     rows = tile.elements // columns
     arguments = {"tokens": tokens, "windows": windows, "heads": heads, "ROWS": rows, "COLUMNS": columns}
     programs = cdiv(heads * tokens, rows) * cdiv(windows, columns)
-    return Launch(
-        "mean_pool.spread", programs, arguments | _search(sequences), (Output(shape, dtype),), tile.warps
-    )
+    return Launch("mean_pool.spread", programs, arguments | _search(sequences), (Output(shape, dtype),), tile.warps)
 
 
 @planner
 def _plan_collect(shape: tuple[int, ...], sequences: int, max_seqlen: int) -> Launch:
     heads, tokens, windows = shape
     splits, columns = min(cdiv(max_seqlen, 256), cdiv(64, sequences)), 128
-    arguments = {
-        "tokens": tokens,
-        "windows": windows,
-        "heads": heads,
-        "splits": splits,
-        "ROWS": 16,
-        "COLUMNS": columns,
-    }
+    arguments = {"tokens": tokens, "windows": windows, "heads": heads, "splits": splits, "ROWS": 16, "COLUMNS": columns}
     outputs = (Output((sequences, splits, windows, heads), "float32"),)
-    return Launch(
-        "mean_pool.collect", sequences * splits * heads * cdiv(windows, columns), arguments, outputs
-    )
+    return Launch("mean_pool.collect", sequences * splits * heads * cdiv(windows, columns), arguments, outputs)
 
 
 def _bounds(fw: Framework, cu_seqlens: Array, tokens: int) -> tuple[Array, Array]:

@@ -40,9 +40,7 @@ def check_quantize(fw: Framework, x: Array, name: str, scale_rounding: str, back
         raise validate.wrong_shape("x", x, f"[..., H] with H a multiple of {fmt.group} for {name}")
     validate.one_of("scale_rounding", scale_rounding, ("ceil", "floor"))
     if scale_rounding == "floor" and not fmt.power_of_two:
-        raise validate.invalid(
-            "scale_rounding", scale_rounding, f"'ceil' for {name}, whose scales are not rounded"
-        )
+        raise validate.invalid("scale_rounding", scale_rounding, f"'ceil' for {name}, whose scales are not rounded")
     check_backend(backend)
 
 
@@ -50,12 +48,8 @@ def check_quantized(fw: Framework, data: Array, scales: Array, name: str, backen
     fmt = formats.lookup(name)
     validate.array(fw, "data", data, (fmt.dtype,))
     if data.ndim == 0 or data.shape[-1] % fmt.data_bytes(1):
-        raise validate.wrong_shape(
-            "data", data, f"[..., H] with H a multiple of {fmt.data_bytes(1)} for {name}"
-        )
-    validate.array(
-        fw, "scales", scales, ("uint8", "float8_e8m0fnu") if fmt.power_of_two else ("float32",), beside=data
-    )
+        raise validate.wrong_shape("data", data, f"[..., H] with H a multiple of {fmt.data_bytes(1)} for {name}")
+    validate.array(fw, "scales", scales, ("uint8", "float8_e8m0fnu") if fmt.power_of_two else ("float32",), beside=data)
     leading, groups = tuple(data.shape[:-1]), data.shape[-1] // fmt.data_bytes(1)
     paired = fmt.power_of_two and groups % 2 == 0 and tuple(scales.shape) == (*leading, groups // 2, 2)
     if not paired and tuple(scales.shape) != (*leading, groups):
@@ -84,16 +78,12 @@ def quantize(fw: Framework, x: Array, fmt: Format, ceil: bool, backend: str | No
     return fw.bitcast(data, fmt.dtype), scales
 
 
-def dequantize(
-    fw: Framework, data: Array, scales: Array, fmt: Format, dtype: str, backend: str | None
-) -> Array:
+def dequantize(fw: Framework, data: Array, scales: Array, fmt: Format, dtype: str, backend: str | None) -> Array:
     shape, target = decoded_shape(tuple(data.shape), fmt), fw.target(data)
     count = math.prod(shape)
     data, scales = fw.dense(fw.bitcast(data, "uint8")), fw.dense(fw.bitcast(scales, fmt.scale_dtype))
     if choose(backend, target) == "triton":
-        plan = _plan_decode(
-            Pieces(count, 1, count), fmt, target.arch, Output(shape, dtype), False, False, None
-        )
+        plan = _plan_decode(Pieces(count, 1, count), fmt, target.arch, Output(shape, dtype), False, False, None)
         return fw.launch(plan, [data, scales, None, None])[0]
     groups = count // fmt.group
     values = codecs.decode(fw, data.reshape((groups, fmt.data_bytes(1))), scales.reshape((groups, 1)), fmt)
@@ -106,12 +96,7 @@ def pack(fw: Framework, data: Array, scales: Array, fmt: Format, rows: int) -> A
     parts = [
         fw.bitcast(data, "uint8").reshape((rows, fmt.data_bytes(groups))),
         fw.bitcast(scales, "uint8").reshape((rows, fmt.scale_bytes(groups))),
-        fw.full(
-            (rows, fmt.message_bytes(groups) - fmt.data_bytes(groups) - fmt.scale_bytes(groups)),
-            0,
-            "uint8",
-            data,
-        ),
+        fw.full((rows, fmt.message_bytes(groups) - fmt.data_bytes(groups) - fmt.scale_bytes(groups)), 0, "uint8", data),
     ]
     return fw.xp.concat(parts, axis=1)
 
@@ -173,13 +158,9 @@ class _Summing(NamedTuple):
     mean: bool
 
 
-def _describe(
-    pieces: Pieces, fmt: Format, arch: int, packed: bool, kernel: str
-) -> tuple[dict[str, Any], int]:
+def _describe(pieces: Pieces, fmt: Format, arch: int, packed: bool, kernel: str) -> tuple[dict[str, Any], int]:
     groups, unit = pieces.groups(fmt), stride_unit([pieces.length])
-    tile = tiles.STREAMING[
-        f"{kernel}_{fmt.bits}_bits" if fmt.kind != formats.HIFLOAT else f"{kernel}_hifloat"
-    ]
+    tile = tiles.STREAMING[f"{kernel}_{fmt.bits}_bits" if fmt.kind != formats.HIFLOAT else f"{kernel}_hifloat"]
     arguments = {
         "count": pieces.count,
         "length": pieces.length // unit,
@@ -195,9 +176,7 @@ def _describe(
 
 
 @planner
-def _plan_quantize(
-    pieces: Pieces, fmt: Format, ceil: bool, arch: int, outputs: tuple[Output | None, ...]
-) -> Launch:
+def _plan_quantize(pieces: Pieces, fmt: Format, ceil: bool, arch: int, outputs: tuple[Output | None, ...]) -> Launch:
     arguments, warps = _describe(pieces, fmt, arch, outputs[1] is None, "quantize")
     arguments.update(LARGEST_BITS=fmt.largest_bits, CEIL=ceil)
     programs = pieces.rows * cdiv(arguments["groups"], arguments["GROUPS"])
@@ -206,13 +185,7 @@ def _plan_quantize(
 
 @planner
 def _plan_decode(
-    pieces: Pieces,
-    fmt: Format,
-    arch: int,
-    result: Output,
-    packed: bool,
-    remote: bool,
-    summing: _Summing | None,
+    pieces: Pieces, fmt: Format, arch: int, result: Output, packed: bool, remote: bool, summing: _Summing | None
 ) -> Launch:
     arguments, warps = _describe(pieces, fmt, arch, packed, "dequantize")
     rank, mean = summing or _Summing(0, False)

@@ -24,6 +24,4 @@ def sum_parts(fw: Framework, parts: Sequence[Array], dtype: str, backend: str) -
 def _plan(shape: tuple[int, ...], count: int, dtype: str) -> Launch:
     tile, size = tiles.STREAMING["sum_parts"], math.prod(shape)
     arguments = {"size": size, "COUNT": count, "BLOCK": tile.elements}
-    return Launch(
-        "sum_parts.sum_parts", cdiv(size, tile.elements), arguments, (Output(shape, dtype),), tile.warps
-    )
+    return Launch("sum_parts.sum_parts", cdiv(size, tile.elements), arguments, (Output(shape, dtype),), tile.warps)

@@ -42,9 +42,7 @@ class _Pile:
 
 
 class RingPass:
-    def __init__(
-        self, fw: Framework, ranks: Ranks, vendors: Vendors, inputs: Inputs, options: Options
-    ) -> None:
+    def __init__(self, fw: Framework, ranks: Ranks, vendors: Vendors, inputs: Inputs, options: Options) -> None:
         self.fw, self.ranks, self.options = fw, ranks, options
         self.inputs = _with_common_ids(fw, inputs)
         self.dtype = fw.dtype(inputs.q)
@@ -52,9 +50,7 @@ class RingPass:
         self.backend, self.attention = select(fw, vendors, inputs, options, self.schedule)
         self.helper_backend = self.backend if self.backend in ("triton", "portable") else "auto"
         self.idle = 0 in inputs.q.shape or not self.schedule.bands
-        self.queries = [
-            (self._cut(inputs.q, c), self._cut(self.inputs.q_ids, c)) for c in self.schedule.q_chunks
-        ]
+        self.queries = [(self._cut(inputs.q, c), self._cut(self.inputs.q_ids, c)) for c in self.schedule.q_chunks]
         self.block_mask = None if inputs.block_mask is None else self._padded_mask(inputs.block_mask)
 
     def forward(self) -> tuple[Array, Array]:
@@ -84,23 +80,17 @@ class RingPass:
         finished: dict[tuple[int, int], Array] = {}
         arrival: Arrival | None = None
         for number, (step, keys) in enumerate(self._rotate(piles)):
-            terms: dict[tuple[int, int], list[Array]] = {
-                (i, side): [] for i in range(len(keys)) for side in (0, 1)
-            }
+            terms: dict[tuple[int, int], list[Array]] = {(i, side): [] for i in range(len(keys)) for side in (0, 1)}
             for pairing in step.pairings:
                 q_index, k_index, _ = pairing
                 self._backward_block(step, pairing, keys[k_index], prepared[q_index], piles[q_index], terms)
             if number == 0:
                 staying = [slot for slot in terms if slot not in slots]
-                finished = {
-                    slot: self._sum(keys[slot[0]].k, None, terms[slot], self.dtype) for slot in staying
-                }
+                finished = {slot: self._sum(keys[slot[0]].k, None, terms[slot], self.dtype) for slot in staying}
             if slots:
                 carried = arrival(list(terms.values())) if arrival else [None] * len(slots)
                 hops = steps[(number + 1) % len(steps)].shift - step.shift
-                sums = [
-                    self._sum(keys[slot[0]].k, carried.pop(0), terms.pop(slot), "float32") for slot in slots
-                ]
+                sums = [self._sum(keys[slot[0]].k, carried.pop(0), terms.pop(slot), "float32") for slot in slots]
                 arrival = self.ranks.shift(sums, hops)
         q_grad = self._join([pile.finish(self.dtype) for pile in piles], 1)
         if arrival:
@@ -119,17 +109,13 @@ class RingPass:
             if following is None:
                 yield step, keys
                 return
-            arrival = self.ranks.shift(
-                [x for i in moving for x in keys[i][:width]], following.shift - step.shift
-            )
+            arrival = self.ranks.shift([x for i in moving for x in keys[i][:width]], following.shift - step.shift)
             yield step, keys
             received = arrival([(pile.total, pile.waiting) for pile in piles])
             for index in moving:
                 keys[index] = _Keys(*received[index * width : (index + 1) * width])
 
-    def _forward_block(
-        self, step: schedule.Step, pairing: schedule.Pairing, keys: _Keys, pile: _Pile
-    ) -> None:
+    def _forward_block(self, step: schedule.Step, pairing: schedule.Pairing, keys: _Keys, pile: _Pile) -> None:
         q = self.queries[pairing.q_chunk][0]
 
         def idle() -> lse_merge.Part:
@@ -156,9 +142,7 @@ class RingPass:
 
         pile.make_room()
         block = functools.partial(self._block, step, pairing, keys)
-        grads = self.ranks.run_mine(
-            pairing.bands, lambda band: self.attention.backward(block(band), prepared), idle
-        )
+        grads = self.ranks.run_mine(pairing.bands, lambda band: self.attention.backward(block(band), prepared), idle)
         if grads is not None:
             pile.waiting.append(grads[0])
             terms[pairing.k_chunk, 0].append(grads[1])
@@ -170,9 +154,7 @@ class RingPass:
         if mask is not None:
             chunks = self.schedule.q_chunks[pairing.q_chunk], self.schedule.k_chunks[pairing.k_chunk]
             for axis, chunk, shift in ((2, chunks[0], 0), (3, chunks[1], step.shift)):
-                first = self.ranks.mine(
-                    [chunk.origins[rank - shift] // size for rank in range(self.ranks.size)]
-                )
+                first = self.ranks.mine([chunk.origins[rank - shift] // size for rank in range(self.ranks.size)])
                 mask = self.fw.narrow(mask, axis, first, cdiv(chunk.size, size))
         return Block(q, keys.k, keys.v, q_ids, keys.ids, mask, band)
 

@@ -49,9 +49,7 @@ def _zigzag_order(world_size: int) -> list[int]:
     return [chunk for rank in range(world_size) for chunk in origins("zigzag", world_size, rank, 2)]
 
 
-def to_ring_order(
-    fw: Framework, x: Array, world_size: int, layout: str, axis: int, pad_value: float
-) -> Array:
+def to_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis: int, pad_value: float) -> Array:
     axis = _check(fw, x, world_size, layout, axis)
     validate.real("pad_value", pad_value, finite=False)
     x = fw.pad(x, axis, 0, -x.shape[axis] % (world_size * chunks_per_rank(layout)), pad_value)
@@ -60,9 +58,7 @@ def to_ring_order(
     return _chunks_in_order(fw, x, axis, _zigzag_order(world_size)) if layout == "zigzag" else x
 
 
-def from_ring_order(
-    fw: Framework, x: Array, world_size: int, layout: str, axis: int, seq_len: int | None
-) -> Array:
+def from_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis: int, seq_len: int | None) -> Array:
     axis = _check(fw, x, world_size, layout, axis)
     size, multiple = x.shape[axis], world_size * chunks_per_rank(layout)
     if size % multiple:

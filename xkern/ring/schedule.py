@@ -76,9 +76,7 @@ def _chunks(geometry: Geometry, shard: int, queries: bool) -> tuple[Chunk, ...]:
     rows, pitch = shard // layouts.chunks_per_rank(layout), layouts.pitch(layout, size)
     by_chunk = zip(*(layouts.origins(layout, size, rank, shard) for rank in range(size)), strict=True)
     chunks = [
-        Chunk(
-            index * rows, rows, origins, tuple(min(max(cdiv(length - at, pitch), 0), rows) for at in origins)
-        )
+        Chunk(index * rows, rows, origins, tuple(min(max(cdiv(length - at, pitch), 0), rows) for at in origins))
         for index, origins in enumerate(by_chunk)
     ]
     if geometry.left < 0 and geometry.right < 0 and not geometry.block_masked:

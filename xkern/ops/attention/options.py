@@ -106,9 +106,7 @@ def check(fw: Framework, inputs: Inputs, options: Options, world_size: int) -> N
         _check_block_mask(fw, inputs, options, world_size, sizes)
 
 
-def _check_block_mask(
-    fw: Framework, inputs: Inputs, options: Options, world_size: int, sizes: list[int]
-) -> None:
+def _check_block_mask(fw: Framework, inputs: Inputs, options: Options, world_size: int, sizes: list[int]) -> None:
     mask: Array = inputs.block_mask
     validate.array(fw, "block_mask", mask, ("bool",), beside=inputs.q)
     validate.axes("block_mask", mask, "B or 1", "Hq or 1", "Qb", "Kb")
@@ -124,10 +122,6 @@ def _check_block_mask(
     if options.seq_len is not None and (text == 0 or options.seq_len % block == 0):
         allowed.append((cdiv(options.seq_len + text, block),) * 2)
     batch, _, heads, _ = inputs.q.shape
-    if (
-        mask.shape[0] not in (1, batch)
-        or mask.shape[1] not in (1, heads)
-        or tuple(mask.shape[2:]) not in allowed
-    ):
+    if mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads) or tuple(mask.shape[2:]) not in allowed:
         rows, columns = allowed[-1]
         raise validate.wrong_shape("block_mask", mask, f"[{batch} or 1, {heads} or 1, {rows}, {columns}]")

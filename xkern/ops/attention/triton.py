@@ -86,9 +86,7 @@ class TritonAttention(BlockAttention):
             _, v_grad = self.run("key_grad", block, *prepared, wanted=(False, True))
         return q_grad, k_grad, v_grad
 
-    def run(
-        self, kernel: str, block: Block, *extra: Array, wanted: tuple[bool, bool] = (True, True)
-    ) -> list[Array]:
+    def run(self, kernel: str, block: Block, *extra: Array, wanted: tuple[bool, bool] = (True, True)) -> list[Array]:
         fw = self.fw
         q, k, v = (fw.unit_stride(x) for x in block[:3])
         ids = [None if x is None else fw.dense(x) for x in (block.q_ids, block.k_ids)]
@@ -111,10 +109,7 @@ class TritonAttention(BlockAttention):
         config, lists = plan.arguments["cfg"], None
         if config.listed:
             sides = zip(ids[::-1] if kernel == "key_grad" else ids, (config.own, config.step), strict=True)
-            ranges = [
-                None if x is None else fw.launch(_plan_ranges(fw.layout(x), rows), [x])[0]
-                for x, rows in sides
-            ]
+            ranges = [None if x is None else fw.launch(_plan_ranges(fw.layout(x), rows), [x])[0] for x, rows in sides]
             (lists,) = fw.launch(_plan_lists(kernel, problem), [*ranges, mask])
         return fw.launch(plan, [q, k, v, *ids, lists, *extra])
 
@@ -196,15 +191,9 @@ def _plan(kernel: str, problem: _Problem) -> Launch:
     path, own_heads, outputs = {
         "forward": ("attention_forward", heads, (like_q, Output((batch, heads, q_size), "float32"))),
         "query_grad": ("attention_backward", heads, (like_q,)),
-        "key_grad": (
-            "attention_backward",
-            config.kv_heads,
-            tuple(like_k if x else None for x in problem.wanted),
-        ),
+        "key_grad": ("attention_backward", config.kv_heads, tuple(like_k if x else None for x in problem.wanted)),
     }[kernel]
-    return Launch(
-        f"{path}.{kernel}", batch * own_heads * own_tiles, arguments, outputs, tile.warps, tile.stages
-    )
+    return Launch(f"{path}.{kernel}", batch * own_heads * own_tiles, arguments, outputs, tile.warps, tile.stages)
 
 
 @planner

@@ -18,9 +18,7 @@ class VendorKernel(Protocol):
     def missing(self, scores: Scores) -> str | None:
         """What this installation lacks for the call, if anything."""
 
-    def forward(
-        self, q: Array, k: Array, v: Array, window: Window, scores: Scores
-    ) -> tuple[Array, Array]: ...
+    def forward(self, q: Array, k: Array, v: Array, window: Window, scores: Scores) -> tuple[Array, Array]: ...
 
     def backward(
         self, q: Array, k: Array, v: Array, upstream: Upstream, window: Window, scores: Scores
@@ -113,9 +111,7 @@ class VendorAttention(BlockAttention):
         # Equal factors keep both within the range of fp16, and the second makes up for rounding the first.
         grad = fw.cast(xp.sqrt(xp.abs(wanted)), self.result_dtype)
         out = fw.cast(xp.where(grad == 0, 0.0, wanted / fw.cast(grad, "float32")), self.result_dtype)
-        return Upstream(
-            fw.dense(fw.pad(out, 3, 0, dim - 1)), lse, fw.dense(fw.pad(grad, 3, 0, dim - 1)), None
-        )
+        return Upstream(fw.dense(fw.pad(out, 3, 0, dim - 1)), lse, fw.dense(fw.pad(grad, 3, 0, dim - 1)), None)
 
     def _cut(self, x: Array, kept: range, axis: int = 1) -> Array:
         return self.fw.dense(self.fw.narrow(x, axis, kept.start, len(kept)))

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+# The variable lets a pyenv shim find that version; other installations ignore it.
+PYTHON_3_12 ?= env PYENV_VERSION=3.12 python3.12
+BIN := .venv/bin
+NEWER := .cache/newer-jax
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+# jax-triton lowers for CUDA without a GPU if this one wheel is there.
+PLUGIN = pip install -q --no-deps "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
+
+.PHONY: demo test lint test-newer-jax test-installs bench
+
+demo: .venv/ready
+	$(BIN)/xkern check
+
+test: .venv/ready
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist loadgroup
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/ready
+	$(BIN)/python -m benchmarks
+
+# jax-triton 0.4 needs Python 3.12, so it gets an environment of its own.
+test-newer-jax: $(NEWER)/ready
+	$(NEWER)/bin/python -m tests.lower_jax
+
+test-installs:
+	sh tests/installs.sh
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+ifeq ($(GPU),)
+	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
+	if [ "$$(uname)" = Linux ]; then $(BIN)/$(call PLUGIN,$(BIN)); fi
+else
+	$(BIN)/pip install -q -e ".[dev]" "jax[cuda13]"
+endif
+	touch $@
+
+$(NEWER)/ready: pyproject.toml
+	$(PYTHON_3_12) -m venv $(NEWER)
+	$(NEWER)/bin/pip install -q -e ".[jax]" "jax-triton>=0.4"
+	$(NEWER)/bin/$(call PLUGIN,$(NEWER)/bin)
+	touch $@

@@ -1,0 +1,57 @@
+"""One rank of a ring whose other ranks are buffers on the same device. The real driver runs; nothing travels."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from xkern.ring.ranks import Arrival, Ranks
+
+
+class LocalRanks(Ranks):
+    def __init__(self, rank: int, keys: Sequence[Sequence[Any]], zero_sums: Sequence[Any] = ()) -> None:
+        """`keys[r]` is what rank r sends: K and V of each chunk. `zero_sums` arrives as the others' dK and dV."""
+        self.rank, self.size, self.keys, self.zero_sums = rank, len(keys), keys, zero_sums
+        self.sent_sums: list[Sequence[Any]] | None = None  # a list here collects this rank's dK and dV
+
+    def shift(self, arrays: Sequence[Any], hops: int) -> Arrival:
+        if "float32" in str(arrays[0].dtype):
+            if self.sent_sums is not None:
+                self.sent_sums.append(arrays)
+            return lambda _: list(self.zero_sums or arrays)
+        holder = next((rank for rank, held in enumerate(self.keys) if held[0] is arrays[0]), self.rank)
+        return lambda _: list(self.keys[(holder - hops) % self.size])
+
+
+class EchoRanks(Ranks):
+    """Allocates receive buffers as a real group does, for measuring memory."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def shift(self, arrays: Sequence[Any], _hops: int) -> Arrival:
+        in_flight = [list(arrays), [x.clone() for x in arrays]]
+
+        def arrival(_: Any) -> list[Any]:
+            in_flight[0].clear()
+            return in_flight[1]
+
+        return arrival
+
+
+@contextlib.contextmanager
+def as_torch_groups() -> Iterator[None]:
+    """Lets the classes above pass as `group=`."""
+    known: dict[str, Ranks] = {}
+
+    def identify(group: Ranks | None) -> tuple[str | None, int]:
+        if group is None:
+            return None, 1
+        known[str(group.rank)] = group
+        return str(group.rank), group.size
+
+    def find(name: str | None) -> Ranks:
+        return Ranks() if name is None else known[name]
+
+    with mock.patch.multiple("torch_api._ranks", identify=identify, find=find, check_agreement=lambda *_: None):
+        yield

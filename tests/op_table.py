@@ -1,0 +1,49 @@
+"""One small call of each op, for the tests of what every op must do."""
+
+import numpy as np
+
+from tests.oracles import normal
+
+BOUNDS = np.array([0, 37, 90], np.int32)
+
+
+def _attention(rng, length):
+    return [normal(rng, (1, length, heads, 32), "bfloat16") for heads in (2, 1, 1)]
+
+
+def _parts(rng, length):
+    return [normal(rng, (2, length, 2, 16), "bfloat16"), normal(rng, (2, 2, length))]
+
+
+# Name: the call, and its arguments at a given length of 90 or more.
+DIFFERENTIABLE = {
+    "addcmul": (
+        lambda xk, *x: xk.addcmul(*x, value=0.5),
+        lambda rng, length: [normal(rng, (rows, 24), "bfloat16") for rows in (1, length, 1)],
+    ),
+    "mean_pool": (
+        lambda xk, x, bounds: xk.mean_pool(x, bounds, 60, keep_tail=True),
+        lambda rng, length: [normal(rng, (length, 2, 8), "bfloat16"), BOUNDS],
+    ),
+    "nosa_mean_pooling": (
+        lambda xk, x, bounds: xk.nosa_mean_pooling(x, bounds, 60),
+        lambda rng, length: [normal(rng, (length, 2), "bfloat16"), BOUNDS],
+    ),
+    "lse_merge": (lambda xk, *x: xk.lse_merge(*x)[0], lambda *size: _parts(*size) + _parts(*size)),
+    "lse_merge_many": (lambda xk, *x: xk.lse_merge_many(*x)[0], _parts),
+    "attention": (lambda xk, *x: xk.attention(*x, causal=True), _attention),
+}
+OPS = DIFFERENTIABLE | {
+    "quantize": (
+        lambda xk, x: xk.dequantize(*xk.quantize(x, "mxfp4"), "mxfp4"),
+        lambda rng, length: [normal(rng, (length, 64), "bfloat16")],
+    ),
+    "estimate_block_mask": (
+        lambda xk, q, k: xk.block_density(xk.estimate_block_mask(q, k, threshold=0.5, block_size=64))[0] * 1.0,
+        lambda rng, length: _attention(rng, 3 * length)[:2],
+    ),
+}
+
+
+def is_float(x):
+    return "float" in str(x.dtype)

@@ -1,0 +1,31 @@
+"""Ragged shapes and wrong index values, for compute-sanitizer to watch."""
+
+import torch
+
+import xkern.torch as xk
+
+
+def random(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+
+
+def both_ways(out):
+    out.backward(torch.ones_like(out))
+
+
+q, k, v = random(1, 203, 2, 40), random(1, 331, 1, 40), random(1, 331, 1, 40)
+ids = tuple(torch.arange(length, device="cuda")[None] // 150 - 1 for length in (203, 331))
+mask = xk.estimate_block_mask(q, k, block_size=64)
+xk.block_density(mask)
+both_ways(xk.attention(q, k, v, causal=True, backend="triton"))
+both_ways(xk.attention(q, k, v, segment_ids=ids, block_mask=mask, block_size=64))
+both_ways(xk.lse_merge(q, random(1, 2, 203).float(), q, random(1, 2, 203).float())[0])
+both_ways(xk.addcmul(random(1, 77), random(77, 33).T, random(33, 1)))
+both_ways(xk.addcmul(random(1001), random(1001), random(1001)))
+for bounds in ([0, 67, 333], [0, 2**30, 5], [-(2**30), 90, 400], [300, 200, 100]):
+    for pool in (xk.mean_pool, xk.nosa_mean_pooling):
+        both_ways(pool(random(333, 3), torch.tensor(bounds, device="cuda"), 100))
+for name in ("int8", "mxfp4"):
+    xk.all_reduce(random(5001).detach(), name)
+torch.cuda.synchronize()
+print("finished")

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.commands import python
+from tests.machine import GPU
+from xkern.check.cases import cases
+from xkern.check.report import Outcome, judge
+
+
+def test_every_op_matches_on_two_real_ranks():
+    rows = [line for line in python("-m", "xkern", "check").splitlines() if line.endswith(" ok")]
+    assert len(rows) == len(cases())
+    assert all(row.count("triton" if GPU else "portable") == 2 for row in rows)
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x * 1.01, lambda x: x * float("nan"), lambda x: x[:1]])
+def test_a_wrong_result_fails(spoil, capsys):
+    right = Outcome("paper", ["none"] * len(cases()), [case.expected * 1.0 for case in cases()])
+    assert judge({"torch": right, "jax": right}) == 0
+    assert judge({"torch": right, "jax": right._replace(results=[spoil(right.results[0]), *right.results[1:]])}) == 1
+    assert capsys.readouterr().out.count("MISMATCH") == 1
+
+
+def test_a_rank_that_fails_gives_a_failing_status():
+    assert "All ops match" not in python("-m", "xkern", "check", status=1, XKERN_BACKEND="unknown")

@@ -1,0 +1,174 @@
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import xkern.torch as xk
+from tests import pools
+from tests.attention_cases import make_grads, make_qkv
+from tests.fronts import TORCH, to_numpy, to_torch
+from tests.machine import DEVICE
+from tests.oracles import assert_attention, dense_attention, shard_positions, visibility
+from torch_api._vendors import PackagedFlash
+from xkern.ops.attention.block import Scores, Upstream
+
+LIGHTX2V = xk.RingAttnWeight()
+
+
+def _apply(qkv, bounds, size):
+    return to_numpy(LIGHTX2V.apply(*map(to_torch, qkv), 4, bounds, None, pools.GROUPS[size]))
+
+
+@pytest.mark.parametrize("bounds", [[0, 6, 9], [0, 6, 6], [0, 6], [0, 4]], ids=str)
+@pytest.mark.parametrize("size", [1, 2])
+def test_lightx2v_image_text_and_padding(torch_ranks, rng, size, bounds):
+    length = 4 * size + bounds[-1] - 4
+    qkv, out = make_qkv(rng, "float16", length, kv_heads=2), np.empty((1, length, 2, 32), np.float16)
+    rows = [np.r_[4 * rank : 4 * rank + 4, 4 * size : length] for rank in range(size)]
+    calls = [([x[0, mine] for x in qkv], torch.tensor(bounds) if size == 1 else bounds, size) for mine in rows]
+    mask = visibility(out.shape, length, segment_ids=(np.arange(length) >= 4 * size + bounds[1] - 4)[None] * 1)
+    for mine, result in zip(rows, torch_ranks.map(_apply, calls), strict=True):
+        assert result.shape == (bounds[-1], 64)
+        out[0, mine] = result.reshape(-1, 2, 32)
+    assert_attention([out], *qkv, mask)
+
+
+def test_lightx2v_refuses_rows_that_the_bounds_miss():
+    with pytest.raises(ValueError, match=r"cu_seqlens_qkv is \[0, 6\]; it must be \[0, 9\]"):
+        LIGHTX2V.apply(*[torch.ones(9, 2, 8)] * 3, 4, [0, 6])
+
+
+@pytest.mark.parametrize("rows", [None, slice(3, None), [0, 4]], ids=str)
+def test_lightx2v_running_merge(rng, rows):
+    qkv = make_qkv(rng, "float32", 6, 10)
+    q, k, v = map(to_torch, qkv)
+    first = LIGHTX2V.ring_attn_sub(q, k[:, :4], v[:, :4])
+    kept, where = first[0].clone(), None if rows is None else (slice(None), rows)
+    with pytest.raises(ValueError, match="slice_"):
+        LIGHTX2V.update_out_and_lse(None, None, *first, slice_=slice(1))
+    second = LIGHTX2V.ring_attn_sub(q if rows is None else q[where], k[:, 4:], v[:, 4:])
+    out, lse = LIGHTX2V.update_out_and_lse(*LIGHTX2V.update_out_and_lse(None, None, *first), *second, where)
+    mask = visibility(q.shape, 10)
+    mask[..., 4:] = np.isin(np.arange(6), np.arange(6)[rows or slice(None)])[:, None]
+    assert lse.shape == (1, 6, 2, 1) and torch.equal(first[0], kept)
+    assert_attention([to_numpy(out), to_numpy(lse[..., 0].mT)], *qkv, mask)
+
+
+def _ring_flash(name, packing, qkv, grad, bounds, keywords, size):
+    q, k, v = leaves = [to_torch(x).requires_grad_() for x in qkv]
+    packed = {"": (q, k, v), "kvpacked_": (q, torch.stack([k, v], -3)), "qkvpacked_": (torch.stack(leaves, -3),)}
+    lengths = () if bounds is None else (to_torch(bounds), int(np.diff(bounds).max()))
+    function = getattr(xk, f"{name}_{packing}func")
+    out, lse, _ = function(*packed[packing], *lengths, 0.0, 0.3, True, group=pools.GROUPS[size], **keywords)
+    return [to_numpy(x) for x in (out, lse, *torch.autograd.grad(out, leaves, to_torch(grad)))]
+
+
+@pytest.mark.parametrize(
+    ("packing", "keywords"),
+    [("", {}), ("kvpacked_", {"window_size": (7, 0)}), ("qkvpacked_", {"deterministic": True})],
+    ids=["plain", "kv-window", "qkv-deterministic"],
+)
+@pytest.mark.parametrize(
+    ("name", "layout", "lengths"),
+    [
+        ("ring_flash_attn", "contiguous", [48]),
+        ("zigzag_ring_flash_attn", "zigzag", [48]),
+        ("stripe_flash_attn", "striped", [48]),
+        ("ring_flash_attn_varlen", "contiguous", [9, 0, 30, 3]),
+        ("zigzag_ring_flash_attn_varlen", "zigzag", [12, 0, 30, 6]),
+    ],
+)
+def test_ring_flash_attn(torch_ranks, rng, name, layout, lengths, packing, keywords):
+    size, starts, varlen = 3, np.cumsum([0, *lengths]), "varlen" in name
+    qkv = make_qkv(rng, "bfloat16", starts[-1], kv_heads=2)
+    grad, batch = make_grads(rng, qkv[0])[0], 0 if varlen else slice(None)
+    by_document = [
+        [start + x for x in shard_positions(layout, size, n)] for start, n in zip(starts, lengths, strict=False)
+    ]
+    rows = [np.concatenate(pieces) for pieces in zip(*by_document, strict=True)]
+    rest = (starts.astype(np.int32) // size if varlen else None, keywords | {"return_attn_probs": True}, size)
+    calls = [(name, packing, [x[batch, mine] for x in qkv], grad[batch, mine], *rest) for mine in rows]
+    actual, back = [], np.argsort(np.concatenate(rows))
+    for index, column in enumerate(zip(*torch_ranks.map(_ring_flash, calls), strict=True)):
+        axis = -1 if index == 1 else -3
+        joined = np.concatenate(column, axis).take(back, axis)
+        actual.append(joined[None] if varlen else joined)
+    ids = np.repeat(np.arange(len(lengths)), lengths)[None]
+    assert_attention(
+        actual, *qkv, visibility(grad.shape, starts[-1], True, keywords.get("window_size"), ids), [grad], scale=0.3
+    )
+
+
+@pytest.mark.parametrize("keywords", [{"dropout_p": 0.1}, {"alibi_slopes": torch.ones(1)}], ids=["dropout", "alibi"])
+def test_dropout_and_alibi_raise(keywords):
+    with pytest.raises(NotImplementedError):
+        xk.ring_flash_attn_func(*[torch.ones(1, 2, 1, 8)] * 3, **keywords)
+
+
+@pytest.mark.parametrize(("bounds", "text"), [([0, 3, 6], "even"), ([0, 2, 4], "from 0 to 6"), ([0, 6], "at least 6")])
+def test_wrong_varlen_bounds_raise(bounds, text):
+    with pytest.raises(ValueError, match=text):
+        xk.zigzag_ring_flash_attn_varlen_func(*[torch.ones(6, 1, 8)] * 3, torch.tensor(bounds), 4)
+
+
+def test_the_flash_attn_adapter_against_a_stand_in(rng, monkeypatch):
+    """The stand-in has the signatures of flash-attn 2.8's two private functions."""
+
+    def dense(q, k, v, grads, scale, causal, left, right, softcap):
+        mask = visibility(q.shape, k.shape[1], causal, (left, right))
+        results = dense_attention(*map(to_numpy, (q, k, v)), mask, "float32", grads, scale, softcap or None)
+        return [torch.tensor(x, dtype=torch.float32, device=DEVICE) for x in results]
+
+    def forward(
+        q,
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size_left,
+        window_size_right,
+        softcap,
+        alibi_slopes,
+        return_softmax,
+    ):
+        assert (dropout_p, alibi_slopes, return_softmax) == (0, None, False)
+        return (*dense(q, k, v, None, softmax_scale, causal, window_size_left, window_size_right, softcap), None, None)
+
+    def backward(
+        dout,
+        q,
+        k,
+        v,
+        out,
+        softmax_lse,
+        dq,
+        dk,
+        dv,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size_left,
+        window_size_right,
+        softcap,
+        alibi_slopes,
+        deterministic,
+    ):
+        assert (dropout_p, alibi_slopes, deterministic) == (0, None, False)
+        results = dense(q, k, v, [to_numpy(dout)], softmax_scale, causal, window_size_left, window_size_right, softcap)
+        torch.testing.assert_close([out, softmax_lse], results[:2])
+        for destination, result in zip((dq, dk, dv), results[2:], strict=True):
+            destination.copy_(result)
+
+    interface = types.SimpleNamespace(_flash_attn_forward=forward, _flash_attn_backward=backward)
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_interface=interface))
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", interface)
+    qkv, kernel, options = make_qkv(rng, "float32", 9, 12), PackagedFlash(), ((4, 1), Scores(0.3, 2.0))
+    grad, tensors = make_grads(rng, qkv[0])[0], list(map(TORCH.array, qkv))
+    results = kernel.forward(*tensors, *options)
+    gradients = kernel.backward(*tensors, Upstream(*results, to_torch(grad), None), *options)
+    mask = visibility(grad.shape, 12, window=(4, 1))
+    assert kernel.missing(options[1]) is None
+    assert_attention(list(map(to_numpy, (*results, *gradients))), *qkv, mask, [grad], scale=0.3, softcap=2.0)

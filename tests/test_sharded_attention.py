@@ -1,0 +1,73 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import xkern.jax as xk
+from tests.attention_cases import documents, make_grads, make_qkv
+from tests.oracles import assert_attention, visibility, wide
+
+pytestmark = pytest.mark.cpu
+SPEC = P("data", None, "heads")
+
+
+def cube(kind):
+    return jax.make_mesh((2, 2, 2), ("data", "ring", "heads"), (kind,) * 3)
+
+
+def check(rng, qkv, mesh, place=lambda x: x, **options):
+    grads = make_grads(rng, qkv[0])
+
+    @jax.jit
+    def run(*qkv):
+        attend = functools.partial(xk.sharded_attention, mesh=mesh, axis_name="ring", return_lse=True, **options)
+        results, pullback = jax.vjp(attend, *qkv)
+        return *results, *pullback(jax.tree.map(lambda x, g: jax.numpy.zeros_like(x) + g, results, grads))
+
+    actual = run(*map(place, qkv))
+    mask = visibility(qkv[0].shape, qkv[1].shape[1], **options)
+    assert_attention(list(map(np.asarray, actual)), *qkv, mask, grads, **options)
+    return actual[0]
+
+
+@pytest.mark.parametrize(
+    ("size", "lengths", "options"),
+    [
+        (3, (50, 50), {"layout": "zigzag", "causal": True, "backend": "triton"}),
+        (4, (37, 37), {"layout": "striped", "window": (9, 2)}),
+        (3, (41, 41), {"joint_len": 6}),
+        (2, (7, 30), {}),
+        (2, (200, 200), {"layout": "zigzag", "block_size": 64, "block_mask": np.eye(4, dtype=bool)[None, None]}),
+    ],
+)
+def test_any_length(rng, size, lengths, options):
+    check(rng, make_qkv(rng, "bfloat16", *lengths), Mesh(jax.devices()[:size], ("ring",)), **options)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_batch_and_heads_stay_sharded(rng, kind):
+    mesh, qkv = cube(kind), make_qkv(rng, "bfloat16", 30, batch=2, heads=4, kv_heads=2)
+    sharding = NamedSharding(mesh, SPEC)
+    options = {"layout": "zigzag", "causal": True, "segment_ids": documents(rng, 2, 30)}
+    with jax.set_mesh(mesh):
+        out = check(rng, qkv, mesh, lambda x: jax.device_put(x, sharding), **options)
+    assert out.sharding.shard_shape(out.shape)[::2] == (1, 2)
+
+
+def test_vmap_scan_and_remat_on_a_mesh(rng):
+    mesh = cube(AxisType.Auto)
+    layers = np.stack([make_qkv(rng, "float32", 16, batch=2, kv_heads=2) for _ in range(3)], 1)
+    ring = functools.partial(xk.sharded_attention, mesh=mesh, axis_name="ring", layout="zigzag", causal=True)
+    stock = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+
+    def scanned(*qkv):
+        return jax.lax.scan(lambda _, x: (None, jax.remat(ring)(*x)), None, qkv)[1]
+
+    def gradient(function):
+        return wide(jax.jit(jax.grad(lambda x: (function(*x) ** 2).sum()))(layers))
+
+    for function in (jax.vmap(ring), scanned):
+        np.testing.assert_allclose(gradient(function), gradient(jax.vmap(stock)), atol=2e-5)

@@ -1,0 +1,149 @@
+"""What only PyTorch's process groups can get wrong."""
+
+import functools
+import os
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import xkern.torch as xk
+from tests import pools
+from tests.attention_cases import make_grads, make_qkv
+from tests.fronts import to_numpy, to_torch
+from tests.machine import DEVICE, GPU
+from tests.oracles import assert_attention, assert_same_bits, visibility
+
+
+def problem(seed, length=32):
+    rng = np.random.default_rng(seed)
+    qkv = make_qkv(rng, "bfloat16", length, kv_heads=2)
+    return qkv, make_grads(rng, qkv[0])[0]
+
+
+def both_ways(function, qkv, grad):
+    out = function(*qkv)
+    return [to_numpy(x) for x in (out, *torch.autograd.grad(out, qkv, grad))]
+
+
+def my_shards(seed, rank, size):
+    qkv, grad = problem(seed)
+    *qkv, grad = (to_torch(np.split(x, size, 1)[rank]) for x in (*qkv, grad))
+    return [x.requires_grad_() for x in qkv], grad
+
+
+def assert_ring(results, seed):
+    out, *gradients = (np.concatenate(column, 1) for column in zip(*results, strict=True))
+    qkv, grad = problem(seed)
+    assert_attention([out, None, *gradients], *qkv, visibility(out.shape, 32, causal=True), [grad])
+
+
+def _in_subgroups(rank, _size):
+    group = [dist.new_group(members) for members in ([0, 2], [1, 3])][rank % 2]
+    ring = functools.partial(xk.ring_attention, group=group, causal=True)
+    total = xk.reduce_scatter(torch.full((2,), rank + 1.0, device=DEVICE), group=group)
+    return both_ways(ring, *my_shards(rank % 2, rank // 2, 2)), total.item()
+
+
+def test_interleaved_subgroups(torch_ranks):
+    results, totals = zip(*torch_ranks.run(4, _in_subgroups), strict=True)
+    for seed in (0, 1):
+        assert_ring(results[seed::2], seed)
+    assert totals == pytest.approx((4, 6, 4, 6))
+
+
+def _with_views(rank, size):
+    qkv, grad = my_shards(0, rank, size)
+    q, k, v = torch.stack(qkv, 2).unbind(2)
+    k = k.transpose(1, 3).contiguous().transpose(1, 3) if rank else k
+    ring = functools.partial(xk.ring_attention, group=pools.GROUPS[size], causal=True, backend="triton")
+    return both_ways(ring, (q, k, v), grad.transpose(1, 2).contiguous().transpose(1, 2))
+
+
+def test_views_that_differ_between_ranks(torch_ranks):
+    assert_ring(torch_ranks.run(2, _with_views), 0)
+
+
+def _transformed(rank, size):
+    def ring(q, k, v):
+        return xk.ring_attention(q, k, v, group=pools.GROUPS[size], causal=True)
+
+    def reduce(x, *_):
+        return xk.all_reduce(xk.reduce_scatter(x[0], group=pools.GROUPS[size]), group=pools.GROUPS[size])
+
+    compiler = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    qkv, grad = my_shards(0, rank, size)
+    for ours, theirs in zip(*(both_ways(f, qkv[:1], grad[0, :8]) for f in (compiler(reduce), reduce)), strict=True):
+        assert_same_bits(ours, theirs)
+    recomputed = functools.partial(checkpoint, ring, use_reentrant=False)
+    return [both_ways(function, qkv, grad) for function in (compiler(ring), recomputed)]
+
+
+def test_compiled_and_checkpointed(torch_ranks):
+    for results in zip(*torch_ranks.run(2, _transformed), strict=True):
+        assert_ring(results, 0)
+
+
+def _saved_bytes(rank, size):
+    qkv, saved = my_shards(0, rank, size)[0], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+        out, lse = xk.ring_attention(*qkv, return_lse=True)
+    return sum(saved), sum(x.nbytes for x in (*qkv, out, lse))
+
+
+def test_only_the_inputs_and_results_are_saved(torch_ranks):
+    assert all(saved == needed for saved, needed in torch_ranks.run(4, _saved_bytes))
+
+
+def _disagreeing(rank, size):
+    group, errors = dist.new_group(range(size)), []
+
+    def attempt(function, length, **options):
+        try:
+            function(*[torch.ones(4, length, 1, 8, device=DEVICE)] * (3 if options else 1), group=group, **options)
+        except ValueError as error:
+            errors.append(str(error))
+
+    attempt(xk.ring_attention, 4 + (rank == 2), causal=True)
+    attempt(xk.reduce_scatter, 4 + (rank == 1))
+    attempt(xk.ring_attention, 4, causal=True)
+    os.environ["XKERN_CHECK"] = "1"
+    attempt(xk.ring_attention, 4, causal=rank != 3)
+    del os.environ["XKERN_CHECK"]
+    return errors
+
+
+def test_ranks_that_disagree_all_get_one_error(torch_ranks):
+    first, *others = torch_ranks.run(4, _disagreeing)
+    assert others == [first] * 3 and len(first) == 3
+    assert "on q: rank 0 has shape (4, 4, 1, 8)" in first[0] and "rank 2 has shape (4, 5, 1, 8)" in first[0]
+    assert "rank 1 has shape (4, 5, 1, 8)" in first[1]
+    assert first[2] == "ranks disagree on causal: rank 0 has True, rank 3 has False"
+
+
+def _outlive_a_peer(rank, _size):
+    x, started = torch.ones(1, 4, 1, 8, device=DEVICE), time.monotonic()
+    with pytest.raises(RuntimeError):
+        xk.ring_attention(x, x, x).sum().item()
+    return time.monotonic() - started, rank
+
+
+def _one_call(_rank, _size):
+    x = torch.ones(1, 4, 1, 8, device=DEVICE)
+    return xk.ring_attention(x, x, x, backend="portable").sum().item()
+
+
+def test_a_dead_rank_gives_the_others_an_error(monkeypatch):
+    # By default NCCL's watchdog ends the process; this makes it raise, as gloo does.
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
+    timeout = 40 if GPU else 20
+    pool = pools.Pool("torch", 3, timeout)
+    try:
+        assert pool.run(3, _one_call) == pytest.approx([32] * 3)
+        pool.workers[2].kill()
+        assert all(waited < timeout + 15 for waited, _ in pool.run(2, _outlive_a_peer))
+    finally:
+        pool.close()

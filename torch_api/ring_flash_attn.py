@@ -1,0 +1,179 @@
+"""Drop-ins for the `ring-flash-attn` package: its names, arguments and shard layouts."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_api._framework import TORCH
+from torch_api._library import define
+from torch_api._ranks import Group
+from torch_api.attention import ring_attention
+from torch_api.mean_pool import can_check_values
+from xkern import validate
+from xkern.ops.attention.options import parse_window
+from xkern.ops.mean_pool import check_bounds
+
+Function = Callable[..., Any]
+
+
+def refuse_dropout_and_alibi(dropout_p: float, alibi_slopes: Tensor | None) -> None:
+    if dropout_p != 0:
+        raise NotImplementedError(f"dropout_p is {dropout_p!r}; xkern has no attention dropout")
+    if alibi_slopes is not None:
+        raise NotImplementedError("alibi_slopes is given; xkern has no ALiBi")
+
+
+def _dense(
+    layout: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    group: Group = None,
+    *,
+    backend: str | None = None,
+) -> Any:
+    refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    keywords = _keywords(q, layout, softmax_scale, causal, window_size, deterministic, group, backend)
+    out, lse = ring_attention(q, k, v, **keywords)
+    return (out, lse, None) if return_attn_probs else out
+
+
+def _varlen(
+    layout: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    group: Group = None,
+    *,
+    backend: str | None = None,
+) -> Any:
+    """Every rank holds a piece of every document, so ring order keeps each document's tokens in order."""
+    refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    _check_varlen(q, k, v, cu_seqlens, max_seqlen)
+    keywords = _keywords(q, layout, softmax_scale, causal, window_size, deterministic, group, backend)
+    zigzag = layout == "zigzag"
+    if parse_window(window_size) != (-1, -1):
+        # Ring order does not keep distances, so each document gets a ring of its own.
+        bounds = _host_bounds(cu_seqlens, len(q), max_seqlen, zigzag)
+        pieces = (x[None].tensor_split(bounds[1:-1], 1) for x in (q, k, v))
+        outs, lses = zip(*(ring_attention(*qkv, **keywords) for qkv in zip(*pieces, strict=True)), strict=True)
+        out, lse = torch.cat(outs, 1), torch.cat(lses, 2)
+    elif zigzag:
+        ids, order = _documents(cu_seqlens, len(q), max_seqlen, zigzag)
+        q, k, v, ids = (x[None, order] for x in (q, k, v, ids))
+        out, lse = ring_attention(q, k, v, segment_ids=ids, **keywords)
+        back = order.argsort()
+        out, lse = out[:, back], lse[..., back]
+    else:
+        ids, _ = _documents(cu_seqlens, len(q), max_seqlen, zigzag)
+        out, lse = ring_attention(q[None], k[None], v[None], segment_ids=ids[None], **keywords)
+    return (out[0], lse[0], None) if return_attn_probs else out[0]
+
+
+def _keywords(
+    q: Tensor,
+    layout: str,
+    scale: float | None,
+    causal: bool,
+    window: tuple[int, int],
+    deterministic: bool,
+    group: Group,
+    backend: str | None,
+) -> dict[str, Any]:
+    validate.array(TORCH, "q", q)
+    if deterministic and backend not in ("triton", "portable"):
+        if backend not in (None, "auto"):
+            raise validate.invalid("backend", backend, "'triton' or 'portable' when deterministic is True")
+        backend = "triton" if q.is_cuda else "portable"
+    masks = {"causal": causal, "window": window}
+    return {"layout": layout, "scale": scale, "group": group, "return_lse": True, "backend": backend, **masks}
+
+
+def _check_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        validate.array(TORCH, name, x)
+        validate.axes(name, x, "tokens", "H", "D")
+        if len(x) != len(q):
+            raise validate.wrong_shape(name, x, f"[{len(q)}, H, D]")
+    validate.array(TORCH, "cu_seqlens", cu_seqlens, validate.INDICES, beside=q)
+    if cu_seqlens.ndim != 1 or len(cu_seqlens) < 2:
+        raise validate.wrong_shape("cu_seqlens", cu_seqlens, "[B + 1] with B at least 1")
+    validate.integer("max_seqlen", max_seqlen, 0)
+
+
+def _host_bounds(cu_seqlens: Tensor, tokens: int, max_seqlen: int, zigzag: bool) -> list[int]:
+    bounds = cu_seqlens.tolist()
+    check_bounds(bounds, tokens, max_seqlen)
+    if (bounds[0], bounds[-1]) != (0, tokens):
+        raise validate.invalid("cu_seqlens", bounds, f"from 0 to {tokens}, this rank's tokens")
+    if zigzag and any((end - start) % 2 for start, end in itertools.pairwise(bounds)):
+        raise validate.invalid("cu_seqlens", bounds, "even throughout in the zigzag layout")
+    return bounds
+
+
+def _find_documents(cu_seqlens: Tensor, tokens: int, max_seqlen: int, zigzag: bool) -> tuple[Tensor, Tensor]:
+    """Each token's document, and the order that puts all documents' first halves before the second ones."""
+    if can_check_values(cu_seqlens):
+        _host_bounds(cu_seqlens, tokens, max_seqlen, zigzag)
+    token, bounds = torch.arange(tokens, device=cu_seqlens.device), cu_seqlens.long().contiguous()
+    ids = torch.searchsorted(bounds[1:-1], token, right=True)
+    return ids, (2 * token >= bounds[ids] + bounds[ids + 1]).argsort(stable=True) if zigzag else token
+
+
+_documents = define(
+    "find_documents(Tensor cu_seqlens, SymInt tokens, SymInt max_seqlen, bool zigzag) -> (Tensor, Tensor)",
+    _find_documents,
+    lambda bounds, tokens, *_: tuple(bounds.new_empty(tokens, dtype=torch.int64) for _ in range(2)),
+)
+
+
+def _unpack(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
+    validate.array(TORCH, name, packed)
+    if packed.ndim < 4 or packed.shape[-3] != count:
+        raise validate.wrong_shape(name, packed, f"[..., {count}, H, D]")
+    return packed.unbind(-3)
+
+
+def _forms(function: Function, layout: str) -> tuple[Function, Function, Function]:
+    def kvpacked(q: Tensor, kv: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        return function(layout, q, *_unpack("kv", kv, 2), *arguments, **keywords)
+
+    def qkvpacked(qkv: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        return function(layout, *_unpack("qkv", qkv, 3), *arguments, **keywords)
+
+    return functools.partial(function, layout), kvpacked, qkvpacked
+
+
+ring_flash_attn_func, ring_flash_attn_kvpacked_func, ring_flash_attn_qkvpacked_func = _forms(_dense, "contiguous")
+zigzag_ring_flash_attn_func, zigzag_ring_flash_attn_kvpacked_func, zigzag_ring_flash_attn_qkvpacked_func = _forms(
+    _dense, "zigzag"
+)
+stripe_flash_attn_func, stripe_flash_attn_kvpacked_func, stripe_flash_attn_qkvpacked_func = _forms(_dense, "striped")
+ring_flash_attn_varlen_func, ring_flash_attn_varlen_kvpacked_func, ring_flash_attn_varlen_qkvpacked_func = _forms(
+    _varlen, "contiguous"
+)
+(
+    zigzag_ring_flash_attn_varlen_func,
+    zigzag_ring_flash_attn_varlen_kvpacked_func,
+    zigzag_ring_flash_attn_varlen_qkvpacked_func,
+) = _forms(_varlen, "zigzag")

@@ -1,0 +1,3 @@
+from xkern.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,109 @@
+"""One problem for each op, with its answer in plain fp64 NumPy. Every array has the ranks on axis 0."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+RANKS = 2
+_BF16, _ATTENTION, _INT8 = 2.0**-8, 2.0**-7, 0.012
+
+
+class Case(NamedTuple):
+    name: str
+    compute: Callable[..., Any]  # of a front-end, the keyword that names the ranks, and the inputs
+    inputs: tuple[np.ndarray, ...]  # fp64 stands for bf16, which NumPy lacks
+    expected: np.ndarray
+    tolerance: float  # relative, in the L2 norm
+    grad: np.ndarray | None = None  # if given, the result is the inputs' gradients, stacked
+
+
+def cases() -> list[Case]:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> np.ndarray:
+        bits = rng.standard_normal((RANKS, *shape), np.float32).view(np.uint32)
+        return (bits & 0xFFFF0000).view(np.float32).astype(np.float64)
+
+    return [*_streaming(normal), *_attention(normal), *_sparse(normal), *_quantized(normal)]
+
+
+def _streaming(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    shift, x, scale = normal(1, 96), normal(50, 96), normal(1, 96)
+    yield Case("addcmul", lambda xk, _, *x: xk.addcmul(*x), (shift, x, scale), shift + x * scale, _BF16)
+
+    x, bounds = normal(160, 4), np.tile(np.array([0, 80, 160], np.int32), (RANKS, 1))
+    sequences = x.reshape(RANKS, 2, 80, 4)
+    means = np.stack([sequences[:, :, start : start + 32].mean(2) for start in range(0, 49, 16)], 2)
+    yield Case("mean_pool", lambda xk, _, *x: xk.mean_pool(*x, 80), (x, bounds), means, _BF16)
+    spread = means.repeat(80, 1).transpose(0, 3, 1, 2)
+    yield Case("nosa_mean_pooling", lambda xk, _, *x: xk.nosa_mean_pooling(*x, 80), (x, bounds), spread, _BF16)
+
+    outs, lses = normal(2, 30, 4, 64), normal(2, 4, 30).astype(np.float32)
+    weights = np.exp(lses.astype(np.float64)).swapaxes(2, 3)[..., None]
+    merged, pair = (outs * weights).sum(1) / weights.sum(1), (outs[:, 0], lses[:, 0], outs[:, 1], lses[:, 1])
+    yield Case("lse_merge", lambda xk, _, *x: xk.lse_merge(*x)[0], pair, merged, _BF16)
+    yield Case("lse_merge_many", lambda xk, _, *x: xk.lse_merge_many(*x)[0], (outs, lses), merged, _BF16)
+
+
+def _dense(qkv: tuple[np.ndarray, ...], visible: np.ndarray, grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The output and the stacked gradients, for arrays [ranks, B, S, H, D]."""
+    q, k, v, grad = (x.swapaxes(-2, -3) for x in (*qkv, grad))
+    scale = q.shape[-1] ** -0.5
+    weights = np.exp(q @ k.mT * scale) * visible
+    weights /= weights.sum(-1, keepdims=True)
+    out = weights @ v
+    score_grads = weights * (grad @ v.mT - (grad * out).sum(-1, keepdims=True)) * scale
+    grads = np.stack([score_grads @ k, score_grads.mT @ q, weights.mT @ grad], 1)
+    return out.swapaxes(-2, -3), grads.swapaxes(-2, -3)
+
+
+def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    length = 200
+    qkv, grad = tuple(normal(1, length, 2, 64) for _ in range(3)), normal(1, length, 2, 64)
+    out, grads = _dense(qkv, np.tri(length), grad)
+
+    def alone(xk: Any, _: Any, *qkv: Any) -> Any:
+        return xk.attention(*qkv, causal=True)
+
+    def ring(xk: Any, ranks: Any, *qkv: Any) -> Any:
+        return xk.ring_attention(*qkv, layout="zigzag", causal=True, **ranks)
+
+    def zigzag(x: np.ndarray) -> np.ndarray:
+        chunks = np.split(x[0], 2 * RANKS, -3)
+        return np.stack([np.concatenate([chunks[rank], chunks[-1 - rank]], -3) for rank in range(RANKS)])
+
+    shards = tuple(map(zigzag, qkv))
+    yield Case("attention", alone, qkv, out, _ATTENTION)
+    yield Case("attention backward", alone, qkv, grads, _ATTENTION, grad)
+    yield Case("ring_attention", ring, shards, zigzag(out), _ATTENTION)
+    yield Case("ring_attention backward", ring, shards, zigzag(grads), _ATTENTION, zigzag(grad))
+
+
+def _sparse(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    q, k, v = (normal(1, 256, 2, 64) for _ in range(3))
+    # Every query matches the keys of block 1, so those stay beside the first and the diagonal blocks.
+    q[..., 0], k[..., 0], k[:, :, 64:128, :, 0] = 8, 0, 8
+    blocks = np.tril(np.eye(4, dtype=bool) | (np.arange(4) < 2))
+    mask = np.tile(blocks, (RANKS, 1, 2, 1, 1))
+    out, _ = _dense((q, k, v), np.tril(blocks.repeat(64, 0).repeat(64, 1)), v)
+
+    def sparse(xk: Any, _: Any, q: Any, k: Any, v: Any, mask: Any) -> Any:
+        return xk.attention(q, k, v, causal=True, block_mask=mask, block_size=64)
+
+    yield Case("estimate_block_mask", lambda xk, _, *x: xk.estimate_block_mask(*x, block_size=64), (q, k), mask, 0)
+    yield Case("block_density", lambda xk, _, mask: xk.block_density(mask)[0], (mask,), mask.sum((3, 4)), 0)
+    yield Case("block-sparse attention", sparse, (q, k, v, mask), out, _ATTENTION)
+
+
+def _quantized(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    x = normal(8 * RANKS, 256)
+    slices, copies = x.sum(0).reshape(RANKS, 8, 256), np.broadcast_to(x.sum(0), x.shape)
+
+    def prequantized(xk: Any, ranks: Any, x: Any) -> Any:
+        return xk.quant_reduce_scatter(*xk.quantize(x), "int8", **ranks)
+
+    yield Case("quantize, dequantize", lambda xk, _, x: xk.dequantize(*xk.quantize(x), "int8"), (x,), x, _INT8)
+    yield Case("quant_reduce_scatter", prequantized, (x,), slices, _INT8)
+    yield Case("reduce_scatter", lambda xk, ranks, x: xk.reduce_scatter(x, **ranks), (x,), slices, _INT8)
+    yield Case("all_reduce", lambda xk, ranks, x: xk.all_reduce(x, **ranks), (x,), copies, _INT8)
