@@ -10,7 +10,7 @@ from xkern.ring.ranks import Arrival, Ranks
 
 class LocalRanks(Ranks):
     def __init__(self, rank: int, keys: Sequence[Sequence[Any]], zero_sums: Sequence[Any] = ()) -> None:
-        """`keys[r]` is what rank r sends: K and V of each chunk. `zero_sums` arrives as the others' dK and dV."""
+        """`keys[n]` is K and V of each chunk of the rank n before. `zero_sums` arrives as the others' dK and dV."""
         self.rank, self.size, self.keys, self.zero_sums = rank, len(keys), keys, zero_sums
         self.sent_sums: list[Sequence[Any]] | None = None  # a list here collects this rank's dK and dV
 
@@ -19,8 +19,8 @@ class LocalRanks(Ranks):
             if self.sent_sums is not None:
                 self.sent_sums.append(arrays)
             return lambda _: list(self.zero_sums or arrays)
-        holder = next((rank for rank, held in enumerate(self.keys) if held[0] is arrays[0]), self.rank)
-        return lambda _: list(self.keys[(holder - hops) % self.size])
+        shift = next((n for n, held in enumerate(self.keys) if held[0] is arrays[0]), 0)
+        return lambda _: list(self.keys[shift + hops])
 
 
 class EchoRanks(Ranks):

@@ -13,6 +13,7 @@ import triton.testing
 
 import xkern.torch as xk
 from torch_api._framework import TORCH
+from torch_api._replay import forget_all
 from xkern.formats import FORMATS
 from xkern.launch import tiles
 from xkern.launch.plan import Output
@@ -152,7 +153,8 @@ def apply(key: Any, tile: Any) -> None:
         if name.startswith("xkern.ops"):
             for cached in filter(lambda item: hasattr(item, "cache_clear"), vars(module).values()):
                 cached.cache_clear()
-    sys.modules["torch_api.addcmul"]._remembered.clear()
+    for forget in forget_all:
+        forget()
 
 
 def attempt(trial: Trial) -> str | None:

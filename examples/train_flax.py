@@ -38,9 +38,9 @@ def quantized_sum(gradient):
     return xk.reduce_scatter(gradient, "int8", axis_name="ring")
 
 
-def train(steps, reduce_scatter=quantized_sum):
+def train(steps, reduce_scatter=quantized_sum, devices=None):
     """Yields the loss of each step."""
-    mesh, optimizer = Mesh(jax.devices(), ("ring",)), optax.adam(3e-3)
+    mesh, optimizer = Mesh(devices or jax.devices(), ("ring",)), optax.adam(3e-3)
     text, positions = np.frombuffer(PROSE.encode(), np.uint8).astype(np.int32), np.arange(TOKENS)[None]
     flat, unravel = ravel_pytree(jax.jit(Model(None).init)(jax.random.key(0), positions, positions))
     weights = np.pad(flat, (0, -flat.size % mesh.size))

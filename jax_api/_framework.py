@@ -41,6 +41,9 @@ class JaxFramework(Framework):
     def layout(self, x: Array) -> Layout:
         return dense_layout(x.shape, x.dtype.name)
 
+    def unit_stride(self, x: Array) -> Array:
+        return x
+
     def dense(self, x: Array) -> Array:
         return x
 
@@ -83,7 +86,7 @@ class JaxFramework(Framework):
         return jnp.einsum(equation, a, b, precision=precision)
 
     def tf32_allowed(self) -> bool:
-        return jax.config.jax_default_matmul_precision in _TF32_SETTINGS
+        return jax.default_matmul_precision.value in _TF32_SETTINGS
 
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
         return lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32))
@@ -103,6 +106,6 @@ def framework_for(x: object) -> JaxFramework:
     """For the device of `x`, or for JAX's default device where `x` is traced or on the host."""
     if isinstance(x, Array) and not isinstance(x, jax.core.Tracer):
         return device_framework(next(iter(x.sharding.addressable_devices)))
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     is_device = default is not None and not isinstance(default, str)
     return device_framework(default if is_device else jax.local_devices(backend=default)[0])

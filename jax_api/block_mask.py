@@ -56,6 +56,7 @@ def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, 
         validate.array(framework_for(mask), "layer_id", layer_id, validate.INDICES, shape=())
     else:
         validate.integer("layer_id", layer_id)
+    selected: Any
     selected, _ = block_density(mask, causal=causal, q_offset=q_offset, backend="portable")
     shape = mask.shape
     total = density.countable(shape[2], shape[3], density.reach(shape[3], causal, q_offset))

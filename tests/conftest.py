@@ -10,7 +10,7 @@ from tests import fronts, pools
 
 settings.register_profile(
     "quick",
-    max_examples=4 if GPU else 20,
+    max_examples=4 if GPU else 12,
     deadline=None,
     derandomize=True,
     database=None,

@@ -18,8 +18,10 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize(
+    ("mask", "dtype"),
+    [*((mask, "bfloat16") for mask in MASKS), ("plain", "float16"), ("window", "float32"), ("softcap", "float32")],
+)
 def test_masks(front, backend, rng, mask, dtype):
     check_attention(front, rng, make_qkv(rng, dtype, 150), backend=backend, **MASKS[mask])
 

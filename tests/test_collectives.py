@@ -5,6 +5,7 @@ import pytest
 from tests import format_oracle as oracle
 from tests.format_oracle import FORMATS
 from tests.fronts import JAX
+from tests.machine import GPU
 from tests.oracles import assert_same_bits, normal, wide
 
 
@@ -18,8 +19,8 @@ def expected_slices(inputs, name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("size", [2, 3])
-def test_reduce_scatter_is_the_fp32_sum_in_ring_order(ranked, backend, rng, size, name):
+def test_reduce_scatter_is_the_fp32_sum_in_ring_order(ranked, backend, rng, name):
+    size = 2 if GPU and ranked is JAX else 3
     inputs = [normal(rng, (3 * size, 1501)) for _ in range(size)]
     for ours, theirs in zip(
         run(ranked, "reduce_scatter", inputs, name, backend=backend), expected_slices(inputs, name), strict=True

@@ -41,9 +41,10 @@ def test_one_ranks_share_of_a_million_tokens(name):
     q, grad = (random(1, 2 * chunk, 2, 128) for _ in range(2))
     starts = [(r * chunk, (2 * size - 1 - r) * chunk) for r in range(size)]
     keys = [[x[:, start : start + chunk] for start in pair for x in (k, v)] for pair in starts]
+    keys = [keys[rank - shift] for shift in range(size)]
     ranks = LocalRanks(rank, keys, [torch.zeros_like(x, dtype=torch.float32) for x in keys[0]])
     ranks.sent_sums = []
-    own_k, own_v = (torch.cat(keys[rank][side::2], 1) for side in (0, 1))
+    own_k, own_v = (torch.cat(keys[0][side::2], 1) for side in (0, 1))
     with as_torch_groups():
         options = {"layout": "zigzag", "causal": True, "return_lse": True, "backend": name}
         out, lse = xk.ring_attention(q.requires_grad_(), own_k, own_v, group=ranks, **options)

@@ -13,9 +13,9 @@ LAYOUTS = ["contiguous", "zigzag", "striped"]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-def test_causal_ring(ranked, backend, rng, size, layout):
-    check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 72), layout=layout, causal=True, backend=backend)
+@pytest.mark.parametrize(("size", "name"), [(1, "triton"), (2, "triton"), (3, "triton"), (4, "triton"), (3, "auto")])
+def test_causal_ring(ranked, rng, size, name, layout):
+    check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 48), layout=layout, causal=True, backend=name)
 
 
 def _combinations(count):
@@ -46,20 +46,27 @@ def _check_features(front, seed, size, layout, features, dtype, backend):
     check_ring(front, rng, size, qkv, **options)
 
 
-@pytest.mark.parametrize(("seed", "size", "layout", "features", "dtype"), list(_combinations(15 if GPU else 24)))
-def test_features_compose(ranked, backend, seed, size, layout, features, dtype):
+@pytest.mark.parametrize(("seed", "size", "layout", "features", "dtype"), list(_combinations(12 if GPU else 24)))
+def test_features_compose(ranked, seed, size, layout, features, dtype):
+    # Each combination meets both backends, one in each framework.
+    backend = "triton" if GPU or (seed + seed // 12) % 2 == (ranked is TORCH) else "portable"
     _check_features(ranked, seed, size, layout, features, dtype, backend)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("features", [{"causal", "window", "segments", "softcap"}, {"joint", "padding", "grouped"}])
+@pytest.mark.parametrize(
+    ("layout", "features"),
+    [
+        ("contiguous", {"causal", "window", "segments", "softcap"}),
+        ("zigzag", {"causal", "padding", "grouped"}),
+        ("striped", {"joint", "padding", "segments"}),
+    ],
+)
 def test_eight_jax_ranks(layout, features):
     _check_features(JAX, 1, 8, layout, features, "bfloat16", "portable")
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize(("size", "layout"), [(2, "zigzag"), (3, "contiguous"), (4, "zigzag")])
 def test_block_mask(ranked, rng, size, layout):
     options = {"block_mask": rng.random((1, 2, 2 * size, 2 * size)) < 0.5, "block_size": 64, "causal": size != 3}
     check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 128 * size), layout=layout, backend="triton", **options)

@@ -1,5 +1,7 @@
+import functools
 import io
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -85,19 +87,14 @@ def test_two_hundred_steps_end_within_one_percent(torch_ranks, kind):
 
 
 @pytest.mark.cpu
-def test_two_hundred_jax_steps_end_within_one_percent(jax_ranks):
-    (first, exact, quantized), _ = jax_ranks.run(2, _final_jax_losses)
+def test_two_hundred_jax_steps_end_within_one_percent():
+    from examples.train_flax import quantized_sum, train
+
+    exact_sum = functools.partial(jax.lax.psum_scatter, axis_name="ring", tiled=True)
+    runs = [list(train(200, reduce, jax.devices()[:2])) for reduce in (exact_sum, quantized_sum)]
+    exact, quantized = (np.mean(losses[-10:]) for losses in runs)
     print(f"jax: exact {exact:.4f}, int8 {quantized:.4f}")
-    assert exact < 0.6 * first and quantized != exact and quantized == pytest.approx(exact, rel=0.01)
-
-
-def _final_jax_losses(*_):
-    import jax
-
-    from examples.train_flax import train
-
-    exact, quantized = (list(train(200, lambda x: jax.lax.psum_scatter(x, "ring", tiled=True))), list(train(200)))
-    return exact[0], np.mean(exact[-10:]), np.mean(quantized[-10:])
+    assert exact < 0.6 * runs[0][0] and quantized != exact and quantized == pytest.approx(exact, rel=0.01)
 
 
 def _against_exact(rank, size, kind, setting):

@@ -42,6 +42,9 @@ class TorchFramework(Framework):
     def layout(self, x: Tensor) -> Layout:
         return Layout(tuple(x.shape), x.stride(), DTYPE_NAMES[x.dtype])
 
+    def unit_stride(self, x: Tensor) -> Tensor:
+        return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
+
     def dense(self, x: Tensor) -> Tensor:
         return x.contiguous()
 

@@ -1,6 +1,8 @@
 """The one place where PyTorch starts a Triton kernel."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +15,18 @@ DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+Start = Callable[[list[int]], None]  # takes the addresses of the inputs and then of the outputs
+_watched: ContextVar[list[Any] | None] = ContextVar("launches", default=None)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[tuple[Launch, list[Tensor], Start]]]:
+    launches: list[Any] = []
+    token = _watched.set(launches)
+    try:
+        yield launches
+    finally:
+        _watched.reset(token)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -31,24 +45,28 @@ def launch(plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor]
     tensors: list[Any] = [first if x is None else x for x in (*inputs, *outputs)]
     addresses = [x.data_ptr() for x in tensors]
     device = first.get_device()
-    if device < 0:
-        from xkern.launch.interpreter import interpret
-
-        interpret(plan, [(at, DTYPE_NAMES[x.dtype]) for at, x in zip(addresses, tensors, strict=True)])
-        return outputs
-    if device != torch._C._cuda_getDevice():
+    if device >= 0 and device != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             launch(plan, inputs, tensors[len(inputs) :])
         return outputs
     variant = (device, *[x.dtype for x in tensors], *[at % 16 == 0 for at in addresses])
     start = plan.compiled.get(variant)
     if start is None:
-        start = plan.compiled[variant] = _prepare(plan, tensors, device)
+        start = plan.compiled[variant] = _interpreted(plan, tensors) if device < 0 else _compiled(plan, tensors, device)
     start(addresses)
+    if (launches := _watched.get()) is not None:
+        launches.append((plan, tensors, start))
     return outputs
 
 
-def _prepare(plan: Launch, tensors: Sequence[Tensor], device: int) -> Callable[[list[int]], None]:
+def _interpreted(plan: Launch, tensors: Sequence[Tensor]) -> Start:
+    from xkern.launch.interpreter import interpret
+
+    dtypes = [DTYPE_NAMES[x.dtype] for x in tensors]
+    return lambda addresses: interpret(plan, list(zip(addresses, dtypes, strict=True)))
+
+
+def _compiled(plan: Launch, tensors: Sequence[Tensor], device: int) -> Start:
     """Compiles and binds once, so that later calls skip Triton's inspection of each argument."""
     from xkern.launch.compiler import Pointer, compile_plan
 

@@ -16,7 +16,7 @@ def is_direct(arguments: Iterable[Any]) -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     ):
         return False
     if forward_ad._current_level >= 0:

@@ -10,15 +10,12 @@ from torch_api._framework import TORCH
 from torch_api._launch import launch
 from torch_api._library import define, is_direct
 from torch_api._memory import check_not_expanded, is_gapless, is_same_view, may_overlap
+from torch_api._replay import replayable
 from xkern import validate
-from xkern.backends import requested
-from xkern.launch.plan import Launch
 from xkern.ops import addcmul as shared
 
-_MAX_REMEMBERED = 1024
-_remembered: dict[tuple[Any, ...], Launch] = {}
 
-
+@replayable()
 def addcmul(
     input: Tensor,
     tensor1: Tensor,
@@ -30,36 +27,12 @@ def addcmul(
 ) -> Tensor:
     """`input + value * tensor1 * tensor2`. All three broadcast, and none is copied."""
     operands = (input, tensor1, tensor2)
-    if out is not None:
-        shared.check(TORCH, operands, value, backend)
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*operands, out)):
-            raise ValueError("out is given while a tensor requires grad; it must be None, or use addcmul_")
-        return _write("out", out, operands, value, backend)
-    if not is_direct(operands) or type(value) not in (int, float):
-        shared.check(TORCH, operands, value, backend)
+    shared.check(TORCH, operands, value, backend)
+    if out is None:
         return _functional(operands, value, backend)
-    # A small call's time is host time, so a call like an earlier one skips validation and planning.
-    try:
-        key = (
-            (input.shape, input.stride(), input.dtype, input.device),
-            (tensor1.shape, tensor1.stride(), tensor1.dtype, tensor1.device),
-            (tensor2.shape, tensor2.stride(), tensor2.dtype, tensor2.device),
-            value,
-            requested(backend),
-        )
-    except AttributeError:
-        shared.check(TORCH, operands, value, backend)
-        raise
-    plan = _remembered.get(key)
-    if plan is None:
-        shared.check(TORCH, operands, value, backend)
-        plan = shared.plan(TORCH, operands, value, TORCH.dtype_name(_result_dtype(operands)), backend)
-        if plan is None:
-            return _functional(operands, value, backend)
-        if len(_remembered) == _MAX_REMEMBERED:
-            _remembered.clear()
-        _remembered[key] = plan
-    return launch(plan, operands)[0]
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*operands, out)):
+        raise ValueError("out is given while a tensor requires grad; it must be None, or use addcmul_")
+    return _write("out", out, operands, value, backend)
 
 
 def addcmul_(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_api import _ranks
 from torch_api._framework import TORCH
 from torch_api._library import define
+from torch_api._replay import replayable
 from torch_api._vendors import vendors
 from xkern import validate
 from xkern.backends import ALL_BACKENDS, check_backend, checks_enabled
@@ -26,6 +27,13 @@ _ARGUMENTS = (
 _INPUT_COUNT = len(Inputs._fields)
 
 
+def _settings(q: Tensor) -> tuple[bool, bool] | None:
+    if torch._C._is_any_autocast_enabled():
+        return None
+    return torch.are_deterministic_algorithms_enabled(), q.dtype is torch.float32 and TORCH.tf32_allowed()
+
+
+@replayable(_settings)
 def attention(
     q: Tensor,
     k: Tensor,

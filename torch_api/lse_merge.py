@@ -9,12 +9,14 @@ from torch import Tensor
 from torch_api._framework import TORCH
 from torch_api._library import define, is_direct
 from torch_api._memory import check_not_expanded, may_overlap
+from torch_api._replay import replayable
 from xkern.backends import choose
 from xkern.ops import lse_merge as shared
 
 _OPTIONS = "str lse_layout, float log_base, str? backend"
 
 
+@replayable()
 def lse_merge(
     out_a: Tensor,
     lse_a: Tensor,
@@ -31,6 +33,7 @@ def lse_merge(
     return _merge(out_a, lse_a, out_b, lse_b, *options)
 
 
+@replayable()
 def lse_merge_many(
     outs: Tensor, lses: Tensor, *, lse_layout: str = "hs", log_base: float = math.e, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:

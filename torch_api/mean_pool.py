@@ -7,12 +7,14 @@ from torch import Tensor
 
 from torch_api._framework import TORCH
 from torch_api._library import define
+from torch_api._replay import replayable
 from xkern.backends import checks_enabled
 from xkern.ops import mean_pool as shared
 
 _OPTIONS = "SymInt max_seqlen, SymInt kernel_size, SymInt stride, bool keep_tail, float fill, bool nosa, str? backend"
 
 
+@replayable(lambda x: None if can_check_values(x) else True)
 def mean_pool(
     x: Tensor,
     cu_seqlens: Tensor,

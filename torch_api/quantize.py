@@ -7,11 +7,13 @@ from torch import Tensor
 
 from torch_api._framework import TORCH
 from torch_api._library import define
+from torch_api._replay import replayable
 from xkern import validate
 from xkern.formats import FORMATS
 from xkern.ops import quantize as shared
 
 
+@replayable()
 def quantize(
     x: Tensor, format: str = "int8", *, scale_rounding: str = "ceil", backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -20,6 +22,7 @@ def quantize(
     return _quantize(x.detach(), format, scale_rounding == "ceil", backend)
 
 
+@replayable()
 def dequantize(
     data: Tensor, scales: Tensor, format: str, *, dtype: torch.dtype = torch.float32, backend: str | None = None
 ) -> Tensor:

@@ -42,6 +42,10 @@ class Framework(ABC):
     def layout(self, x: Array) -> Layout: ...
 
     @abstractmethod
+    def unit_stride(self, x: Array) -> Array:
+        """`x` with adjacent elements along its last axis, copied only if they are not."""
+
+    @abstractmethod
     def dense(self, x: Array) -> Array:
         """`x` in row-major order, copied only if it is not."""
 
@@ -93,7 +97,3 @@ class Framework(ABC):
 
     def dtype(self, x: Array) -> str:
         return self.dtype_name(x.dtype)
-
-    def unit_stride(self, x: Array) -> Array:
-        """`x` with adjacent elements along its last axis, copied only if they are not."""
-        return x if x.shape[-1] == 1 or self.layout(x).strides[-1] == 1 else self.dense(x)

@@ -12,6 +12,7 @@ INTERPRETING = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
+_SELECT_BELOW = tl.constexpr("{ .reg .pred p; setp.lt.u32 p, $1, $2; selp.f32 $0, $3, $4, p; }")
 
 
 @triton.jit
@@ -89,9 +90,8 @@ def where_below(index, limit, x, fill):
     if INTERPRETING:
         result = tl.where((index >= 0) & (index < limit), x, fill)
     else:
-        select: tl.constexpr = "{ .reg .pred p; setp.lt.u32 p, $1, $2; selp.f32 $0, $3, $4, p; }"
         operands = [index, limit, x, tl.full(x.shape, fill, tl.float32)]
-        result = tl.inline_asm_elementwise(select, "=f,r,r,f,f", operands, tl.float32, True, 1)
+        result = tl.inline_asm_elementwise(_SELECT_BELOW, "=f,r,r,f,f", operands, tl.float32, True, 1)
     return result
 
 

@@ -134,12 +134,14 @@ def _merge_triton(
             lse = lse.reshape((*lse.shape[:kept], batch, *lse.shape[-2:]))
         return fw.unit_stride(out), lse
 
-    def layouts(part: Part | None) -> tuple[Layout, Layout] | None:
-        return (fw.layout(part[0]), fw.layout(part[1])) if part else None
+    def layouts(part: Part) -> tuple[Layout, Layout]:
+        return fw.layout(part[0]), fw.layout(part[1])
 
     lead, into = lead and flatten(lead), into and flatten(into)
     others = [flatten(part, stacked) for part in others]
-    plan = _plan(layouts(lead), layouts(others[0]), layouts(into), len(others), shape, dtype, *options[:2])
+    plan = _plan(
+        lead and layouts(lead), layouts(others[0]), into and layouts(into), len(others), shape, dtype, *options[:2]
+    )
     slots = [lead, *others, *[None] * (MAX_LOOSE_PARTS - len(others))]
     out, lse = fw.launch(plan, [x for part in slots for x in part or (None, None)], into)
     return out, lse

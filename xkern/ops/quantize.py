@@ -16,9 +16,9 @@ from xkern.ops import codecs
 
 
 class Pieces(NamedTuple):
-    """`count` elements cut into `rows` rows of `length`. The last rows may be short or empty."""
+    """`total` elements cut into `rows` rows of `length`. The last rows may be short or empty."""
 
-    count: int
+    total: int
     rows: int
     length: int
 
@@ -110,7 +110,7 @@ def encode_messages(
         outputs = (Output((pieces.rows, fmt.message_bytes(groups)), "uint8"), None)
         plan = _plan_quantize(pieces, fmt, True, target.arch, outputs)
         return fw.launch(plan, [fw.dense(x)], None if into is None else [into, None])[0]
-    flat = fw.pad(x.reshape((pieces.count,)), 0, 0, pieces.rows * pieces.length - pieces.count)
+    flat = fw.pad(x.reshape((pieces.total,)), 0, 0, pieces.rows * pieces.length - pieces.total)
     padded = fw.pad(flat.reshape((pieces.rows, pieces.length)), 1, 0, groups * fmt.group - pieces.length)
     data, scales = codecs.encode(fw, padded.reshape((pieces.rows, groups, fmt.group)), fmt, True)
     return pack(fw, data, scales, fmt, pieces.rows)
@@ -162,7 +162,7 @@ def _describe(pieces: Pieces, fmt: Format, arch: int, packed: bool, kernel: str)
     groups, unit = pieces.groups(fmt), stride_unit([pieces.length])
     tile = tiles.STREAMING[f"{kernel}_{fmt.bits}_bits" if fmt.kind != formats.HIFLOAT else f"{kernel}_hifloat"]
     arguments = {
-        "count": pieces.count,
+        "count": pieces.total,
         "length": pieces.length // unit,
         "groups": groups,
         "data_stride": fmt.message_bytes(groups) // 16,

@@ -26,26 +26,24 @@ class PortableAttention(BlockAttention):
         lse = xp.permute_dims(tiles.join(lse)[..., 0], (0, 2, 1))
         return self.fw.cast(tiles.join(out), self.result_dtype), lse
 
-    def prepare(self, upstream: Upstream) -> tuple[Array, Array, Array]:
-        xp = self.fw.xp
-        grad = self.fw.cast(upstream.grad, "float32")
-        delta = xp.sum(self.fw.cast(upstream.out, "float32") * grad, axis=-1)
-        if upstream.lse_grad is not None:
-            delta = delta - upstream.lse_grad.mT
-        lse, delta = upstream.lse.mT[..., None], delta[..., None]
-        blind = lse == -math.inf
-        return xp.where(blind, 0.0, grad), xp.where(blind, 0.0, lse), xp.where(blind, 0.0, delta)
+    def prepare(self, upstream: Upstream) -> list[Array]:
+        """All four as fp32 [B, S, H, D or 1], with zeros for queries that see no key."""
+        xp, (out, lse, grad, lse_grad) = self.fw.xp, upstream
+        rows = [x.mT[..., None] for x in (lse, xp.zeros_like(lse) if lse_grad is None else lse_grad)]
+        return [xp.where(rows[0] == -math.inf, 0.0, self.fw.cast(x, "float32")) for x in (out, grad, *rows)]
 
-    def backward(self, block: Block, prepared: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def backward(self, block: Block, prepared: list[Array]) -> tuple[Array, Array, Array]:
         fw, xp, tiles = self.fw, self.fw.xp, _Tiles(self, block)
-        grads, lses, deltas = (tiles.split(x) for x in prepared)
+        by_query = [tiles.q, *map(tiles.split, prepared)]
 
         def step(sums: tuple[Array, Array], index: Any) -> tuple[tuple[Array, Array], tuple[Array]]:
-            q, grad = tiles.take(tiles.q, index), tiles.take(grads, index)
+            q, out, grad, lse, lse_grad = (tiles.take(x, index) for x in by_query)
             logits, slope = tiles.logits(index, q)
-            weights = xp.exp(logits - tiles.take(lses, index))
+            weights = xp.exp(logits - lse)
             weight_grads = fw.einsum("bhgqd,bkhd->bhgqk", grad, tiles.v)
-            score_grads = weights * (weight_grads - tiles.take(deltas, index)) * slope
+            # A matrix product like the last, so that the two cancel where one key takes all weight.
+            delta = fw.einsum("bhgqd,bhgkd->bhgqk", grad, out).diagonal(0, -2, -1)[..., None]
+            score_grads = weights * (weight_grads - delta + lse_grad) * slope
             k_grad = sums[0] + fw.einsum("bhgqk,bhgqd->bkhd", score_grads, q)
             v_grad = sums[1] + fw.einsum("bhgqk,bhgqd->bkhd", weights, grad)
             return (k_grad, v_grad), (fw.einsum("bhgqk,bkhd->bhgqd", score_grads, tiles.k),)

@@ -88,11 +88,11 @@ class TritonAttention(BlockAttention):
 
     def run(self, kernel: str, block: Block, *extra: Array, wanted: tuple[bool, bool] = (True, True)) -> list[Array]:
         fw = self.fw
-        q, k, v = (fw.unit_stride(x) for x in block[:3])
+        q, k, v = map(fw.unit_stride, block[:3])
         ids = [None if x is None else fw.dense(x) for x in (block.q_ids, block.k_ids)]
         mask = None if block.block_mask is None else fw.bitcast(block.block_mask, "uint8")
         problem = _Problem(
-            fw.layout(q),
+            q_layout := fw.layout(q),
             fw.layout(k),
             fw.layout(v),
             None if mask is None else fw.layout(mask),
@@ -102,7 +102,7 @@ class TritonAttention(BlockAttention):
             self.block_size,
             self.result_dtype,
             fw.target(q).arch,
-            fw.dtype(q) == "float32" and fw.tf32_allowed(),
+            q_layout.dtype == "float32" and fw.tf32_allowed(),
             wanted,
         )
         plan = _plan(kernel, problem)

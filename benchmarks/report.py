@@ -1,0 +1,172 @@
+"""Turns the stored results into the docs' tables and plot."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import models
+
+ROOT = Path(__file__).parent.parent
+OURS = ("xkern, PyTorch", "xkern, JAX")
+_YARDSTICKS = ("fill",)
+_HEADLINES = {
+    "merge 16384x40x128, fp32 + bf16": "LSE merge, 16384x40x128",
+    "addcmul 32768x5120, two rows broadcast": "addcmul, 32768x5120, two rows broadcast",
+    "nosa_mean_pooling 1 x 16384 tokens, H=2": "NOSA pooling, 16,384 tokens",
+    "quantize 2^28, int8": "int8 quantize, 2^28 elements",
+    "16384x16x128 causal, forward": "Triton attention, causal 16384x16x128, forward",
+    "16384x16x128 causal, backward": "the same, backward",
+    "32768x16x128 causal, 20% of blocks, forward": "block-sparse attention, 32,768 tokens, 20% dense, forward",
+    "9450x40x128 (Wan)": "one rank of a ring of 8, 9450x40x128",
+}
+
+
+class Result:
+    def __init__(self, stored: dict[str, Any], ceilings: dict[str, float]) -> None:
+        self.section, self.name, self.work, self.target = (stored[k] for k in ("section", "name", "work", "target"))
+        self.ms: dict[str, float] = {name: times[0] for name, times in stored["median_q1_q3_ms"].items()}
+        self.ours = [self.ms[name] for name in OURS if name in self.ms]
+        self.peers = {k: ms for k, ms in self.ms.items() if not k.startswith("xkern") and k not in _YARDSTICKS}
+        self.best_peer = min(self.peers, key=self.peers.__getitem__)
+        self.ceiling_ms = self.work / ceilings[stored["ceiling"]] if stored["ceiling"] else None
+
+    def speeds(self, other_ms: float) -> list[float]:
+        return [other_ms / ms for ms in self.ours]
+
+    def verdict(self) -> tuple[str, str]:
+        """The target, and the measured speeds with those that miss it in bold."""
+        if self.target is None:
+            return "", ""
+        against, wanted = self.target
+        known = self.ms | {"copy": self.ceiling_ms, "the best peer": self.peers[self.best_peer]}
+        speeds = self.speeds(min(known[name] for name in against.split(" and ")))
+        cells = (f"{x:.2f}" if round(x, 2) >= wanted else f"**{x:.2f}**" for x in speeds)
+        return f"{wanted:g} of {against}", " / ".join(cells)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _time(ms: float) -> str:
+    return f"{ms * 1e3:.1f} µs" if ms < 0.1 else f"{ms:.3g} ms" if ms < 100 else f"{ms:.0f} ms"
+
+
+def _section(results: Sequence[Result]) -> str:
+    header = ["work", "PyTorch", "JAX", "best peer", "share of ceiling", "target", "measured"]
+    rows = [
+        [
+            x.name,
+            *map(_time, x.ours),
+            *[""] * (2 - len(x.ours)),
+            f"{_time(x.peers[x.best_peer])}, {x.best_peer}",
+            " / ".join(f"{share:.0%}" for share in x.speeds(x.ceiling_ms)) if x.ceiling_ms else "",
+            *x.verdict(),
+        ]
+        for x in results
+    ]
+    filled = [n for n in range(len(header)) if any(row[n] for row in rows)]
+    return table([header[n] for n in filled], [[row[n] for n in filled] for row in rows])
+
+
+def _backends(results: Sequence[Result]) -> str:
+    peers, rows = ("cuDNN", "FlashAttention-2", "FlexAttention"), []
+    for x in results:
+        best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[peers[0]])]
+        speeds = (ms / x.ms[f"{name}, auto"] for name, ms in zip(OURS, best, strict=True))
+        auto = " / ".join(f"{speed:.2f}" if round(speed, 2) >= 0.97 else f"**{speed:.2f}**" for speed in speeds)
+        rows.append([x.name, *(_time(x.ms[name]) for name in (OURS[0], *peers)), auto])
+    return table(["work", "Triton", *peers, '`"auto"` against the best backend'], rows)
+
+
+def _break_even(results: Sequence[Result]) -> str:
+    def density(x: Result, method: str) -> str:
+        slope = (x.ms["75%"] - x.ms["25%"]) / 0.5
+        share = 0.25 + (x.ms["cuDNN"] - x.ms[method] - x.ms["25%"]) / slope
+        return f"{_time(x.ms[method])}; pays below {share:.0%}" if share > 0 else f"{_time(x.ms[method])}; never pays"
+
+    rows = [
+        [
+            x.name,
+            *(_time(x.ms[k]) for k in ("cuDNN", "25%", "75%")),
+            density(x, "antidiagonal"),
+            density(x, "mean_pool"),
+        ]
+        for x in results
+    ]
+    return table(["tokens", "dense cuDNN", "25% of blocks", "75%", "antidiagonal estimate", "mean-pool estimate"], rows)
+
+
+def _load(report: dict[str, Any]) -> tuple[list[Result], dict[str, float]]:
+    """The results, and the ceilings in work per millisecond."""
+    stored = [row for row in report["rows"] if row["section"] != "Ceilings"]
+    ceilings = {x["name"]: x["work"] / x["median_q1_q3_ms"][x["name"]][0] for x in report["rows"] if x not in stored}
+    return [Result(row, ceilings) for row in stored], ceilings
+
+
+def generated(report: dict[str, Any]) -> dict[str, str]:
+    """The text that goes between `<!-- name -->` and `<!-- end -->`, by name."""
+    results, ceilings = _load(report)
+    by_name, sections = {x.name: x for x in results}, {}
+    for x in results:
+        sections.setdefault(x.section, []).append(x)
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    rates = f"{ceilings['copy'] / 1e6:,.0f} GB/s for a copy, {ceilings['matmul'] / 1e9:.0f} TFLOP/s for a bf16 product"
+    headlines = [
+        [label, *map(_time, x.ours), f"{_time(x.peers[x.best_peer])}, {x.best_peer}"]
+        for x, label in ((by_name[name], label) for name, label in _HEADLINES.items())
+    ]
+    peaks = report["ring_peak_bytes"]
+    lightx2v = [
+        [x.name, _time(x.ms[name]), " / ".join(f"{s:.2f}" for s in x.speeds(x.ms[name]))]
+        for x in results
+        for name in x.ms
+        if "LightX2V" in name
+    ]
+    return {name: _section(rows) for name, rows in sections.items() if name != "Break-even"} | {
+        "machine": f"One {report['gpu']}; {versions}. Its measured ceilings are {rates}.",
+        "headlines": table([f"bf16, one {report['gpu']}", "PyTorch", "JAX", "best peer"], headlines),
+        "backends": _backends(sections["Dense attention"]),
+        "Break-even": _break_even(sections["Break-even"]),
+        "LightX2V": table(["work", "LightX2V's method", "xkern's speed against it"], lightx2v),
+        "memory": table(["ranks", *peaks], [["peak", *(f"{x / 2**20:.0f} MiB" for x in peaks.values())]]),
+        "ring model": table(*models.ring(by_name)),
+        "link model": table(*models.quantized(by_name)),
+    }
+
+
+def filled(text: str, parts: dict[str, str]) -> str:
+    pattern = re.compile(r"<!-- (?!end)([^>\n]+) -->\n.*?<!-- end -->", re.DOTALL)
+    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->", text)
+
+
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def rewrite_docs(report: dict[str, Any]) -> None:
+    parts = generated(report)
+    for page in pages():
+        page.write_text(filled(page.read_text(), parts))
+    _plot([x for x in _load(report)[0] if x.ceiling_ms], report["gpu"])
+
+
+def _plot(results: Sequence[Result], gpu: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 0.17 * len(results) + 1), layout="constrained")
+    axes = figure.subplots()
+    for index, (name, marker) in enumerate(zip(OURS, "ox", strict=True)):
+        axes.plot(
+            [x.speeds(x.peers[x.best_peer])[index] for x in results], range(len(results)), marker, label=name, ms=5
+        )
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", ylim=(len(results), -1), xlabel=f"speed against the best peer, {gpu}")
+    ticks = [0.25, 0.5, 1, 2, 4]
+    axes.set_xticks(ticks, labels=list(map(str, ticks)))
+    axes.minorticks_off()
+    axes.set_yticks(range(len(results)), labels=[x.name for x in results], fontsize=7)
+    axes.grid(alpha=0.25)
+    axes.legend(loc="lower right")
+    figure.savefig(ROOT / "docs" / "performance.png", dpi=100)

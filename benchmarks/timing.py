@@ -1,0 +1,116 @@
+"""Checks a row's candidates, and then times them in turns."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.row import Row, Thunks
+
+_SAMPLE = 2**21
+_FLUSH_BYTES = 2**27
+
+
+def prepare(row: Row) -> dict[str, Thunks]:
+    """Compiles each candidate, and raises if its result is not the reference's."""
+    torch.manual_seed(0)
+    inputs = row.inputs()
+    grad = row.gradient(inputs)
+    torch.cuda.synchronize()
+    bound = {name: candidate.bind(inputs, grad) for name, candidate in row.candidates.items()}
+    reference = bound[row.reference] if isinstance(row.reference, str) else row.reference.bind(inputs, grad)
+    for phase in row.passes:
+        truth = _finished(reference[phase]())
+        for name, candidate in row.candidates.items():
+            result = _finished(bound[name][phase]())
+            if candidate.expected is not None:
+                for pair in zip(jax.tree.leaves(result), jax.tree.leaves(candidate.expected(truth)), strict=True):
+                    error = _distance(*pair)
+                    if not error <= row.tolerance:
+                        raise RuntimeError(f"{row.name}, {phase}: {name} is off by {error:.3g}")
+    return bound
+
+
+def measure(row: Row) -> list[dict[str, Any]]:
+    bound, results = prepare(row), []
+    for phase, (work, target) in row.passes.items():
+        thunks = {name: passes[phase] for name, passes in bound.items()}
+        samples = _host_times(thunks, row.calls) if row.calls else _device_times(thunks)
+        times: dict[str, list[float]] = {}
+        for name, seconds in samples.items():
+            low, median, high = (round(x * 1e3 * row.candidates[name].share, 5) for x in statistics.quantiles(seconds))
+            key = name.partition("#")[0]
+            times[key] = max(times.get(key, []), [median, low, high])
+        name = f"{row.name}, {phase}" if len(row.passes) > 1 else row.name
+        facts = {"clock": "host" if row.calls else "device", "work": work, "ceiling": row.ceiling, "target": target}
+        results.append({"section": row.section, "name": name, **facts, "median_q1_q3_ms": times})
+    return results
+
+
+def _finished(result: Any) -> Any:
+    jax.block_until_ready(result)
+    torch.cuda.synchronize()
+    return result
+
+
+def _distance(actual: Any, expected: Any) -> float:
+    """Relative, over a sample. A shorter `expected` is the end of the result."""
+    flat = [(x.detach() if isinstance(x, torch.Tensor) else _to_torch(x)).reshape(-1) for x in (actual, expected)]
+    count = len(flat[1])
+    ours, theirs = (x[-count :: count // _SAMPLE | 1].float() for x in flat)
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+def _to_torch(x: jax.Array) -> torch.Tensor:
+    if x.dtype.itemsize > 1:
+        return torch.from_dlpack(x)
+    return torch.from_dlpack(x.view("uint8").block_until_ready()).view(getattr(torch, x.dtype.name))
+
+
+def _turns(names: list[str], rounds: int) -> list[str]:
+    """A hot card slows down, so nobody may always follow the same neighbour."""
+    shuffler = random.Random(0)
+    return [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
+
+
+def _host_times(thunks: Mapping[str, Callable[[], Any]], calls: int) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in thunks}
+    for name in _turns(list(thunks), 5 if len(thunks) > 8 else 9):
+        thunk, started = thunks[name], time.perf_counter()
+        for _ in range(calls):
+            result = thunk()
+        _finished(result)
+        samples[name].append((time.perf_counter() - started) / calls)
+    return samples
+
+
+def _device_times(thunks: Mapping[str, Callable[[], Any]]) -> dict[str, list[float]]:
+    """The sum of a call's kernels, from a cold L2 cache. The profiler sees those of both frameworks alike."""
+    flush, turns = torch.zeros(_FLUSH_BYTES // 4, device="cuda"), _turns(list(thunks), 9)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for name in turns:
+            flush.sum()
+            _mark()
+            _finished(thunks[name]())
+            _mark()
+    events = [e for e in trace.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
+    stretches = [0.0]
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        if "spin_kernel" in event.name():
+            stretches.append(0.0)
+        else:
+            stretches[-1] += event.duration_ns() * 1e-9
+    samples: dict[str, list[float]] = {name: [] for name in thunks}
+    for name, seconds in zip(turns, stretches[1::2], strict=True):
+        samples[name].append(seconds)
+    return samples
+
+
+def _mark() -> None:
+    torch.cuda._sleep(1000)
+    torch.cuda.synchronize()
