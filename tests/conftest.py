@@ -29,7 +29,9 @@ def pytest_collection_modifyitems(items):
         if GPU and {"ranked", "torch_ranks", "jax_ranks"} & set(item.fixturenames):
             # Each test process starts its own ranks, so only a few should get such tests.
             kind = "jax" if "jax" in item.name or "jax_ranks" in item.fixturenames else "torch"
-            item.add_marker(pytest.mark.xdist_group(f"{kind}-{zlib.crc32(item.name.encode()) % 3}"))
+            item.add_marker(
+                pytest.mark.xdist_group(f"{kind}-{zlib.crc32(item.name.encode()) % (4 if kind == 'torch' else 3)}")
+            )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -184,10 +184,11 @@ def test_many_tiles_repeat_bit_for_bit(rng, mask, dim):
 
 
 @pytest.mark.gpu
-def test_tf32_follows_the_frameworks_switch(rng, monkeypatch):
+def test_tf32_follows_the_frameworks_switch(rng, request):
     qkv = make_qkv(rng, "float32", 150)
     exact = [front("attention", *qkv) for front in (TORCH, JAX)]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     with jax.default_matmul_precision("tensorfloat32"):
         for front, full in zip((TORCH, JAX), exact, strict=True):
             assert 1e-5 < np.abs(front("attention", *qkv) - full).max() < 1e-2

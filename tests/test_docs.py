@@ -1,0 +1,65 @@
+import inspect
+import json
+import re
+
+import numpy as np
+import pytest
+
+import xkern.jax
+import xkern.torch
+from benchmarks import report
+from tests.commands import ROOT
+from tests.fronts import TORCH
+from tests.oracles import normal
+from xkern.formats import FORMATS
+
+pytestmark = pytest.mark.cpu
+SNIPPETS = {
+    f"{page.stem}-{number}": code
+    for page in report.pages()
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def _run(_rank, _size, code):
+    exec(code, names := {})
+    return "xk" in names
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_code_runs(name, request):
+    code = SNIPPETS[name]
+    assert _run(0, 1, code) if "xkern.jax" in code else all(request.getfixturevalue("torch_ranks").run(4, _run, code))
+
+
+@pytest.mark.parametrize("api", [xkern.torch, xkern.jax], ids=["torch", "jax"])
+def test_the_reference_has_every_name_and_argument(api):
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    for name in api.__all__:
+        if "packed" not in name:
+            assert {name, *inspect.signature(getattr(api, name)).parameters} <= words, name
+
+
+def test_figures_are_the_stored_results():
+    parts = report.generated(json.loads((ROOT / "benchmarks/results.json").read_text()))
+    texts = [page.read_text() for page in report.pages()]
+    assert [report.filled(text, parts) for text in texts] == texts
+    assert all(part in "".join(texts) for part in parts.values())
+
+
+def test_links_lead_somewhere():
+    for page in report.pages():
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_table_of_formats(rng, name):
+    row = re.search(
+        rf"^\| `{name}` \|(?:[^|]*\|){{4}} ([\d.]+) \| ([\d.]+)% \|", (ROOT / "docs/quantized.md").read_text(), re.M
+    )
+    x = normal(rng, (2048, 512))
+    data, scales = TORCH("quantize", x, name)
+    assert (data.nbytes + scales.nbytes) / x.size == float(row[1])
+    error = np.linalg.norm(TORCH("dequantize", data, scales, name) - x) / np.linalg.norm(x)
+    assert 100 * error == pytest.approx(float(row[2]), rel=0.02)
