@@ -5,6 +5,7 @@ import importlib.metadata
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -16,7 +17,7 @@ _MAX_WORKERS = 14
 def run(words: Sequence[str]) -> dict[str, Any]:
     """Measures the rows whose section or name holds one of `words`; all, if there are none."""
     context, count = multiprocessing.get_context("spawn"), max(min(_MAX_WORKERS, os.cpu_count() or 1), 4)
-    gate, workers = context.Semaphore(1), []
+    gate, workers, started = context.Semaphore(1), [], time.monotonic()
     for number in range(count):
         ours, theirs = context.Pipe()
         process = context.Process(target=_work, args=(number, count, words, gate, theirs))
@@ -36,7 +37,8 @@ def run(words: Sequence[str]) -> dict[str, Any]:
                     continue
                 done[index] = [] if isinstance(results, str) else results
                 report["failures"] += [f"{name}\n{results}"] if isinstance(results, str) else []
-                print(f"[{len(done)}/{total}] {name}: {_summary(results)}", flush=True)
+                progress = f"{len(done)}/{total}, {time.monotonic() - started:.0f} s"
+                print(f"[{progress}] {name}: {_summary(results)}", flush=True)
             process.kill()
     finally:
         for process, _ in workers:
@@ -57,6 +59,8 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
         # This allocator returns memory at once, and its slowness does not show in device time.
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     import torch
+    import torch._dynamo
+    import torch._functorch.config
 
     from benchmarks import attention, host, ring, streaming, timing
     from benchmarks.one_rank import as_torch_groups
