@@ -44,7 +44,7 @@ def replayable(
             given = (*args, *kwargs.values()) if kwargs else args
             if not is_direct(given):
                 return function(*args, **kwargs)
-            key: list[Hashable] = [os.environ.get("XKERN_BACKEND"), *kwargs]
+            key: list[Any] = [os.environ.get("XKERN_BACKEND"), *kwargs]
             tensors, addresses = [], []
             for x in given:
                 if type(x) in _SCALARS:
