@@ -76,8 +76,10 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     with as_torch_groups():
         for _, row in mine:
             # This only fills the caches. A real failure shows again below, when memory is not short.
-            with contextlib.suppress(Exception), gate if row.heavy else contextlib.nullcontext():
-                timing.prepare(row)
+            for turn in (gate,) if row.heavy else (contextlib.nullcontext(), gate):
+                with contextlib.suppress(Exception), turn:
+                    timing.prepare(row)
+                    break
             torch.cuda.empty_cache()
             print(f"compiled: {row.name}", file=sys.stderr, flush=True)
         pipe.send(len(mine))

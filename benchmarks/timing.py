@@ -27,6 +27,7 @@ def prepare(row: Row) -> dict[str, Thunks]:
     for phase in row.passes:
         truth = _finished(reference[phase]())
         for name, candidate in row.candidates.items():
+            torch.cuda.empty_cache()  # other processes need the memory while this one compiles
             result = _finished(bound[name][phase]())
             if candidate.expected is not None:
                 for pair in zip(jax.tree.leaves(result), jax.tree.leaves(candidate.expected(truth)), strict=True):
