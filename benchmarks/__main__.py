@@ -1,25 +1,36 @@
-"""Runs every benchmark and rewrites the docs' figures. Under torchrun, times the real collectives."""
+"""Runs the benchmarks and rewrites the docs' figures. Under torchrun, times the real collectives."""
 
 import argparse
-import json
 import os
-import re
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-RESULTS = Path(__file__).parent / "results.json"
+from benchmarks import report, results, runner
 
 
-def save(report: dict[str, Any], path: Path) -> None:
-    # Lists of numbers stay on one line.
-    text = re.sub(r"\[[^][{}]*\]", lambda found: " ".join(found[0].split()), json.dumps(report, indent=1))
-    path.write_text(text + "\n")
+def measure(words: Sequence[str], path: Path) -> int:
+    """Saves after each row, so an interrupted run keeps what it has. Returns how many rows failed."""
+    measured = earlier = (machine := results.machine()) | {"rows": []}
+    if path.exists():
+        stored = results.load(path)
+        if all(stored[key] == value for key, value in machine.items()):
+            earlier = stored
+        elif words:
+            sys.exit(f"{path} comes from another GPU or other versions. Run all rows, or name a new file with --out.")
+    failures: list[str] = []
+    for so_far in runner.run(words, failures):
+        measured = machine | so_far
+        results.save(results.updated(earlier, measured), path)
+    if not words and not failures:
+        results.save(measured, path)  # without the rows that no longer exist
+    return len(failures)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the rows that hold one of these, and leave the docs alone")
-    parser.add_argument("--out", type=Path, help="write the results here, and leave the docs alone")
+    parser.add_argument("words", nargs="*", help="renew only the rows whose section or name holds one of these")
+    parser.add_argument("--out", type=Path, help="keep the results in this file, and leave the docs alone")
     parser.add_argument("--docs-only", action="store_true", help="rewrite the docs from the stored results")
     arguments = parser.parse_args()
     if arguments.docs_only and (arguments.words or arguments.out):
@@ -34,22 +45,13 @@ def main() -> int:
 
             if arguments.words:
                 parser.error("under torchrun there are no rows to choose")
-            if report := collectives.run():
-                save(report, arguments.out or RESULTS.with_name("collectives.json"))
+            if timed := collectives.run():
+                results.save(timed, arguments.out or results.STORED.with_name("collectives.json"))
             return 0
-        from benchmarks import runner
-
-        report = runner.run(arguments.words)
-        failures = report.pop("failures")
-        if arguments.out:
-            save(report, arguments.out)
-        if failures or arguments.out or arguments.words:
-            print(f"{len(failures)} rows failed.")
-            return int(bool(failures))
-        save(report, RESULTS)
-    from benchmarks.report import rewrite_docs
-
-    rewrite_docs(json.loads(RESULTS.read_text()))
+        if failures := measure(arguments.words, arguments.out or results.STORED):
+            sys.exit(f"{failures} rows failed.")
+    if not arguments.out:
+        report.rewrite_docs(results.load(results.STORED))
     return 0
 
 

@@ -1,14 +1,17 @@
 """Turns the stored results into the docs' tables and plot."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks import models
+from benchmarks.results import CEILINGS, Report, rate
 
 ROOT = Path(__file__).parent.parent
 OURS = ("xkern, PyTorch", "xkern, JAX")
+UNMEASURED = "No figures are stored for this table yet. `make bench` fills it in."
 _YARDSTICKS = ("fill",)
 _HEADLINES = {
     "merge 16384x40x128, fp32 + bf16": "LSE merge, 16384x40x128",
@@ -23,13 +26,13 @@ _HEADLINES = {
 
 
 class Result:
-    def __init__(self, stored: dict[str, Any], ceilings: dict[str, float]) -> None:
+    def __init__(self, stored: dict[str, Any]) -> None:
         self.section, self.name, self.work, self.target = (stored[k] for k in ("section", "name", "work", "target"))
         self.ms: dict[str, float] = {name: times[0] for name, times in stored["median_q1_q3_ms"].items()}
         self.ours = [self.ms[name] for name in OURS if name in self.ms]
         self.peers = {k: ms for k, ms in self.ms.items() if not k.startswith("xkern") and k not in _YARDSTICKS}
         self.best_peer = min(self.peers, key=self.peers.__getitem__)
-        self.ceiling_ms = self.work / ceilings[stored["ceiling"]] if stored["ceiling"] else None
+        self.ceiling_ms = stored["ceiling_ms"]
 
     def speeds(self, other_ms: float) -> list[float]:
         return [other_ms / ms for ms in self.ours]
@@ -98,58 +101,58 @@ def _break_even(results: Sequence[Result]) -> str:
     return table(["tokens", "dense cuDNN", "25% of blocks", "75%", "antidiagonal estimate", "mean-pool estimate"], rows)
 
 
-def _load(report: dict[str, Any]) -> tuple[list[Result], dict[str, float]]:
-    """The results, and the ceilings in work per millisecond."""
-    stored = [row for row in report["rows"] if row["section"] != "Ceilings"]
-    ceilings = {x["name"]: x["work"] / x["median_q1_q3_ms"][x["name"]][0] for x in report["rows"] if x not in stored}
-    return [Result(row, ceilings) for row in stored], ceilings
+def _results(report: Report) -> list[Result]:
+    return [Result(row) for row in report["rows"] if row["section"] != CEILINGS]
 
 
-def generated(report: dict[str, Any]) -> dict[str, str]:
-    """The text that goes between `<!-- name -->` and `<!-- end -->`, by name."""
-    results, ceilings = _load(report)
+def _machine(report: Report) -> str:
+    rates = {x["name"]: rate(x) for x in report["rows"] if x["section"] == CEILINGS}
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    ceilings = f"{rates['copy'] / 1e6:,.0f} GB/s for a copy, and {rates['matmul'] / 1e9:.0f} TFLOP/s for a bf16 product"
+    return f"One {report['gpu']}; {versions}. Its measured ceilings are {ceilings}."
+
+
+def generated(report: Report) -> dict[str, str]:
+    """The text that goes between `<!-- name -->` and `<!-- end -->`, by name. A part needs stored rows."""
+    results = _results(report)
     by_name, sections = {x.name: x for x in results}, {}
     for x in results:
         sections.setdefault(x.section, []).append(x)
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    rates = f"{ceilings['copy'] / 1e6:,.0f} GB/s for a copy, {ceilings['matmul'] / 1e9:.0f} TFLOP/s for a bf16 product"
+    parts = {name: (_break_even if name == "Break-even" else _section)(rows) for name, rows in sections.items()}
     headlines = [
         [label, *map(_time, x.ours), f"{_time(x.peers[x.best_peer])}, {x.best_peer}"]
-        for x, label in ((by_name[name], label) for name, label in _HEADLINES.items())
+        for name, label in _HEADLINES.items()
+        if (x := by_name.get(name))
     ]
-    peaks = report["ring_peak_bytes"]
-    lightx2v = [
-        [x.name, _time(x.ms[name]), " / ".join(f"{s:.2f}" for s in x.speeds(x.ms[name]))]
-        for x in results
-        for name in x.ms
-        if "LightX2V" in name
-    ]
-    return {name: _section(rows) for name, rows in sections.items() if name != "Break-even"} | {
-        "machine": f"One {report['gpu']}; {versions}. Its measured ceilings are {rates}.",
-        "headlines": table([f"bf16, one {report['gpu']}", "PyTorch", "JAX", "best peer"], headlines),
-        "backends": _backends(sections["Dense attention"]),
-        "Break-even": _break_even(sections["Break-even"]),
-        "LightX2V": table(["work", "LightX2V's method", "xkern's speed against it"], lightx2v),
-        "memory": table(["ranks", *peaks], [["peak", *(f"{x / 2**20:.0f} MiB" for x in peaks.values())]]),
-        "ring model": table(*models.ring(by_name)),
-        "link model": table(*models.quantized(by_name)),
-    }
+    parts["machine"] = _machine(report)
+    parts["headlines"] = table([f"bf16, one {report['gpu']}", "PyTorch", "JAX", "best peer"], headlines)
+    if dense := sections.get("Dense attention"):
+        parts["backends"] = _backends(dense)
+    if lightx2v := [(x.name, ms, x.speeds(ms)) for x in results for name, ms in x.ms.items() if "LightX2V" in name]:
+        rows = [[name, _time(ms), " / ".join(f"{x:.2f}" for x in speeds)] for name, ms, speeds in lightx2v]
+        parts["LightX2V"] = table(["work", "LightX2V's method", "xkern's speed against it"], rows)
+    if peaks := report.get("ring_peak_bytes"):
+        parts["memory"] = table(["ranks", *peaks], [["peak", *(f"{x / 2**20:.0f} MiB" for x in peaks.values())]])
+    for name, model in (("ring model", models.ring), ("link model", models.quantized)):
+        with contextlib.suppress(KeyError):  # one of the model's rows is not stored
+            parts[name] = table(*model(by_name))
+    return parts
 
 
 def filled(text: str, parts: dict[str, str]) -> str:
     pattern = re.compile(r"<!-- (?!end)([^>\n]+) -->\n.*?<!-- end -->", re.DOTALL)
-    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n{parts[found[1]]}\n<!-- end -->", text)
+    return pattern.sub(lambda found: f"<!-- {found[1]} -->\n{parts.get(found[1], UNMEASURED)}\n<!-- end -->", text)
 
 
 def pages() -> list[Path]:
     return [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def rewrite_docs(report: dict[str, Any]) -> None:
+def rewrite_docs(report: Report) -> None:
     parts = generated(report)
     for page in pages():
         page.write_text(filled(page.read_text(), parts))
-    _plot([x for x in _load(report)[0] if x.ceiling_ms], report["gpu"])
+    _plot([x for x in _results(report) if x.ceiling_ms], report["gpu"])
 
 
 def _plot(results: Sequence[Result], gpu: str) -> None:

@@ -1,21 +1,22 @@
 """Compiles the rows in parallel processes, and then times them one at a time."""
 
 import contextlib
-import importlib.metadata
 import multiprocessing
 import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
+
+from benchmarks.results import CEILINGS, Report, rate
 
 _MAX_WORKERS = 14
 
 
-def run(words: Sequence[str]) -> dict[str, Any]:
-    """Measures the rows whose section or name holds one of `words`; all, if there are none."""
+def run(words: Sequence[str], failures: list[str]) -> Iterator[Report]:
+    """Measures the rows whose section or name holds one of `words`, or else all. Yields the results so far."""
     context, count = multiprocessing.get_context("spawn"), max(min(_MAX_WORKERS, os.cpu_count() or 1), 4)
     gate, workers, started = context.Semaphore(1), [], time.monotonic()
     for number in range(count):
@@ -26,36 +27,48 @@ def run(words: Sequence[str]) -> dict[str, Any]:
         workers.append((process, ours))
     try:
         total = sum(pipe.recv() for _, pipe in workers)
-        report: dict[str, Any] = {"rows": [], "failures": []}
-        done: dict[int, Any] = {}
-        # The heavy rows come last, when the other processes have given their memory back.
-        for process, pipe in reversed(workers):
+        if not total:
+            sys.exit(f"No row holds any of {list(words)}.")
+        facts: Report = {}
+        ceilings: dict[str, float] = {}
+        done: dict[int, list[Any]] = {}
+        for process, pipe in workers:
             pipe.send("time")
-            for index, name, results in iter(pipe.recv, None):
+            for index, name, outcome in iter(pipe.recv, None):
                 if index is None:
-                    report.update(results)
-                    continue
-                done[index] = [] if isinstance(results, str) else results
-                report["failures"] += [f"{name}\n{results}"] if isinstance(results, str) else []
-                progress = f"{len(done)}/{total}, {time.monotonic() - started:.0f} s"
-                print(f"[{progress}] {name}: {_summary(results)}", flush=True)
+                    facts[name] = outcome
+                else:
+                    failures += [name] if isinstance(outcome, str) else []
+                    done[index] = [] if isinstance(outcome, str) else [_with_ceiling(x, ceilings) for x in outcome]
+                    progress = f"{len(done)}/{total}, {time.monotonic() - started:.0f} s"
+                    print(f"[{progress}] {name}: {_summary(outcome)}", flush=True)
+                yield facts | {"rows": [result for index in sorted(done) for result in done[index]]}
             process.kill()
     finally:
         for process, _ in workers:
             process.kill()
-    return report | {"rows": [result for index in sorted(done) for result in done[index]]}
 
 
-def _summary(results: Any) -> str:
-    if isinstance(results, str):
-        return f"FAILED\n{results}"
-    return " | ".join("; ".join(f"{k} {v[0]:.4g}" for k, v in x["median_q1_q3_ms"].items()) + " ms" for x in results)
+def _with_ceiling(result: dict[str, Any], ceilings: dict[str, float]) -> dict[str, Any]:
+    """Adds the time that the work would take at the ceiling's rate. `ceilings` learns these rates."""
+    if result["section"] == CEILINGS:
+        ceilings[result["name"]] = rate(result)
+    return result | {"ceiling_ms": result["ceiling"] and round(result["work"] / ceilings[result["ceiling"]], 5)}
+
+
+def _summary(outcome: Any) -> str:
+    if isinstance(outcome, str):
+        return f"FAILED\n{outcome}"
+    return " | ".join("; ".join(f"{k} {v[0]:.4g}" for k, v in x["median_q1_q3_ms"].items()) + " ms" for x in outcome)
 
 
 def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connection) -> None:
-    """Workers 0 and 1 take the heavy rows, and worker 2 those that use the host's clock."""
+    """Worker 0 takes the ceilings and the rows that use the host's clock.
+
+    The last two take the heavy rows, whose turn comes when the others have given their memory back.
+    """
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-    if number != 2:
+    if number:
         # This allocator returns memory at once, and its slowness does not show in device time.
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     import torch
@@ -67,11 +80,12 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
-    every = [*streaming.ceilings(), *streaming.rows(), *attention.rows(), *ring.rows(), *host.rows()]
+    every = [*streaming.rows(), *attention.rows(), *ring.rows(), *host.rows()]
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls]
     light = [x for x in chosen if not x[1].heavy and not x[1].calls]
-    mine = heavy[number::2] if number < 2 else by_host if number == 2 else light[number - 3 :: count - 3]
+    first = [*enumerate(streaming.ceilings(), -2), *by_host] if chosen else []
+    mine = [first, *(light[n :: count - 3] for n in range(count - 3)), heavy[::2], heavy[1::2]][number]
 
     with as_torch_groups():
         for _, row in mine:
@@ -90,9 +104,6 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
             except Exception:
                 pipe.send((index, row.name, traceback.format_exc()[-1500:]))
             torch.cuda.empty_cache()
-    if number == 2:
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "jax", "triton", "jax-triton")}
-        versions["cuDNN"] = str(torch.backends.cudnn.version())
-        facts = {"gpu": torch.cuda.get_device_name(), "versions": versions, "ring_peak_bytes": ring.peak_memory()}
-        pipe.send((None, None, facts))
+    if any(row.section == ring.SECTION for _, row in mine):
+        pipe.send((None, "ring_peak_bytes", ring.peak_memory()))
     pipe.send(None)

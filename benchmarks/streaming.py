@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import torch
 
 import xkern.torch
+from benchmarks.results import CEILINGS
 from benchmarks.row import BEST_PEER, JAX, TORCH, Row, cast, compiled, frameworks, in_jax, in_torch, ours, random
 from jax_api._framework import framework_for
 from torch_api import _framework
@@ -198,6 +199,6 @@ def _power(count: int) -> str:
 
 def ceilings() -> Iterator[Row]:
     copy = {"copy": in_torch(torch.clone)}
-    yield Row("Ceilings", "copy", lambda: [random(2**29)], copy, "copy", {"forward": (2**31, None)})
+    yield Row(CEILINGS, "copy", lambda: [random(2**29)], copy, "copy", {"forward": (2**31, None)})
     product = {"matmul": in_torch(lambda x: x @ x)}
-    yield Row("Ceilings", "matmul", lambda: [random(8192, 8192)], product, "matmul", {"forward": (2 * 8192**3, None)})
+    yield Row(CEILINGS, "matmul", lambda: [random(8192, 8192)], product, "matmul", {"forward": (2 * 8192**3, None)})

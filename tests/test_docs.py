@@ -1,5 +1,4 @@
 import inspect
-import json
 import re
 
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 
 import xkern.jax
 import xkern.torch
-from benchmarks import report
+from benchmarks import report, results
 from tests.commands import ROOT
 from tests.fronts import TORCH
 from tests.oracles import normal
@@ -41,7 +40,7 @@ def test_the_reference_has_every_name_and_argument(api):
 
 
 def test_figures_are_the_stored_results():
-    parts = report.generated(json.loads((ROOT / "benchmarks/results.json").read_text()))
+    parts = report.generated(results.load(results.STORED))
     texts = [page.read_text() for page in report.pages()]
     assert [report.filled(text, parts) for text in texts] == texts
     assert all(part in "".join(texts) for part in parts.values())

@@ -66,13 +66,11 @@ def _compiled_order(*_):
     )
     steps = {" collective-permute-start(": "start", " collective-permute-done(": "done", "triton_kernel_call": "kernel"}
     lines = text[text.index("ENTRY") :].splitlines()
-    return " ".join(name for line in lines for mark, name in steps.items() if mark in line), text
+    return " ".join(name for line in lines for mark, name in steps.items() if mark in line)
 
 
 def test_in_the_compiled_hlo(jax_ranks):
-    order, text = jax_ranks.run(2, _compiled_order)[0]
-    print(order)
-    print("\n".join(x[:300] for x in text.splitlines()))
+    order, _ = jax_ranks.run(2, _compiled_order)
     assert re.match(r"(start )+kernel (done )+kernel", order), order
 
 
