@@ -44,6 +44,7 @@ def run(words: Sequence[str], failures: list[str]) -> Iterator[Report]:
                     print(f"[{progress}] {name}: {_summary(outcome)}", flush=True)
                 yield facts | {"rows": [result for index in sorted(done) for result in done[index]]}
             process.kill()
+            process.join()
     finally:
         for process, _ in workers:
             process.kill()

@@ -14,6 +14,8 @@ from benchmarks.row import Row, Thunks
 
 _SAMPLE = 2**21
 _FLUSH_BYTES = 2**27
+# JAX's results go straight back to the driver. It wipes them in the background, which would slow the next candidate.
+_WIPE_RATE = 100e9
 
 
 def prepare(row: Row) -> dict[str, Thunks]:
@@ -97,8 +99,9 @@ def _device_times(thunks: Mapping[str, Callable[[], Any]]) -> dict[str, list[flo
         for name in turns:
             flush.sum()
             _mark()
-            _finished(thunks[name]())
+            made = sum(x.nbytes for x in jax.tree.leaves(_finished(thunks[name]())) if isinstance(x, jax.Array))
             _mark()
+            time.sleep(made / _WIPE_RATE)
     events = [e for e in trace.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
     stretches = [0.0]
     for event in sorted(events, key=lambda event: event.start_ns()):

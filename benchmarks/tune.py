@@ -106,7 +106,7 @@ WORKLOADS: dict[str, tuple[Any, list[Any], Callable[[], Thunk]]] = {
         ),
     ),
     "addcmul dense": ("addcmul", _streaming(1024, 2048, 4096), lambda: addcmul("dense")),
-    "addcmul rows": ("addcmul", _streaming(1024, 2048, 4096), lambda: addcmul("rows")),
+    "addcmul rows": ("addcmul_broadcast", _streaming(1024, 2048, 4096), lambda: addcmul("rows")),
     "addcmul transposed": ("addcmul_transposed", _streaming(2048, 4096, 8192), lambda: addcmul("transposed")),
     "addcmul backward": ("addcmul_backward", _streaming(1024, 2048, 4096), lambda: addcmul("backward")),
     "pool": ("mean_pool", _streaming(1024, 2048, 4096), lambda: pooling(xk.mean_pool, (131072, 8, 128), 131072)),

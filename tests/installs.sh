@@ -11,7 +11,7 @@ for version in ${VERSIONS:-3.11 3.12}; do
         rm -rf env
         PYENV_VERSION=$version "python$version" -m venv env
         case $extras in torch*) pin=torch==2.13.0 ;; *) pin= ;; esac
-        for source in "file://$(ls "$scratch"/dist/*.whl)" "git+file://$checkout"; do
+        for source in "file://$(ls "$scratch"/dist/*.whl)" "git+file://localhost$checkout"; do
             echo "== Python $version, xkern[$extras] from $source"
             env/bin/pip install -q $pin "xkern[$extras] @ $source"
             env/bin/xkern check

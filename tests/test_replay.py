@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 
 import xkern.torch as xk
 from tests.fronts import to_torch
@@ -59,6 +60,16 @@ def test_a_call_that_copies_its_input_is_not_replayed():
     for factor in (1, 2):
         x = torch.full((128, 2), 127.0 * factor, device=DEVICE).T
         assert xk.quantize(x)[1].tolist() == [[factor]] * 2
+
+
+@pytest.mark.gpu
+def test_a_profilers_hook_sees_a_replay():
+    x, seen = numbers(1, 2), []
+    xk.addcmul(x, x, x)
+    triton.knobs.runtime.launch_enter_hook.add(seen.append)
+    result = xk.addcmul(x, x, x)
+    triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+    assert [launch.get()["name"] for launch in seen] == ["flat"] and result.tolist() == [2, 6]
 
 
 def test_checks_and_switches_still_apply(monkeypatch):

@@ -1,6 +1,7 @@
 """The one place where PyTorch starts a Triton kernel."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -31,6 +32,14 @@ def watching() -> Iterator[list[tuple[Launch, list[Tensor], Start]]]:
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Callable[[], Tensor]:
+    """For many such arrays on the current device. On a GPU it skips the dispatcher, as compiled PyTorch code does."""
+    if like.is_cuda:
+        strides = torch.empty(shape, device="meta").stride()
+        return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, tuple(shape), strides, dtype)
+    return functools.partial(allocate, shape, dtype, like.new_empty(0))
 
 
 def launch(plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None) -> list[Any]:
@@ -68,17 +77,27 @@ def _interpreted(plan: Launch, tensors: Sequence[Tensor]) -> Start:
 
 def _compiled(plan: Launch, tensors: Sequence[Tensor], device: int) -> Start:
     """Compiles and binds once, so that later calls skip Triton's inspection of each argument."""
+    from triton import knobs
+
     from xkern.launch.compiler import Pointer, compile_plan
 
     pointers = [Pointer(DTYPE_NAMES[x.dtype], x.data_ptr() % 16 == 0) for x in tensors]
     major, minor = torch.cuda.get_device_capability(device)
-    run = compile_plan(plan, pointers, 10 * major + minor, device)[plan.programs, 1, 1]
+    kernel = compile_plan(plan, pointers, 10 * major + minor, device)
+    with_hooks, programs = kernel[plan.programs, 1, 1], plan.programs
+    run, unhooked = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
     bound = bind(plan)
     scalars = [x if isinstance(x, int) else float(x) for x in bound.scalars]
     constants, split = tuple(bound.constants.values()), len(tensors) - len(plan.outputs)
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_stream, runtime = torch._C._cuda_getCurrentRawStream, knobs.runtime
 
     def start(addresses: list[int]) -> None:
-        run(*addresses[:split], *scalars, *addresses[split:], *constants, stream=current_stream(device))
+        arguments = *addresses[:split], *scalars, *addresses[split:], *constants
+        before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
+        # Only profilers set these hooks, and describing a launch to them takes microseconds.
+        if getattr(before, "calls", before) or getattr(after, "calls", after):
+            with_hooks(*arguments, stream=current_stream(device))
+        else:
+            run(programs, 1, 1, current_stream(device), *unhooked, *arguments)
 
     return start

@@ -27,7 +27,7 @@ class _Recipe(NamedTuple):
     start: _launch.Start
     device: int
     sources: list[int]  # for each pointer, its place among the tensor arguments and then the outputs
-    outputs: list[tuple[torch.Size, torch.dtype]]
+    allocators: list[Callable[[], Tensor]]
     returned: int | tuple[int, ...]
 
 
@@ -59,7 +59,7 @@ def replayable(
                 return function(*args, **kwargs)
             recipe = recipes.get(frozen := (state, *key))
             if recipe is not None and (recipe.device < 0 or recipe.device == torch._C._cuda_getDevice()):
-                outputs = [_launch.allocate(shape, dtype, tensors[0]) for shape, dtype in recipe.outputs]
+                outputs = [allocate() for allocate in recipe.allocators]
                 addresses += [x.data_ptr() for x in outputs]
                 recipe.start([addresses[source] for source in recipe.sources])
                 wanted = recipe.returned
@@ -99,6 +99,6 @@ def _recipe(
             return None
         forms[index] = x.shape, x.dtype
     sources = [places.index(x.data_ptr()) for x in pointers]
-    return _Recipe(
-        start, pointers[0].get_device(), sources, forms, tuple(returned) if isinstance(result, tuple) else returned[0]
-    )
+    allocators = [_launch.allocator(*form, pointers[0]) for form in forms]
+    wanted = tuple(returned) if isinstance(result, tuple) else returned[0]
+    return _Recipe(start, pointers[0].get_device(), sources, allocators, wanted)

@@ -92,6 +92,19 @@ def backward(
 
 
 @triton.jit
+def _equal_rows(row, packing, windows, heads):
+    """Where a row's means start, whether it lies in a sequence at all, and how many rows from it on are the same."""
+    cu_seqlens, sequences, search_steps, tokens = packing
+    head = row // tokens
+    token = row - head * tokens
+    sequence = _find_sequence(cu_seqlens, sequences, search_steps, token)
+    start, length = _bounds(cu_seqlens, sequence, tokens)
+    packed = (start <= token) & (token < start + length)
+    end = tl.where(packed, start + length, tl.where(token < start, start, tokens))
+    return sequence.to(tl.int64) * windows * heads + head, packed, end - token
+
+
+@triton.jit
 def spread(
     means, cu_seqlens,
     tokens, windows, heads, sequences, search_steps,
@@ -106,28 +119,24 @@ def spread(
     program = tl.program_id(0)
     column_tiles = tl.cdiv(windows, COLUMNS)
     first_row = (program // column_tiles).to(tl.int64) * ROWS
-    head = first_row // tokens
-    token = first_row - head * tokens
-    sequence = _find_sequence(cu_seqlens, sequences, search_steps, token)
-    start, length = _bounds(cu_seqlens, sequence, tokens)
-    if (start <= token) & (token + ROWS <= start + length):
+    packing = cu_seqlens, sequences, search_steps, tokens
+    first_mean, packed, count = _equal_rows(first_row, packing, windows, heads)
+    if packed & (count >= ROWS):
         period = windows * 8
         position = program % column_tiles * (COLUMNS * 8) + tl.arange(0, COLUMNS * 8)
-        values = tl.load(means + (sequence.to(tl.int64) * windows + position % windows) * heads + head)
+        values = tl.load(means + first_mean + (position % windows).to(tl.int64) * heads)
         for group in tl.static_range(ROWS // 8):
             tl.store(out + (first_row // 8 + group) * period + position, values, position < period)
     else:
-        column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        for step in range(ROWS // 8):
-            row = first_row + step * 8 + tl.arange(0, 8)[:, None]
-            heads_of_rows = row // tokens
-            own_token = row - heads_of_rows * tokens
-            owner = _find_sequence(cu_seqlens, sequences, search_steps, own_token)
-            own_start, own_length = _bounds(cu_seqlens, owner, tokens)
-            inside = (heads_of_rows < heads) & (column < windows)
-            packed = (own_start <= own_token) & (own_token < own_start + own_length)
-            source = means + (owner.to(tl.int64) * windows + column) * heads + heads_of_rows
-            store_narrow(out + row * windows + column, load_wide(source, inside & packed), inside)
+        column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
+        row, end = first_row, tl.minimum(first_row + ROWS, tl.cast(heads, tl.int64) * tokens)
+        while row < end:
+            first_mean, packed, count = _equal_rows(row, packing, windows, heads)
+            line = load_wide(means + first_mean + column.to(tl.int64) * heads, column < tl.where(packed, windows, 0))
+            count = tl.minimum(count, end - row)
+            for step in range(count):
+                store_narrow(out + (row + step) * windows + column, line, column < windows)
+            row += count
 
 
 @triton.jit

@@ -25,6 +25,7 @@ STREAMING = {
     "sum_parts": StreamingTile(1024, 4),
     "attention_rows": StreamingTile(2048, 4),
     "addcmul": StreamingTile(1024, 4),
+    "addcmul_broadcast": StreamingTile(2048, 4),
     "addcmul_transposed": StreamingTile(4096, 4),
     "addcmul_backward": StreamingTile(2048, 4),
     "mean_pool": StreamingTile(1024, 4),

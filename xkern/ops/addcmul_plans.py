@@ -96,7 +96,9 @@ def plan_forward(a: Layout, b: Layout, c: Layout, out: Layout, value: float) -> 
         planes = math.prod(axis.size for axis in axes[2:])
         programs = planes * cdiv(axes[1].size, config.rows) * cdiv(axes[0].size, columns)
         return Launch("addcmul.tiled", programs, {**scalars, "cfg": config}, outputs, tile.warps)
-    tile, count = tiles.STREAMING["addcmul"], math.prod(out.shape)
+    # With one operand to stream, a thread needs more elements to keep as many loads in flight.
+    streamed = sum(all(axis.strides[operand] for axis in axes) for operand in range(3))
+    tile, count = tiles.STREAMING["addcmul" if streamed > 1 else "addcmul_broadcast"], math.prod(out.shape)
     vector = stride_unit([axes[0].size]) if len(axes) > 1 else 1
     along = tuple(_flat_kind(axes, operand, vector) for operand in range(4))
     units = [vector if kind == ADJACENT else 1 for kind in along]
