@@ -153,9 +153,13 @@ def test_cudnn(front, rng, causal, dim):
 @pytest.mark.parametrize("lengths", [(333, 333), (100, 333), (333, 100)])
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": (70, 3)}, {"window": (-1, 9)}, {"window": (9, -1)}])
 def test_flash(rng, mask, lengths):
-    check_attention(
-        TORCH, rng, make_qkv(rng, "float16", *lengths, heads=4, kv_heads=2, dim=96), backend="flash", **mask
-    )
+    qkv = make_qkv(rng, "float16", *lengths, heads=4, kv_heads=2, dim=96)
+    if (mask, lengths) == ({"window": (9, -1)}, (333, 100)):
+        with pytest.raises(ValueError, match="'flash' cannot serve this call: its window"):
+            TORCH("attention", *qkv, backend="flash", **mask)
+        check_attention(TORCH, rng, qkv, backend="auto", **mask)
+    else:
+        check_attention(TORCH, rng, qkv, backend="flash", **mask)
 
 
 @pytest.mark.gpu

@@ -39,7 +39,7 @@ def block_density(
 
 def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offset: int = 0) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait."""
-    if DensityObserver._enabled:
+    if DensityObserver.is_enabled():
         validate.integer("layer_id", layer_id)
         density.check(TORCH, mask, causal, q_offset)
         _observe(mask, layer_id, causal, q_offset)

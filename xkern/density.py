@@ -70,6 +70,8 @@ class _State:
 
 
 _lock = threading.RLock()
+# torch.compile 2.11 notices when a global changes, but not when a class attribute does.
+_enabled = False
 # A front-end whose records arrive by callback adds a function that waits for them.
 barriers: list[Callable[[], Any]] = []
 
@@ -77,21 +79,22 @@ barriers: list[Callable[[], Any]] = []
 class DensityObserver:
     """Called on the class. It is off by default, and safe across threads."""
 
-    _enabled: ClassVar[bool] = False
     _state: ClassVar[_State] = _State()
 
     @classmethod
     def enable(cls) -> None:
-        cls._enabled = True
+        global _enabled
+        _enabled = True
 
     @classmethod
     def disable(cls) -> None:
+        global _enabled
         cls._settled()
-        cls._enabled = False
+        _enabled = False
 
     @classmethod
     def is_enabled(cls) -> bool:
-        return cls._enabled
+        return _enabled
 
     @classmethod
     def set_mode(cls, name: str) -> None:
@@ -111,7 +114,7 @@ class DensityObserver:
     @classmethod
     def record(cls, layer_id: int, mask: Any, causal: bool = True, q_offset: int | None = None) -> float:
         """Records a PyTorch, JAX or NumPy mask and returns its density, so it waits for the GPU."""
-        if not cls._enabled:
+        if not _enabled:
             return 0.0
         validate.integer("layer_id", layer_id)
         if not hasattr(mask, "dtype"):
@@ -199,6 +202,6 @@ class DensityObserver:
 def submit(observation: Observation) -> None:
     """Records without waiting. Counts are folded in as they arrive, or when someone reads them."""
     with _lock:
-        if DensityObserver._enabled:
+        if _enabled:
             DensityObserver._state.pending.append(observation)
             DensityObserver._state.drain(wait=False)

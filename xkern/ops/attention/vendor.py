@@ -58,9 +58,8 @@ def obstacle(
     if max(batch, heads) > 65535 or math.prod(shape) >= 2**31:
         return "it takes at most 65,535 sequences or heads, and under 2^31 elements"
     if name == "flash":
-        # The kernel takes a window side of Sk or more for an unbounded one.
-        too_wide = any(max(window) >= len(columns) for _, columns, window in map(crop, bands))
-        return "its window must be shorter than the keys of each block" if too_wide else None
+        fits = all(_flash_can_mask(crop(band)) for band in bands)
+        return None if fits else "its window cannot reach further right than a block has keys"
     if scores.softcap is not None:
         return "it has no softcap"
     for rows, columns, window in map(crop, bands):
@@ -69,6 +68,14 @@ def obstacle(
         if min(len(rows), len(columns)) == 1:
             return "it needs at least two queries and two keys in each block"
     return None
+
+
+def _flash_can_mask(block: Crop) -> bool:
+    """FlashAttention equates an unbounded window side with one of Sk. On the right, more queries tell them apart."""
+    left, right = block.window
+    if right >= 0:
+        return right < len(block.columns)
+    return left < 0 or len(block.rows) - 1 <= len(block.columns)
 
 
 class VendorAttention(BlockAttention):
