@@ -44,7 +44,7 @@ class Result:
         against, wanted = self.target
         known = self.ms | {"copy": self.ceiling_ms, "the best peer": self.peers[self.best_peer]}
         speeds = self.speeds(min(known[name] for name in against.split(" and ")))
-        cells = (f"{x:.2f}" if round(x, 2) >= wanted else f"**{x:.2f}**" for x in speeds)
+        cells = (f"{x:.2f}" if x >= wanted else f"**{x:.2f}**" for x in speeds)
         return f"{wanted:g} of {against}", " / ".join(cells)
 
 
@@ -78,7 +78,7 @@ def _backends(results: Sequence[Result]) -> str:
     for x in results:
         best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[peers[0]])]
         speeds = (ms / x.ms[f"{name}, auto"] for name, ms in zip(OURS, best, strict=True))
-        auto = " / ".join(f"{speed:.2f}" if round(speed, 2) >= 0.97 else f"**{speed:.2f}**" for speed in speeds)
+        auto = " / ".join(f"{speed:.2f}" if speed >= 0.97 else f"**{speed:.2f}**" for speed in speeds)
         rows.append([x.name, *(_time(x.ms[name]) for name in (OURS[0], *peers)), auto])
     return table(["work", "Triton", *peers, '`"auto"` against the best backend'], rows)
 

@@ -1,0 +1,41 @@
+"""Renewing some rows of the stored results loses none of the others."""
+
+import pytest
+
+from benchmarks import report, results, runner
+from benchmarks.__main__ import measure
+
+STORED = results.load(results.STORED)
+MACHINE = {key: STORED[key] for key in ("gpu", "versions")}
+RENEWED = STORED["rows"][2] | {"work": 1}
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "machine", lambda: MACHINE)
+    monkeypatch.setattr(runner, "run", lambda *_: iter([{"rows": [RENEWED]}]))
+    results.save(STORED, tmp_path / "results.json")
+    return tmp_path / "results.json"
+
+
+def test_chosen_rows_replace_their_namesakes(path):
+    measure(["merge"], path)
+    assert results.load(path) == STORED | {"rows": [*STORED["rows"][:2], RENEWED, *STORED["rows"][3:]]}
+
+
+def test_a_whole_run_drops_the_rows_that_are_gone(path):
+    measure([], path)
+    assert results.load(path)["rows"] == [RENEWED]
+
+
+def test_rows_of_two_machines_do_not_mix(path, monkeypatch):
+    monkeypatch.setattr(results, "machine", lambda: MACHINE | {"gpu": "another"})
+    with pytest.raises(SystemExit, match="another GPU"):
+        measure(["merge"], path)
+    assert results.load(path) == STORED
+
+
+def test_a_table_without_rows_says_so():
+    parts = report.generated(MACHINE | {"rows": STORED["rows"][:3]})
+    assert report.UNMEASURED in report.filled("<!-- ring model -->\nstale\n<!-- end -->", parts)
+    assert RENEWED["name"] in parts[RENEWED["section"]]
