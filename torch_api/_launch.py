@@ -38,7 +38,8 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Calla
     """For many such arrays on the current device. On a GPU it skips the dispatcher, as compiled PyTorch code does."""
     if like.is_cuda:
         strides = torch.empty(shape, device="meta").stride()
-        return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, tuple(shape), strides, dtype)
+        empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+        return functools.partial(empty, tuple(shape), strides, dtype)
     return functools.partial(allocate, shape, dtype, like.new_empty(0))
 
 
