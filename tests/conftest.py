@@ -1,5 +1,6 @@
 from tests.machine import GPU  # isort: skip
 
+import gc
 import zlib
 
 import numpy as np
@@ -32,6 +33,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(
                 pytest.mark.xdist_group(f"{kind}-{zlib.crc32(item.name.encode()) % (4 if kind == 'torch' else 3)}")
             )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would otherwise walk all the frameworks' modules
 
 
 @pytest.fixture(scope="session", autouse=True)

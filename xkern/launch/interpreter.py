@@ -1,6 +1,7 @@
 """Runs a launch plan on host memory in Triton's interpreter."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -29,7 +30,7 @@ def _run(plan: Launch, buffers: Sequence[tuple[int, str]]) -> None:
     scalars = [_tensor(x, scalar_dtype(x), tl.dtype(_type_name(scalar_dtype(x)))) for x in bound.scalars]
     input_count = len(buffers) - len(plan.outputs)
     # Kernels compute on infinities and masked lanes on purpose.
-    with np.errstate(all="ignore"), _patching_once():
+    with np.errstate(all="ignore"), _patching_once(), _without_idle_checks():
         bound.kernel[(plan.programs,)](*pointers[:input_count], *scalars, *pointers[input_count:], **bound.constants)
 
 
@@ -48,6 +49,18 @@ def _patching_once() -> Iterator[None]:
         yield
     finally:
         interpreter._patch_lang = patch
+
+
+@contextlib.contextmanager
+def _without_idle_checks() -> Iterator[None]:
+    """The interpreter checks all integer arithmetic for overflow, and outside debug mode drops the verdict."""
+    builder = interpreter.interpreter_builder
+    options = builder.options
+    builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
+    try:
+        yield
+    finally:
+        builder.options = options
 
 
 def _type_name(dtype: str) -> str:
