@@ -10,7 +10,7 @@ from torch_api._framework import TORCH
 from torch_api._ranks import Group
 from torch_api.attention import attention, ring_attention
 from torch_api.lse_merge import lse_merge, lse_merge_
-from torch_api.ring_flash_attn import refuse_dropout_and_alibi
+from torch_api.ring_flash_attn import check_unbatched, refuse_dropout_and_alibi
 from xkern import validate
 
 
@@ -28,11 +28,7 @@ class RingAttnWeight:
         backend: str | None = None,
     ) -> Tensor:
         """[rows, H * D] for q, k and v [rows, H, D]: local image rows, replicated text, then any padding."""
-        for name, x in (("q", q), ("k", k), ("v", v)):
-            validate.array(TORCH, name, x, validate.FLOATS)
-            validate.axes(name, x, "rows", "H", "D")
-            if x.shape[0] != q.shape[0]:
-                raise validate.wrong_shape(name, x, f"[{q.shape[0]}, H, D]")
+        check_unbatched(q, k, v, "rows")
         text_end = _text_end(img_qkv_len, cu_seqlens_qkv, q.shape[0])
         joint = (x[None, :text_end] for x in (q, k, v))
         out = ring_attention(*joint, group=seq_p_group, joint_len=text_end - img_qkv_len, backend=backend)

@@ -27,6 +27,15 @@ def refuse_dropout_and_alibi(dropout_p: float, alibi_slopes: Tensor | None) -> N
         raise NotImplementedError("alibi_slopes is given; xkern has no ALiBi")
 
 
+def check_unbatched(q: Tensor, k: Tensor, v: Tensor, first_axis: str) -> None:
+    """All three are [first_axis, H, D], and equally long."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        validate.array(TORCH, name, x, validate.FLOATS)
+        validate.axes(name, x, first_axis, "H", "D")
+        if x.shape[0] != q.shape[0]:
+            raise validate.wrong_shape(name, x, f"[{q.shape[0]}, H, D]")
+
+
 def _dense(
     layout: str,
     q: Tensor,
@@ -110,11 +119,7 @@ def _keywords(
 
 
 def _check_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        validate.array(TORCH, name, x)
-        validate.axes(name, x, "tokens", "H", "D")
-        if len(x) != len(q):
-            raise validate.wrong_shape(name, x, f"[{len(q)}, H, D]")
+    check_unbatched(q, k, v, "tokens")
     validate.array(TORCH, "cu_seqlens", cu_seqlens, validate.INDICES, beside=q)
     if cu_seqlens.ndim != 1 or len(cu_seqlens) < 2:
         raise validate.wrong_shape("cu_seqlens", cu_seqlens, "[B + 1] with B at least 1")
