@@ -36,7 +36,7 @@ def attention_kernel(kernel: str, dim: int, causal: bool, size: int = 16384) -> 
     attention = TritonAttention(TORCH, Scores(dim**-0.5, None), 128, "bfloat16", partial=False)
     block = Block(q, k, v, None, None, None, Band(size, size, 1 - size, 0 if causal else size - 1))
     if kernel == "forward":
-        return lambda: attention.run(kernel, block)
+        return lambda: attention.forward(block)
     lse = torch.full((1, q.shape[2], size), 10.0, device="cuda")
     prepared = attention.prepare(Upstream(v, lse, grad, None))
     return lambda: attention.run(kernel, block, *prepared, wanted=(True, dim <= 128))

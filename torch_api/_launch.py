@@ -1,14 +1,14 @@
 """The one place where PyTorch starts a Triton kernel."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_api import _tape
+from torch_api._tape import Start
 from xkern.launch.plan import Launch
 from xkern.launch.signature import bind
 
@@ -16,18 +16,6 @@ DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-Start = Callable[[list[int]], None]  # takes the addresses of the inputs and then of the outputs
-_watched: ContextVar[list[Any] | None] = ContextVar("launches", default=None)
-
-
-@contextlib.contextmanager
-def watching() -> Iterator[list[tuple[Launch, list[Tensor], Start]]]:
-    launches: list[Any] = []
-    token = _watched.set(launches)
-    try:
-        yield launches
-    finally:
-        _watched.reset(token)
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
@@ -64,8 +52,9 @@ def launch(plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor]
     if start is None:
         start = plan.compiled[variant] = _interpreted(plan, tensors) if device < 0 else _compiled(plan, tensors, device)
     start(addresses)
-    if (launches := _watched.get()) is not None:
-        launches.append((plan, tensors, start))
+    if (recording := _tape.current.get()) is not None:
+        recording.failed |= into is not None
+        recording.launch(start, tensors, [x for x in outputs if x is not None])
     return outputs
 
 

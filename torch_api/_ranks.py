@@ -72,6 +72,17 @@ class GroupRanks(Ranks):
         return gathered
 
 
+def agreed(group: Group, op: str) -> Ranks | None:
+    """The group's ranks, or None if `check_agreement` has work to do."""
+    name, _ = identify(group)
+    ranks = find(name)
+    return ranks if name is None or _has_agreed(ranks, op) else None
+
+
+def _has_agreed(ranks: Any, op: str) -> bool:
+    return op in _agreed.get(ranks.group, ()) and not checks_enabled()
+
+
 def check_agreement(name: str | None, op: str, describe: Callable[[], Mapping[str, Any]]) -> None:
     """Raises one error on every rank if the ranks' arguments differ.
 
@@ -80,8 +91,7 @@ def check_agreement(name: str | None, op: str, describe: Callable[[], Mapping[st
     if name is None:
         return
     ranks: Any = find(name)
-    checked = _agreed.setdefault(ranks.group, set())
-    if op in checked and not checks_enabled():
+    if _has_agreed(ranks, op):
         return
     arguments = describe()
     device = next((x.device for x in arguments.values() if isinstance(x, Tensor)), torch.device("cpu"))
@@ -96,7 +106,7 @@ def check_agreement(name: str | None, op: str, describe: Callable[[], Mapping[st
         for key, value in views[0].items():
             if view.get(key) != value:
                 raise ValueError(f"ranks disagree on {key}: rank 0 has {value}, rank {rank} has {view.get(key)}")
-    checked.add(op)
+    _agreed.setdefault(ranks.group, set()).add(op)
 
 
 def _describe(value: Any) -> str:

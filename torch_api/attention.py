@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api import _ranks
+from torch_api import _ranks, _tape
 from torch_api._framework import TORCH
 from torch_api._library import define
 from torch_api._replay import replayable
@@ -58,6 +58,7 @@ def attention(
     return _run(inputs, options, None, 1, return_lse)
 
 
+@replayable(_settings, collective=True)
 def ring_attention(
     q: Tensor,
     k: Tensor,
@@ -120,7 +121,7 @@ def _autocast(x: Any) -> Any:
 
 def _ring_pass(arguments: tuple[Any, ...]) -> RingPass:
     inputs, (group, *options) = Inputs(*arguments[:_INPUT_COUNT]), arguments[_INPUT_COUNT:]
-    return RingPass(TORCH, _ranks.find(group), vendors(), inputs, Options(*options))
+    return RingPass(TORCH, _tape.recorded(_ranks.find(group)), vendors(), inputs, Options(*options))
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:

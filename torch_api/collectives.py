@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api import _background, _ranks
+from torch_api import _background, _ranks, _tape
 from torch_api._framework import TORCH
 from torch_api._library import define
 from torch_api._peer import PeerTransport
+from torch_api._replay import replayable
 from torch_api.quantize import as_bytes
 from xkern import validate
 from xkern.backends import checks_enabled, choose
@@ -41,6 +42,7 @@ def quant_reduce_scatter(
     return _finish(_quant_reduce_scatter, as_bytes(data, scales, format), (dtype, *call), async_op)
 
 
+@replayable(collective=True)
 def reduce_scatter(
     x: Tensor,
     format: str = "int8",
@@ -58,6 +60,7 @@ def reduce_scatter(
     return _finish(_reduce_scatter, (x,), call, async_op)
 
 
+@replayable(collective=True)
 def all_reduce(
     x: Tensor,
     format: str = "int8",
@@ -97,7 +100,7 @@ def _connect(op: str, x: Tensor, call: tuple[Any, ...]) -> tuple[shared.Transpor
         _ranks.check_agreement(group, op, lambda: {"x": x, "transport": transport} | options._asdict())
     # "auto" keeps to the collective until the peer path has been timed on a real link.
     if transport != "peer" or not isinstance(ranks, _ranks.GroupRanks):
-        return shared.Transport(ranks), options
+        return shared.Transport(_tape.recorded(ranks)), options
     if not x.is_cuda or choose(options.backend, TORCH.target(x)) != "triton":
         raise ValueError("transport 'peer' cannot serve this call: it needs GPU tensors and the Triton backend")
     return PeerTransport(ranks, x), options

@@ -86,8 +86,19 @@ def _overflowed(state):
 
 
 @triton.jit
+def _joined(out, lse, earlier_out, earlier_lse):
+    """The LSE merge of two results, in which a row without keys is 0 and -inf."""
+    top = tl.maximum(lse, earlier_lse)
+    base = tl.where(top == -INF, 0.0, top)
+    new, old = tl.exp(lse - base), tl.exp(earlier_lse - base)
+    total = new + old
+    unit = tl.where(total == 0, 0.0, tl.div_rn(1.0, total))
+    return tl.fma(out, (new * unit)[:, None], earlier_out * (old * unit)[:, None]), base + tl.log(total)
+
+
+@triton.jit
 def forward(
-    q, k, v, q_ids, k_ids, lists,
+    q, k, v, q_ids, k_ids, lists, earlier_out, earlier_lse,
     q_b, q_h, k_b, k_h, v_b, v_h, q_size, k_size, q_length, k_length, low, high,
     list_b, list_h, list_width, swizzle, scale, softcap,
     out, lse,
@@ -95,7 +106,8 @@ def forward(
 ):  # fmt: skip
     """One program computes `cfg.own` rows of `out` [B, q_size, H, D] and `lse` [B, H, q_size] for one head.
 
-    Rows from `q_length` and `k_length` on are padding.
+    Rows from `q_length` and `k_length` on are padding. With `cfg.continued`, the result includes an earlier
+    one over other keys, which is dense and in fp32.
     """
     batch, head, tile = locate(tl.cdiv(q_size, cfg.own), cfg.heads, swizzle, True)
     kv_head = head // (cfg.heads // cfg.kv_heads)
@@ -124,7 +136,12 @@ def forward(
 
     sees_keys = own[2] & (total != 0)
     acc *= tl.div_rn(1.0, total)[:, None]
-    store_rows(out, batch, head, start, q_size, acc, sees_keys, cfg.heads, cfg)
-    row_lse = peak + tl.log(total) if cfg.precise else (peak + tl.log2(total)) * LN_2
-    destination = lse + (batch * cfg.heads + head) * q_size + own[0]
-    tl.store(destination, tl.where(sees_keys, row_lse, -INF), own[0] < q_size)
+    row_lse = tl.where(sees_keys, peak + tl.log(total) if cfg.precise else (peak + tl.log2(total)) * LN_2, -INF)
+    lse_at = (batch * cfg.heads + head) * q_size + own[0]
+    if cfg.continued:
+        earlier_head = earlier_out + (batch * q_size * cfg.heads + head) * cfg.dim
+        earlier = load_rows(earlier_head, start, own[2], cfg.heads * cfg.dim, cfg.own, cfg)
+        acc = tl.where(sees_keys[:, None], acc, 0.0)
+        acc, row_lse = _joined(acc, row_lse, earlier, tl.load(earlier_lse + lse_at, own[2], -INF))
+    store_rows(out, batch, head, start, q_size, acc, own[2] if cfg.continued else sees_keys, cfg.heads, cfg)
+    tl.store(lse + lse_at, row_lse, own[0] < q_size)

@@ -10,6 +10,7 @@ from xkern.ops import lse_merge
 from xkern.ops.attention.block import Band, Block, Upstream
 from xkern.ops.attention.dispatch import Vendors, select
 from xkern.ops.attention.options import Inputs, Options
+from xkern.ops.attention.triton import TritonAttention
 from xkern.ops.sum_parts import sum_parts
 from xkern.ring import layouts, schedule
 from xkern.ring.ranks import Arrival, Ranks
@@ -58,9 +59,11 @@ class RingPass:
         if self.idle:
             return lse_merge.empty_part(fw, q.shape, self.dtype, q)
         piles = [_Pile(functools.partial(self._merge, x), lse_merge.MAX_LOOSE_PARTS) for x, _ in self.queries]
+        last = {pairing.q_chunk: pairing for step in self.schedule.steps for pairing in step.pairings}
         for step, keys in self._rotate(piles):
             for pairing in step.pairings:
-                self._forward_block(step, pairing, keys[pairing.k_chunk], piles[pairing.q_chunk])
+                block = functools.partial(self._block, step, pairing, keys[pairing.k_chunk])
+                self._forward_block(pairing, block, piles[pairing.q_chunk], pairing is last[pairing.q_chunk])
         outs, lses = zip(*(pile.finish(self.dtype) for pile in piles), strict=True)
         return self._join(outs, 1), self._join(lses, 2)
 
@@ -115,15 +118,25 @@ class RingPass:
             for index in moving:
                 keys[index] = _Keys(*received[index * width : (index + 1) * width])
 
-    def _forward_block(self, step: schedule.Step, pairing: schedule.Pairing, keys: _Keys, pile: _Pile) -> None:
-        q = self.queries[pairing.q_chunk][0]
+    def _forward_block(
+        self, pairing: schedule.Pairing, block: Callable[[Band], Block], pile: _Pile, last: bool
+    ) -> None:
+        attention, q = self.attention, self.queries[pairing.q_chunk][0]
+        if isinstance(attention, TritonAttention):
+            dtype = self.dtype if last else "float32"
+            total = self.ranks.run_mine(
+                pairing.bands,
+                lambda band: attention.extend(pile.total, block(band), dtype),
+                lambda: self._merge(q, pile.total, [], dtype),
+            )
+            pile.total = total or pile.total
+            return
 
         def idle() -> lse_merge.Part:
             return lse_merge.empty_part(self.fw, q.shape, self.attention.result_dtype, q)
 
         pile.make_room()
-        block = functools.partial(self._block, step, pairing, keys)
-        part = self.ranks.run_mine(pairing.bands, lambda band: self.attention.forward(block(band)), idle)
+        part = self.ranks.run_mine(pairing.bands, lambda band: attention.forward(block(band)), idle)
         if part is not None:
             pile.waiting.append(part)
 

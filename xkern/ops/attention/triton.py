@@ -48,6 +48,7 @@ class KernelConfig:
     in_registers: bool
     wants_keys: bool
     wants_values: bool
+    continued: bool
     term_padding: int = _TERM_PADDING
 
 
@@ -64,11 +65,16 @@ class _Problem(NamedTuple):
     arch: int
     tf32: bool
     wanted: tuple[bool, bool]  # dK and dV
+    continued: bool
 
 
 class TritonAttention(BlockAttention):
     def forward(self, block: Block) -> tuple[Array, Array]:
-        out, lse = self.run("forward", block)
+        return self.extend(None, block, self.result_dtype)
+
+    def extend(self, earlier: tuple[Array, Array] | None, block: Block, dtype: str) -> tuple[Array, Array]:
+        """The output and the LSE over this block's keys and those of an `earlier` fp32 result."""
+        out, lse = self.run("forward", block, *(earlier or (None, None)), dtype=dtype)
         return out, lse
 
     def prepare(self, upstream: Upstream) -> tuple[Array, Array]:
@@ -86,7 +92,14 @@ class TritonAttention(BlockAttention):
             _, v_grad = self.run("key_grad", block, *prepared, wanted=(False, True))
         return q_grad, k_grad, v_grad
 
-    def run(self, kernel: str, block: Block, *extra: Array, wanted: tuple[bool, bool] = (True, True)) -> list[Array]:
+    def run(
+        self,
+        kernel: str,
+        block: Block,
+        *extra: Array,
+        wanted: tuple[bool, bool] = (True, True),
+        dtype: str | None = None,
+    ) -> list[Array]:
         fw = self.fw
         q, k, v = map(fw.unit_stride, block[:3])
         ids = [None if x is None else fw.dense(x) for x in (block.q_ids, block.k_ids)]
@@ -100,10 +113,11 @@ class TritonAttention(BlockAttention):
             block.band,
             self.scores,
             self.block_size,
-            self.result_dtype,
+            dtype or self.result_dtype,
             fw.target(q).arch,
             q_layout.dtype == "float32" and fw.tf32_allowed(),
             wanted,
+            kernel == "forward" and extra[0] is not None,
         )
         plan = _plan(kernel, problem)
         config, lists = plan.arguments["cfg"], None
@@ -140,6 +154,7 @@ def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.Atte
         in_registers=tile.in_registers,
         wants_keys=problem.wanted[0],
         wants_values=problem.wanted[1],
+        continued=problem.continued,
     )
     return config, tile
 

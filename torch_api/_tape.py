@@ -1,0 +1,177 @@
+"""Records a call's launches and transfers, so that they can be repeated on other tensors of the same kind.
+
+Every array has a slot: the arguments first, and then whatever a step makes. The recording fails if a step
+or the result uses an array without one, which is how any other operation on the data shows.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xkern.ring.ranks import Arrival, Ranks
+
+Start = Callable[[list[int]], None]  # takes the addresses of the inputs and then of the outputs
+Form = tuple[tuple[int, ...], torch.dtype]
+Allocator = Callable[[], Tensor]
+# These take each slot's value and address, and a step appends to both. Slot 0 holds the ranks.
+Step = Callable[[list[Any], list[int]], None]
+Tape = Callable[[list[Any], list[int]], Any]
+
+current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+
+
+class _Known(NamedTuple):
+    slot: int
+    address: int
+    dtype: torch.dtype
+    tensor: "weakref.ref[Tensor]"  # a strong reference would keep every block of a ring in memory
+
+
+class Recording:
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        self.failed = False
+        self._slots = 1
+        self._by_storage: weakref.WeakKeyDictionary[Any, list[_Known]] = weakref.WeakKeyDictionary()
+        self._steps: list[Step] = []
+        self._last_use: dict[int, int] = {}
+        self._forms: dict[int, Form] = {}  # of the kernels' outputs
+        self._allocators: dict[int, Allocator] = {}
+        self._sent: set[int] = set()
+        for x in arguments:
+            self._add(x)
+
+    def launch(self, start: Start, pointers: Sequence[Tensor], allocated: Sequence[Tensor]) -> None:
+        made, allocators = [self._add(x) for x in allocated], self._allocators
+        self._forms.update({slot: (tuple(x.shape), x.dtype) for slot, x in zip(made, allocated, strict=True)})
+        sources = [(known.slot, x.data_ptr() - known.address) for x in pointers if (known := self._find(x))]
+
+        def step(values: list[Any], addresses: list[int]) -> None:
+            for slot in made:
+                values.append(x := allocators[slot]())
+                addresses.append(x.data_ptr())
+            start([addresses[slot] + offset for slot, offset in sources])
+
+        self._steps.append(step)
+
+    def send(self, begin: Callable[[Ranks, list[Tensor]], Arrival], arrays: Sequence[Tensor]) -> int:
+        """Returns the slot of the arrival."""
+        getters = [self._getter(x, known) for x in arrays if (known := self._find(x))]
+
+        def step(values: list[Any], addresses: list[int]) -> None:
+            values.append(begin(values[0], [get(values) for get in getters]))
+            addresses.append(0)
+
+        self._steps.append(step)
+        self._slots += 1
+        return self._slots - 1
+
+    def receive(self, arrival: int, arrays: Sequence[Tensor]) -> None:
+        def step(values: list[Any], addresses: list[int]) -> None:
+            values += (received := values[arrival](None))
+            addresses += [x.data_ptr() for x in received]
+
+        self._last_use[arrival] = len(self._steps)
+        for x in arrays:
+            self._add(x)
+        self._steps.append(step)
+
+    def finish(self, result: Any, allocator: Callable[[Form], Allocator]) -> Tape | None:
+        """None if the call cannot be repeated."""
+        returned = [self._returned(x) for x in (result if isinstance(result, tuple) else (result,))]
+        if self.failed:
+            return None
+        self._allocators.update({slot: allocator(form) for slot, form in self._forms.items()})
+        program: list[tuple[Step, list[int]]] = [(step, []) for step in self._steps]
+        for slot, last in self._last_use.items():
+            if last < len(program) - 1:
+                program[last][1].append(slot)
+        alone = None if isinstance(result, tuple) else returned[0]
+
+        def play(values: list[Any], addresses: list[int]) -> Any:
+            for step, spent in program:
+                step(values, addresses)
+                for slot in spent:
+                    values[slot] = None
+            return tuple([values[slot] for slot in returned]) if alone is None else values[alone]
+
+        return play
+
+    def _add(self, x: Tensor) -> int:
+        slot, self._slots = self._slots, self._slots + 1
+        self._by_storage.setdefault(x.untyped_storage(), []).append(_Known(slot, x.data_ptr(), x.dtype, weakref.ref(x)))
+        self._last_use[slot] = len(self._steps)
+        return slot
+
+    def _find(self, x: Tensor) -> _Known | None:
+        """The array that `x` is, or is a view of. A view into memory that several share could be of any."""
+        sharing = self._by_storage.get(x.untyped_storage(), [])
+        found = next((known for known in reversed(sharing) if known.tensor() is x), None)
+        if found is None and len({known.address for known in sharing}) == 1:
+            found = sharing[-1]
+        if found is None:
+            self.failed = True
+        else:
+            self._last_use[found.slot] = len(self._steps)
+        return found
+
+    def _getter(self, x: Tensor, known: _Known) -> Callable[[list[Any]], Tensor]:
+        slot, shape, strides = known.slot, x.shape, x.stride()
+        self._sent.add(slot)
+        if known.tensor() is x:
+            return lambda values: values[slot]
+        self.failed |= x.dtype != known.dtype
+        offset = (x.data_ptr() - known.address) // x.element_size()
+        return lambda values: values[slot].as_strided(shape, strides, values[slot].storage_offset() + offset)
+
+    def _returned(self, x: Any) -> int:
+        """A result must be all of a kernel's output, which is then allocated in the result's shape and dtype."""
+        known = self._find(x) if isinstance(x, Tensor) else None
+        if known is None or known.slot not in self._forms or known.slot in self._sent:
+            self.failed = True
+            return 0
+        self.failed |= not x.is_contiguous() or x.nbytes != x.untyped_storage().nbytes()
+        self._forms[known.slot] = tuple(x.shape), x.dtype
+        return known.slot
+
+
+@contextlib.contextmanager
+def recording(arguments: Sequence[Tensor]) -> Iterator[Recording]:
+    token = current.set(started := Recording(arguments))
+    try:
+        yield started
+    finally:
+        current.reset(token)
+
+
+def recorded(ranks: Ranks) -> Ranks:
+    """The same ranks, whose transfers go onto any tape that is being recorded."""
+    active = current.get()
+    return ranks if active is None or ranks.size == 1 else _RecordedRanks(ranks, active)
+
+
+class _RecordedRanks(Ranks):
+    def __init__(self, ranks: Ranks, active: Recording) -> None:
+        self.ranks, self.active, self.size, self.rank = ranks, active, ranks.size, ranks.rank
+
+    def shift(self, arrays: Sequence[Tensor], hops: int) -> Arrival:
+        return self._begin(lambda ranks, sent: ranks.shift(sent, hops), arrays)
+
+    def all_to_all(self, pieces: Tensor) -> Tensor:
+        return self._begin(lambda ranks, sent: lambda _: [ranks.all_to_all(sent[0])], [pieces])(None)[0]
+
+    def all_gather(self, piece: Tensor) -> Tensor:
+        return self._begin(lambda ranks, sent: lambda _: [ranks.all_gather(sent[0])], [piece])(None)[0]
+
+    def _begin(self, begin: Callable[[Ranks, list[Tensor]], Arrival], arrays: Sequence[Tensor]) -> Arrival:
+        slot, arrival = self.active.send(begin, arrays), begin(self.ranks, list(arrays))
+
+        def recorded_arrival(work: Any) -> list[Tensor]:
+            self.active.receive(slot, received := arrival(work))
+            return received
+
+        return recorded_arrival
