@@ -76,14 +76,14 @@ def flat(
     out,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program computes `cfg.columns` consecutive elements of the output."""
+    """One program computes `cfg.columns` consecutive elements of the output, or `cfg.remnant` of those left over."""
     sizes = (size_0, size_1, size_2, size_3)
     strides = ((a_0, a_1, a_2, a_3), (b_0, b_1, b_2, b_3), (c_0, c_1, c_2, c_3), (out_0, out_1, out_2, out_3))
-    start = as_index(tl.program_id(0), cfg.wide) * cfg.columns
-    index = start + tl.arange(0, cfg.columns)
-    if start + cfg.columns <= count:
-        _flat_tile((a, b, c, out), index, None, sizes, strides, value, cfg)
+    program, whole = as_index(tl.program_id(0), cfg.wide), count // cfg.columns
+    if program < whole:
+        _flat_tile((a, b, c, out), program * cfg.columns + tl.arange(0, cfg.columns), None, sizes, strides, value, cfg)
     else:
+        index = whole * cfg.columns + (program - whole) * cfg.remnant + tl.arange(0, cfg.remnant)
         _flat_tile((a, b, c, out), index, index < count, sizes, strides, value, cfg)
 
 

@@ -43,6 +43,7 @@ class KernelConfig:
     columns: int
     vector: int  # axis 0 counts in this many elements
     along_0: tuple[int, ...]
+    remnant: int = 512  # masked loads take more registers, and all programs would pay for them
     rows: int = 1
     row_unit: int = 1
     along_1: tuple[int, ...] = (0,)
@@ -106,7 +107,8 @@ def plan_forward(a: Layout, b: Layout, c: Layout, out: Layout, value: float) -> 
     scalars, fields = _describe([_in_units(axis, units) for axis in axes], layouts, out.dtype, value)
     config = KernelConfig(**fields, columns=tile.elements, vector=vector, along_0=along)
     arguments = {**scalars, "count": count, "cfg": config}
-    return Launch("addcmul.flat", cdiv(count, tile.elements), arguments, outputs, tile.warps)
+    programs = count // tile.elements + cdiv(count % tile.elements, config.remnant)
+    return Launch("addcmul.flat", programs, arguments, outputs, tile.warps)
 
 
 def _transposed_axis(axes: Sequence[Axis]) -> int:
