@@ -17,7 +17,8 @@ from jax_api._ranks import AxisRanks
 from jax_api._vendors import VENDORS
 from xkern.ops.attention.block import Upstream
 from xkern.ops.attention.options import Inputs, Options
-from xkern.ring.driver import RingPass
+from xkern.ring.backward import backward
+from xkern.ring.forward import forward
 
 SECTION, SIZE = "One rank of a ring of 8", 8
 WHOLE = "one cuDNN call"
@@ -34,10 +35,9 @@ class _TracedRank(LocalRanks):
 
 
 def _jax_ring(options: Options, rank: Any, qkv: Any, keys: Any, grad: Any) -> Any:
-    ranks = _TracedRank(rank, keys)
-    ring = RingPass(framework_for(None), ranks, VENDORS, Inputs(*qkv, None, None, None), options)
-    out, lse = ring.forward()
-    return out if grad is None else (out, *ring.backward(Upstream(out, lse, grad, None)))
+    ring = framework_for(None), _TracedRank(rank, keys), VENDORS, Inputs(*qkv, None, None, None), options
+    out, lse = forward(*ring)
+    return out if grad is None else (out, *backward(*ring, Upstream(out, lse, grad, None)))
 
 
 _jax_ring_jit = jax.jit(_jax_ring, static_argnums=0)

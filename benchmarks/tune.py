@@ -34,7 +34,7 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 def attention_kernel(kernel: str, dim: int, causal: bool, size: int = 16384) -> Thunk:
     q, k, v, grad = (random(1, size, 2048 // dim, dim) for _ in range(4))
     attention = TritonAttention(TORCH, Scores(dim**-0.5, None), 128, "bfloat16", partial=False)
-    block = Block(q, k, v, None, None, None, Band(size, size, 1 - size, 0 if causal else size - 1))
+    block = Block(Band(size, size, 1 - size, 0 if causal else size - 1), q, k, v, None, None, None)
     if kernel == "forward":
         return lambda: attention.forward(block)
     lse = torch.full((1, q.shape[2], size), 10.0, device="cuda")

@@ -1,5 +1,6 @@
 """A `shard_map` axis as the ring and the collectives use it."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_api._transforms import vary_over, varying_axes
-from xkern.ring.ranks import ALONE, Arrival, Choice, Ranks, Result
+from xkern.ring.ranks import ALONE, Arrival, Job, Ranks
 
 AxisName = Hashable  # one mesh axis, or a tuple of them
 
@@ -57,13 +58,20 @@ class AxisRanks(Ranks):
     def mine(self, values: Sequence[int]) -> int | Array:
         return values[0] if len(set(values)) == 1 else jnp.asarray(values, jnp.int32)[self.rank]
 
-    def run_mine(
-        self, choices: Sequence[Choice | None], work: Callable[[Choice], Result], _idle: Callable[[], Result]
-    ) -> Result | None:
-        def branch(choice: Choice | None) -> Callable[[], Result]:
-            return _idle if choice is None else lambda: work(choice)
+    def run_mine(self, jobs: Sequence[Job], work: Callable[..., Any]) -> list[Any]:
+        if len(jobs) == 1 or len({jax.tree.structure(job.operands) for job in jobs}) > 1:
+            return [_branch(self, job, work) for job in jobs]
+        # On a GPU each branch makes the host wait for its index. Selecting operands and results costs less.
+        owners = [next((n for n, job in enumerate(jobs) if job.choices[rank]), 0) for rank in range(self.size)]
+        choices, mine = [jobs[n].choices[rank] for rank, n in enumerate(owners)], self.mine(owners)
+        operands = jax.tree.map(functools.partial(lax.select_n, mine), *(job.operands for job in jobs))
+        result = _branch(self, Job(choices, operands, jobs[0].idle), work)
+        return [jax.tree.map(functools.partial(jnp.where, mine == n), result, job.idle()) for n, job in enumerate(jobs)]
 
-        distinct = list(dict.fromkeys(choices))
-        if len(distinct) == 1:
-            return branch(distinct[0])()
-        return lax.switch(self.mine([distinct.index(choice) for choice in choices]), list(map(branch, distinct)))
+
+def _branch(ranks: Ranks, job: Job, work: Callable[..., Any]) -> Any:
+    distinct = list(dict.fromkeys(job.choices))
+    branches = [job.idle if choice is None else functools.partial(work, choice, *job.operands) for choice in distinct]
+    if len(distinct) == 1:
+        return branches[0]()
+    return lax.switch(ranks.mine([distinct.index(choice) for choice in job.choices]), branches)

@@ -17,7 +17,8 @@ from xkern.backends import requested
 from xkern.ops.attention.block import Upstream
 from xkern.ops.attention.options import Inputs, Options, check, parse_segments, parse_window
 from xkern.ring import layouts
-from xkern.ring.driver import RingPass
+from xkern.ring.backward import backward
+from xkern.ring.forward import forward
 
 SegmentIds = Array | tuple[Array, Array] | None
 
@@ -90,8 +91,11 @@ class _Call(NamedTuple):
     options: Options
     axis_name: _ranks.AxisName | None
 
-    def ring_pass(self, inputs: Inputs) -> RingPass:
-        return RingPass(self.fw, _ranks.find(self.axis_name), VENDORS, inputs, self.options)
+    def forward(self, inputs: Inputs) -> tuple[Array, Array]:
+        return forward(self.fw, _ranks.find(self.axis_name), VENDORS, inputs, self.options)
+
+    def backward(self, inputs: Inputs, upstream: Upstream) -> tuple[Array, ...]:
+        return backward(self.fw, _ranks.find(self.axis_name), VENDORS, inputs, self.options, upstream)
 
 
 def run(inputs: Inputs, options: Options, axis_name: _ranks.AxisName | None, return_lse: bool) -> Any:
@@ -105,7 +109,7 @@ def run(inputs: Inputs, options: Options, axis_name: _ranks.AxisName | None, ret
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attention(call: _Call, inputs: Inputs) -> tuple[Array, Array]:
-    return over_batch_axis(lambda inputs: call.ring_pass(inputs).forward())(inputs)
+    return over_batch_axis(call.forward)(inputs)
 
 
 def _forward(call: _Call, primals: Inputs) -> Any:
@@ -118,8 +122,7 @@ def _backward(call: _Call, saved: Any, grads: tuple[Any, Any]) -> tuple[Inputs]:
     inputs, out, lse = saved
     grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads[0], SymbolicZero) else grads[0]
     upstream = Upstream(out, lse, grad, None if isinstance(grads[1], SymbolicZero) else grads[1])
-    backward = over_batch_axis(lambda inputs, upstream: call.ring_pass(inputs).backward(upstream))
-    q_grad, k_grad, v_grad = backward(inputs, upstream)
+    q_grad, k_grad, v_grad = over_batch_axis(call.backward)(inputs, upstream)
     return (Inputs(q_grad, k_grad, v_grad, None, None, None),)
 
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,7 +28,8 @@ def test_each_visible_pair_is_covered_exactly_once(data, size, layout):
     for rank in range(size):
         covered = np.zeros((q_size + text, visible.shape[1]), int)
         for step in schedule.steps:
-            for q_chunk, k_chunk, bands in step.pairings:
+            assert all(sum(pairing.bands[rank] is not None for pairing in turn) <= 1 for turn in step.turns)
+            for q_chunk, k_chunk, bands in itertools.chain(*step.turns):
                 if band := bands[rank]:
                     i, j = np.indices((band.rows, band.columns))
                     inside = (band.low <= j - i) & (j - i <= band.high)
@@ -46,5 +49,6 @@ def test_a_window_shortens_the_ring():
 
 def test_causal_zigzag_is_balanced():
     steps = build(Geometry(8, "zigzag", 100, 100, right=0)).steps
-    blocks = np.sum([[band is not None for band in pairing.bands] for s in steps for pairing in s.pairings], 0)
-    assert blocks.tolist() == [17] * 8
+    turns = [turn for step in steps for turn in step.turns]
+    blocks = np.sum([[band is not None for band in pairing.bands] for turn in turns for pairing in turn], 0)
+    assert blocks.tolist() == [17] * 8 and len(turns) == 17

@@ -81,7 +81,7 @@ def _compiled(plan: Launch, tensors: Sequence[Tensor], device: int) -> Start:
     constants, split = tuple(bound.constants.values()), len(tensors) - len(plan.outputs)
     current_stream, runtime = torch._C._cuda_getCurrentRawStream, knobs.runtime
 
-    def start(addresses: list[int]) -> None:
+    def start(addresses: Sequence[int]) -> None:
         arguments = *addresses[:split], *scalars, *addresses[split:], *constants
         before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
         # Only profilers set these hooks, and describing a launch to them takes microseconds.

@@ -7,23 +7,27 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def is_direct(arguments: Iterable[Any]) -> bool:
-    """Whether these are real tensors in memory, and nothing records, traces or transforms the call."""
-    if (
+def is_traced() -> bool:
+    return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-    ):
+    )
+
+
+def is_direct(arguments: Iterable[Any]) -> bool:
+    """Whether these are real tensors in memory, and nothing records, traces or transforms the call."""
+    if is_traced():
         return False
     if forward_ad._current_level >= 0:
         _refuse_tangents(arguments)
     recording = torch.is_grad_enabled()
     for x in arguments:
-        if type(x) in _PLAIN:
+        if type(x) in PLAIN:
             if (recording and x.requires_grad) or x.is_meta or x.is_neg():
                 return False
         elif isinstance(x, Tensor):

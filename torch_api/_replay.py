@@ -10,9 +10,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_api import _launch, _ranks, _tape
-from torch_api._library import is_direct
+from torch_api._library import PLAIN, is_direct, is_traced
 from xkern.ring.ranks import ALONE
 
 P = ParamSpec("P")
@@ -20,6 +21,8 @@ Result = TypeVar("Result")
 
 _MAX_TAPES = 1024
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
+# Asking `os.environ` itself for an absent name takes a tenth of a replay.
+_ENVIRONMENT, _BACKEND = os.environ._data, os.environ.encodekey("XKERN_BACKEND")  # type: ignore[attr-defined]
 
 forget_all: list[Callable[[], None]] = []  # for whoever changes the tile tables
 
@@ -37,24 +40,23 @@ def replayable(
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            given = (*args, *kwargs.values()) if kwargs else args
-            if not is_direct(given):
+            if is_traced() or forward_ad._current_level >= 0:
                 return function(*args, **kwargs)
-            key: list[Any] = [os.environ.get("XKERN_BACKEND"), *kwargs]
+            key: list[Any] = [_ENVIRONMENT.get(_BACKEND), *kwargs]
             values: list[Any] = [ALONE]
             addresses, group = [0], None
             if collective:
                 values[0] = ranks = _ranks.agreed(group := kwargs.get("group"), function.__name__)
                 if ranks is None:
                     return function(*args, **kwargs)
-                key.append((ranks.rank, ranks.size))
-            for x in given:
-                if type(x) in _SCALARS:
-                    key.append((type(x), x))
-                elif isinstance(x, Tensor) and x.layout is torch.strided:
+                key += ranks.rank, ranks.size
+            for x in (*args, *kwargs.values()) if kwargs else args:
+                if (kind := type(x)) in _SCALARS:
+                    key += kind, x
+                elif kind in PLAIN and x.layout is torch.strided and not (x.requires_grad and torch.is_grad_enabled()):
                     values.append(x)
                     addresses.append(at := x.data_ptr())
-                    key.append((x.shape, x.stride(), x.dtype, x.device, at % 16, addresses.index(at)))
+                    key += x.shape, x.stride(), x.dtype, x.device, x.is_neg(), at % 16, addresses.index(at)
                 elif x is group:
                     key.append("group")
                 else:
@@ -67,6 +69,8 @@ def replayable(
                 if tape is None or (device >= 0 and device != torch._C._cuda_getDevice()):
                     return function(*args, **kwargs)
                 return tape(values, addresses)
+            if not is_direct(values[1:]):
+                return function(*args, **kwargs)
             with _tape.recording(values[1:]) as recording:
                 result = function(*args, **kwargs)
             if len(tapes) == _MAX_TAPES:

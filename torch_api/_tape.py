@@ -1,10 +1,11 @@
-"""Records a call's launches and transfers, so that they can be repeated on other tensors of the same kind.
+"""Records a call's kernels and transfers, so that they can be repeated on other tensors of the same kind.
 
 Every array has a slot: the arguments first, and then whatever a step makes. The recording fails if a step
 or the result uses an array without one, which is how any other operation on the data shows.
 """
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -13,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xkern.ring.ranks import Arrival, Ranks
+from xkern.ring.ranks import ALONE, Arrival, Ranks
 
-Start = Callable[[list[int]], None]  # takes the addresses of the inputs and then of the outputs
+Start = Callable[[Sequence[int]], None]  # takes the addresses of the inputs and then of the outputs
 Form = tuple[tuple[int, ...], torch.dtype]
 Allocator = Callable[[], Tensor]
+Begin = Callable[[Ranks, list[Tensor]], Arrival]
 # These take each slot's value and address, and a step appends to both. Slot 0 holds the ranks.
 Step = Callable[[list[Any], list[int]], None]
 Tape = Callable[[list[Any], list[int]], Any]
@@ -35,7 +37,7 @@ class _Known(NamedTuple):
 class Recording:
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         self.failed = False
-        self._slots = 1
+        self._slots, self._arguments = 1, len(arguments)
         self._by_storage: weakref.WeakKeyDictionary[Any, list[_Known]] = weakref.WeakKeyDictionary()
         self._steps: list[Step] = []
         self._last_use: dict[int, int] = {}
@@ -49,17 +51,20 @@ class Recording:
         made, allocators = [self._add(x) for x in allocated], self._allocators
         self._forms.update({slot: (tuple(x.shape), x.dtype) for slot, x in zip(made, allocated, strict=True)})
         sources = [(known.slot, x.data_ptr() - known.address) for x in pointers if (known := self._find(x))]
+        if self.failed:
+            return
+        shifted, gather = any(offset for _, offset in sources), operator.itemgetter(*(slot for slot, _ in sources))
 
         def step(values: list[Any], addresses: list[int]) -> None:
             for slot in made:
                 values.append(x := allocators[slot]())
                 addresses.append(x.data_ptr())
-            start([addresses[slot] + offset for slot, offset in sources])
+            start([addresses[slot] + offset for slot, offset in sources] if shifted else gather(addresses))
 
         self._steps.append(step)
 
-    def send(self, begin: Callable[[Ranks, list[Tensor]], Arrival], arrays: Sequence[Tensor]) -> int:
-        """Returns the slot of the arrival."""
+    def begin(self, begin: Begin, ranks: Ranks, arrays: Sequence[Tensor]) -> Arrival:
+        """Starts work that makes its own arrays: a transfer, or a vendor's kernel."""
         getters = [self._getter(x, known) for x in arrays if (known := self._find(x))]
 
         def step(values: list[Any], addresses: list[int]) -> None:
@@ -67,10 +72,16 @@ class Recording:
             addresses.append(0)
 
         self._steps.append(step)
-        self._slots += 1
-        return self._slots - 1
+        slot, self._slots = self._slots, self._slots + 1
+        arrival = begin(ranks, list(arrays))
 
-    def receive(self, arrival: int, arrays: Sequence[Tensor]) -> None:
+        def recorded_arrival(work: Any) -> list[Tensor]:
+            self._receive(slot, received := arrival(work))
+            return received
+
+        return recorded_arrival
+
+    def _receive(self, arrival: int, arrays: Sequence[Tensor]) -> None:
         def step(values: list[Any], addresses: list[int]) -> None:
             values += (received := values[arrival](None))
             addresses += [x.data_ptr() for x in received]
@@ -129,8 +140,10 @@ class Recording:
         return lambda values: values[slot].as_strided(shape, strides, values[slot].storage_offset() + offset)
 
     def _returned(self, x: Any) -> int:
-        """A result must be all of a kernel's output, which is then allocated in the result's shape and dtype."""
+        """A view may be a result if it is all of a kernel's output, which then gets its shape and dtype."""
         known = self._find(x) if isinstance(x, Tensor) else None
+        if known is not None and known.slot > self._arguments and known.tensor() is x:
+            return known.slot
         if known is None or known.slot not in self._forms or known.slot in self._sent:
             self.failed = True
             return 0
@@ -148,6 +161,17 @@ def recording(arguments: Sequence[Tensor]) -> Iterator[Recording]:
         current.reset(token)
 
 
+def call(function: Callable[..., Sequence[Tensor]], *arrays: Tensor) -> Sequence[Tensor]:
+    """`function(*arrays)`, as one step of any tape that is being recorded. It must return new arrays."""
+    if (active := current.get()) is None:
+        return function(*arrays)
+    return active.begin(lambda _, given: _at_once(*function(*given)), ALONE, arrays)(None)
+
+
+def _at_once(*arrays: Tensor) -> Arrival:
+    return lambda _: list(arrays)
+
+
 def recorded(ranks: Ranks) -> Ranks:
     """The same ranks, whose transfers go onto any tape that is being recorded."""
     active = current.get()
@@ -159,19 +183,10 @@ class _RecordedRanks(Ranks):
         self.ranks, self.active, self.size, self.rank = ranks, active, ranks.size, ranks.rank
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> Arrival:
-        return self._begin(lambda ranks, sent: ranks.shift(sent, hops), arrays)
+        return self.active.begin(lambda ranks, sent: ranks.shift(sent, hops), self.ranks, arrays)
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
-        return self._begin(lambda ranks, sent: lambda _: [ranks.all_to_all(sent[0])], [pieces])(None)[0]
+        return self.active.begin(lambda ranks, sent: _at_once(ranks.all_to_all(*sent)), self.ranks, [pieces])(None)[0]
 
     def all_gather(self, piece: Tensor) -> Tensor:
-        return self._begin(lambda ranks, sent: lambda _: [ranks.all_gather(sent[0])], [piece])(None)[0]
-
-    def _begin(self, begin: Callable[[Ranks, list[Tensor]], Arrival], arrays: Sequence[Tensor]) -> Arrival:
-        slot, arrival = self.active.send(begin, arrays), begin(self.ranks, list(arrays))
-
-        def recorded_arrival(work: Any) -> list[Tensor]:
-            self.active.receive(slot, received := arrival(work))
-            return received
-
-        return recorded_arrival
+        return self.active.begin(lambda ranks, sent: _at_once(ranks.all_gather(*sent)), self.ranks, [piece])(None)[0]

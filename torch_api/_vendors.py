@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api import _tape
 from xkern.ops.attention.block import Scores, Upstream
 from xkern.ops.attention.dispatch import Vendors
 from xkern.ops.attention.vendor import CAUSAL, Window
@@ -20,7 +21,11 @@ def _aligned(x: Tensor) -> Tensor:
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
     # Fresh strides, since PyTorch's graph cache tells layouts apart by those of q, k and v alone.
-    return [_aligned(x).view(-1).view(x.shape).transpose(1, 2) for x in tensors]
+    return [_aligned(x).as_strided(*_heads_first_layout(*x.shape)) for x in tensors]
+
+
+def _heads_first_layout(batch: int, size: int, heads: int, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (batch, heads, size, dim), (size * heads * dim, dim, heads * dim, 1)
 
 
 class Cudnn:
@@ -28,10 +33,14 @@ class Cudnn:
         return None if torch.backends.cudnn.is_available() else "this PyTorch was built without cuDNN"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
-            *_heads_first(q, k, v), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
-        )
-        return out.transpose(1, 2), lse.view(lse.shape[:3])
+        def attend(*qkv: Tensor) -> tuple[Tensor, Tensor]:
+            out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+                *_heads_first(*qkv), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
+            )
+            return out.transpose(1, 2), lse.view(lse.shape[:3])
+
+        out, lse = _tape.call(attend, q, k, v)
+        return out, lse
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, window: Window, scores: Scores

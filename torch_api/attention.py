@@ -12,10 +12,14 @@ from torch_api._replay import replayable
 from torch_api._vendors import vendors
 from xkern import validate
 from xkern.backends import ALL_BACKENDS, check_backend, checks_enabled
+from xkern.framework import Framework
 from xkern.ops.attention.block import Upstream
+from xkern.ops.attention.dispatch import Vendors
 from xkern.ops.attention.options import Inputs, Options, check, parse_segments, parse_window
 from xkern.ring import layouts
-from xkern.ring.driver import RingPass
+from xkern.ring.backward import backward
+from xkern.ring.forward import forward
+from xkern.ring.ranks import Ranks
 
 SegmentIds = Tensor | tuple[Tensor, Tensor] | None
 
@@ -119,9 +123,9 @@ def _autocast(x: Any) -> Any:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-def _ring_pass(arguments: tuple[Any, ...]) -> RingPass:
+def _ring(arguments: tuple[Any, ...]) -> tuple[Framework, Ranks, Vendors, Inputs, Options]:
     inputs, (group, *options) = Inputs(*arguments[:_INPUT_COUNT]), arguments[_INPUT_COUNT:]
-    return RingPass(TORCH, _tape.recorded(_ranks.find(group)), vendors(), inputs, Options(*options))
+    return TORCH, _tape.recorded(_ranks.find(group)), vendors(), inputs, Options(*options)
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -129,7 +133,7 @@ def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
     if group is not None and checks_enabled():
         names = (*Inputs._fields, "group", *Options._fields)
         _ranks.check_agreement(group, "ring_attention", lambda: dict(zip(names, arguments, strict=True)))
-    return _ring_pass(arguments).forward()
+    return forward(*_ring(arguments))
 
 
 def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -153,6 +157,6 @@ _attention = define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _compute, _f
 _backward = define(
     f"attention_backward(Tensor out, Tensor lse, Tensor grad, Tensor? lse_grad, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: _ring_pass(arguments[4:]).backward(Upstream(*arguments[:4])),
+    lambda *arguments: backward(*_ring(arguments[4:]), Upstream(*arguments[:4])),
     lambda *arguments: tuple(x.new_empty(x.shape) for x in arguments[4:7]),
 )

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from xkern.kernels.attention_tiles import (
     capped,
+    claim_registers,
     describe_rows,
     held,
     load_rows,
@@ -101,6 +102,7 @@ def query_grad(
     cfg: tl.constexpr,
 ):  # fmt: skip
     """One program computes `cfg.own` rows of dQ for one head. `grad` is dense; `terms` is `row_terms`'."""
+    claim_registers(cfg)
     batch, head, tile = locate(tl.cdiv(q_size, cfg.own), cfg.heads, swizzle, True)
     kv_head = head // (cfg.heads // cfg.kv_heads)
     keys = (
@@ -165,6 +167,7 @@ def key_grad(
     cfg: tl.constexpr,
 ):  # fmt: skip
     """One program computes `cfg.own` rows of dK and dV for one key head, summed over its query heads."""
+    claim_registers(cfg)
     batch, kv_head, tile = locate(tl.cdiv(k_size, cfg.own), cfg.kv_heads, swizzle, False)
     band = (k_length, q_length, -high, -low)
     start = tile * cfg.own

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from xkern.kernels.attention_tiles import (
     capped,
+    claim_registers,
     describe_rows,
     load_rows,
     locate,
@@ -109,6 +110,7 @@ def forward(
     Rows from `q_length` and `k_length` on are padding. With `cfg.continued`, the result includes an earlier
     one over other keys, which is dense and in fp32.
     """
+    claim_registers(cfg)
     batch, head, tile = locate(tl.cdiv(q_size, cfg.own), cfg.heads, swizzle, True)
     kv_head = head // (cfg.heads // cfg.kv_heads)
     keys = (

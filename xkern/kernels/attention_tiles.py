@@ -8,7 +8,13 @@ tile is "full" if no pair in it is masked, else an "edge". `cfg` is a `KernelCon
 import triton
 import triton.language as tl
 
-from xkern.kernels.numerics import LOG2_E, dot, narrow, store_narrow, tanh, where_below
+from xkern.kernels.numerics import INTERPRETING, LOG2_E, dot, limit_registers, narrow, store_narrow, tanh, where_below
+
+
+@triton.jit
+def claim_registers(cfg: tl.constexpr):
+    if cfg.registers > 0 and not INTERPRETING:
+        limit_registers(cfg.registers)
 
 
 @triton.jit
@@ -85,7 +91,7 @@ def describe_rows(ids, start, length, ROWS: tl.constexpr, cfg: tl.constexpr):
 @triton.jit
 def masked(values, FILL: tl.constexpr, own, other, start, band, cfg: tl.constexpr):
     """An edge tile with FILL for its masked pairs. `own` and `other` come from `describe_rows`."""
-    column = tl.arange(0, cfg.step)[None, :]
+    column = tl.arange(0, values.shape[1])[None, :]
     if cfg.banded:
         first = own[0] + band[2]
         width = tl.maximum(tl.minimum(own[0] + band[3] + 1, band[1]) - first, 0)

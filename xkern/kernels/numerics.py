@@ -15,6 +15,12 @@ LN_2 = tl.constexpr(0.6931471805599453)
 _SELECT_BELOW = tl.constexpr("{ .reg .pred p; setp.lt.u32 p, $1, $2; selp.f32 $0, $3, $4, p; }")
 
 
+@tl.core.builtin
+def limit_registers(count, _semantic=None, _generator=None):
+    """Triton's `maxnreg` option, set from inside a kernel, because jax-triton 0.3 cannot pass it."""
+    _generator.module.set_attr("ttg.maxnreg", _semantic.builder.get_int32_attr(count.value))
+
+
 @triton.jit
 def widen(x):
     """To fp32."""

@@ -18,6 +18,7 @@ class AttentionTile(NamedTuple):
     warps: int
     stages: int
     in_registers: bool = False  # where the own rows stay; else in shared memory
+    registers: int = 0  # a limit for each thread, so that more programs fit a multiprocessor; 0 for none
 
 
 STREAMING = {

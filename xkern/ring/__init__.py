@@ -1,1 +1,1 @@
-"""Layouts, the schedule as data, and the driver that walks it."""
+"""Layouts, the schedule as data, and the passes that walk it."""

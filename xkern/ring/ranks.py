@@ -1,15 +1,18 @@
 """What the ring and the collectives ask of a group of ranks."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from xkern.framework import Array
 
-Choice = TypeVar("Choice", bound=Hashable)
-Result = TypeVar("Result")
-
 # Returns the received arrays. Its argument is the work that was meant to hide the transfer.
 Arrival = Callable[[Any], list[Array]]
+
+
+class Job(NamedTuple):
+    choices: Sequence[Hashable | None]  # one for each rank
+    operands: tuple[Any, ...]
+    idle: Callable[[], Any]
 
 
 class Ranks:
@@ -33,15 +36,13 @@ class Ranks:
     def mine(self, values: Sequence[int]) -> int | Array:
         return values[self.rank]
 
-    def run_mine(
-        self, choices: Sequence[Choice | None], work: Callable[[Choice], Result], _idle: Callable[[], Result]
-    ) -> Result | None:
-        """`work` on this rank's choice, or None if that is None.
+    def run_mine(self, jobs: Sequence[Job], work: Callable[..., Any]) -> list[Any]:
+        """For each job, `work(choice, *operands)` on this rank's choice, or None if that is None.
 
-        Where the rank is a traced value, all ranks must return alike, and the idle ones return `_idle()`.
+        No rank has a choice in two jobs, and their operands have the same shapes. Where the rank is a
+        traced value, all ranks must return alike, so a job gives `idle()` in place of None.
         """
-        choice = choices[self.rank]
-        return None if choice is None else work(choice)
+        return [None if (choice := job.choices[self.rank]) is None else work(choice, *job.operands) for job in jobs]
 
 
 ALONE = Ranks()

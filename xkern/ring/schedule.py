@@ -37,9 +37,12 @@ class Pairing(NamedTuple):
     bands: tuple[Band | None, ...]  # for each rank; None where it skips this block
 
 
+Turn = tuple[Pairing, ...]  # blocks of one shape and different queries, of which each rank has one at most
+
+
 class Step(NamedTuple):
     shift: int  # rank r works on the keys of rank r - shift
-    pairings: tuple[Pairing, ...]
+    turns: tuple[Turn, ...]
 
 
 class Schedule(NamedTuple):
@@ -63,10 +66,25 @@ def build(geometry: Geometry) -> Schedule:
             if any(bands) and (k.travels or shift == 0):
                 pairings.append(Pairing(q_index, k_index, bands))
         if pairings or shift == 0:
-            steps.append(Step(shift, tuple(pairings)))
-    every = [pairing for step in steps for pairing in step.pairings]
+            steps.append(Step(shift, _turns(pairings, q_chunks, k_chunks)))
+    every = [pairing for step in steps for turn in step.turns for pairing in turn]
     distinct = frozenset(band for pairing in every for band in pairing.bands if band)
     return Schedule(q_chunks, k_chunks, tuple(steps), distinct, len(every) > 1)
+
+
+def _turns(pairings: list[Pairing], q_chunks: tuple[Chunk, ...], k_chunks: tuple[Chunk, ...]) -> tuple[Turn, ...]:
+    def alternate(a: Pairing, b: Pairing) -> bool:
+        shapes = {(q_chunks[x.q_chunk].size, k_chunks[x.k_chunk].size) for x in (a, b)}
+        return a.q_chunk != b.q_chunk and len(shapes) == 1 and not any(map(all, zip(a.bands, b.bands, strict=True)))
+
+    turns: list[list[Pairing]] = []
+    for pairing in pairings:
+        turn = next((turn for turn in turns if all(alternate(pairing, other) for other in turn)), None)
+        if turn is None:
+            turns.append([pairing])
+        else:
+            turn.append(pairing)
+    return tuple(map(tuple, turns))
 
 
 def _chunks(geometry: Geometry, shard: int, queries: bool) -> tuple[Chunk, ...]:

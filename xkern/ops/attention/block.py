@@ -26,13 +26,16 @@ class Scores(NamedTuple):
 
 
 class Block(NamedTuple):
+    band: Band
     q: Array
     k: Array
     v: Array
     q_ids: Array | None
     k_ids: Array | None
     block_mask: Array | None
-    band: Band
+
+
+BlockArrays = tuple[Array, Array, Array, Array | None, Array | None, Array | None]  # a block without its band
 
 
 class Upstream(NamedTuple):

@@ -1,4 +1,4 @@
-"""Chooses the one backend that computes all blocks of an attention call."""
+"""Chooses the one backend that computes all blocks of an attention call's forward or backward pass."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from xkern.ring.schedule import Schedule
 
 # cuDNN builds a graph for each new shape and costs more host time a call; small blocks do not repay that.
 _SMALL_BLOCK = 2**25
+_TRITON_FORWARD_WINS = (32, 64)  # head sizes
 
 
 class Vendors(NamedTuple):
@@ -26,7 +27,7 @@ class Vendors(NamedTuple):
 
 
 def select(
-    fw: Framework, vendors: Vendors, inputs: Inputs, options: Options, schedule: Schedule
+    fw: Framework, vendors: Vendors, inputs: Inputs, options: Options, schedule: Schedule, backward: bool
 ) -> tuple[str, BlockAttention]:
     shape, dtype, target = tuple(inputs.q.shape), fw.dtype(inputs.q), fw.target(inputs.q)
     scale = shape[3] ** -0.5 if options.scale is None else float(options.scale)
@@ -42,7 +43,8 @@ def select(
         return reason or vendors.kernels[name].missing(scores)
 
     pairs = shape[0] * shape[2] * max((band.rows * band.columns for band in schedule.bands), default=0)
-    preference = [name for name in _preference(target, vendors, pairs) if name in vendors.backends]
+    triton_wins = pairs < _SMALL_BLOCK or (shape[3] in _TRITON_FORWARD_WINS and not backward)
+    preference = [name for name in _preference(target, vendors, triton_wins) if name in vendors.backends]
     name = backends.first_able(backends.requested(options.backend, vendors.backends), preference, obstacle)
     if name in vendors.kernels:
         return name, vendor.VendorAttention(fw, scores, dtype, vendors.kernels[name])
@@ -50,11 +52,11 @@ def select(
     return name, kind(fw, scores, int(options.block_size), dtype, schedule.partial)
 
 
-def _preference(target: Target, vendors: Vendors, pairs: int) -> tuple[str, ...]:
+def _preference(target: Target, vendors: Vendors, triton_wins: bool) -> tuple[str, ...]:
     if not target.gpu:
         return ()
     if vendors.deterministic:
         return ("triton",)
     if target.arch < 90:
         return ("flash", "cudnn", "triton")
-    return ("triton", "cudnn", "flash") if pairs < _SMALL_BLOCK else ("cudnn", "triton", "flash")
+    return ("triton", "cudnn", "flash") if triton_wins else ("cudnn", "triton", "flash")

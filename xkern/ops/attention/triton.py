@@ -46,6 +46,7 @@ class KernelConfig:
     precise: bool
     tf32: bool
     in_registers: bool
+    registers: int
     wants_keys: bool
     wants_values: bool
     continued: bool
@@ -101,7 +102,7 @@ class TritonAttention(BlockAttention):
         dtype: str | None = None,
     ) -> list[Array]:
         fw = self.fw
-        q, k, v = map(fw.unit_stride, block[:3])
+        q, k, v = map(fw.unit_stride, (block.q, block.k, block.v))
         ids = [None if x is None else fw.dense(x) for x in (block.q_ids, block.k_ids)]
         mask = None if block.block_mask is None else fw.bitcast(block.block_mask, "uint8")
         problem = _Problem(
@@ -152,6 +153,7 @@ def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.Atte
         precise=q.dtype == "float32",
         tf32=problem.tf32,
         in_registers=tile.in_registers,
+        registers=tile.registers,
         wants_keys=problem.wanted[0],
         wants_values=problem.wanted[1],
         continued=problem.continued,
