@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import report, results, runner
+from benchmarks import counters, report, results, runner
 
 
 def measure(words: Sequence[str], path: Path) -> int:
@@ -19,8 +19,12 @@ def measure(words: Sequence[str], path: Path) -> int:
         elif words:
             sys.exit(f"{path} comes from another GPU or other versions. Run all rows, or name a new file with --out.")
     failures: list[str] = []
-    for so_far in runner.run(words, failures):
+    row_words = [word for word in words if word != "counters"]
+    for so_far in runner.run(row_words, failures) if row_words or not words else ():
         measured = machine | so_far
+        results.save(results.updated(earlier, measured), path)
+    if ("counters" in words or not words) and (counted := counters.read()):
+        measured = measured | {"counters": counted}
         results.save(results.updated(earlier, measured), path)
     if not words and not failures:
         results.save(measured, path)  # without the rows that no longer exist
@@ -29,7 +33,9 @@ def measure(words: Sequence[str], path: Path) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("words", nargs="*", help="renew only the rows whose section or name holds one of these")
+    parser.add_argument(
+        "words", nargs="*", help="renew only the rows whose section or name holds one of these; or counters"
+    )
     parser.add_argument("--out", type=Path, help="keep the results in this file, and leave the docs alone")
     parser.add_argument("--docs-only", action="store_true", help="rewrite the docs from the stored results")
     arguments = parser.parse_args()

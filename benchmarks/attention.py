@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import xkern.torch
-from benchmarks.row import BEST_PEER, Row, compiled, in_torch, ours, random
+from benchmarks.row import BEST_PEER, JAX, Row, compiled, in_torch, ours, random
 
 DENSE, MASKED, BREAK_EVEN = "Dense attention", "Masks and sparsity", "Break-even"
 CUDNN, FLASH, FLEX = "cuDNN", "FlashAttention-2", "FlexAttention"
@@ -84,6 +84,7 @@ def dense(length: int, causal: bool, dim: int = 128, dtype: torch.dtype = torch.
         return xk.attention(q, k, v, causal=causal, backend=backend)
 
     candidates = ours(functools.partial(call, "triton")) | ours(functools.partial(call, "auto"), AUTO)
+    candidates[f"{JAX}, cudnn"] = ours(functools.partial(call, "cudnn"))[JAX]
     candidates[CUDNN] = in_torch(functools.partial(cudnn, causal))
     candidates[FLASH] = in_torch(functools.partial(stock, SDPBackend.FLASH_ATTENTION, causal))
     candidates[FLEX] = compiled(_flex)

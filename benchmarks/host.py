@@ -1,5 +1,6 @@
 """Rows for the host time of small eager PyTorch calls."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +9,10 @@ import triton
 import triton.language as tl
 
 import xkern.torch as xk
+from benchmarks.attention import CUDNN, cudnn
 from benchmarks.row import TORCH, Row, in_torch, random
 
-BARE = "a bare Triton launch"
+SECTION, BARE = "Host time of a small call", "a bare Triton launch"
 
 
 @triton.jit
@@ -43,6 +45,8 @@ def rows() -> Iterator[Row]:
     for name, call in calls.items():
         candidates = {TORCH: in_torch(call), BARE: in_torch(_bare, expected=None)}
         reference = in_torch(lambda *inputs, call=call: call(*inputs, backend="portable"))
-        yield Row(
-            "Host time of a small call", name, _inputs, candidates, reference, {"forward": (0, (BARE, 1.0))}, calls=300
-        )
+        yield Row(SECTION, name, _inputs, candidates, reference, {"forward": (0, (BARE, 1.0))}, calls=300)
+    candidates = {TORCH: in_torch(functools.partial(xk.attention, causal=True))}
+    candidates[CUDNN] = in_torch(functools.partial(cudnn, True))
+    inputs, passes = lambda: [random(1, 1024, 16, 128) for _ in range(3)], {"forward": (0, (CUDNN, 0.97))}
+    yield Row(SECTION, 'attention 1024x16x128 causal, `"auto"`', inputs, candidates, CUDNN, passes, calls=300)

@@ -33,6 +33,7 @@ class Result:
         self.peers = {k: ms for k, ms in self.ms.items() if not k.startswith("xkern") and k not in _YARDSTICKS}
         self.best_peer = min(self.peers, key=self.peers.__getitem__)
         self.ceiling_ms = stored["ceiling_ms"]
+        self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
 
     def speeds(self, other_ms: float) -> list[float]:
         return [other_ms / ms for ms in self.ours]
@@ -76,11 +77,29 @@ def _section(results: Sequence[Result]) -> str:
 def _backends(results: Sequence[Result]) -> str:
     peers, rows = ("cuDNN", "FlashAttention-2", "FlexAttention"), []
     for x in results:
-        best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[peers[0]])]
+        best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[f"{OURS[1]}, cudnn"])]
         speeds = (ms / x.ms[f"{name}, auto"] for name, ms in zip(OURS, best, strict=True))
         auto = " / ".join(f"{speed:.2f}" if speed >= 0.97 else f"**{speed:.2f}**" for speed in speeds)
         rows.append([x.name, *(_time(x.ms[name]) for name in (OURS[0], *peers)), auto])
     return table(["work", "Triton", *peers, '`"auto"` against the best backend'], rows)
+
+
+def _kernels(results: Sequence[Result], kinds: Sequence[str], with_peer: bool) -> str:
+    rows = [
+        [
+            x.name if name == OURS[0] else "",
+            name,
+            *(_time(ms) if (ms := x.kernels_ms[name].get(k)) else "" for k in kinds),
+        ]
+        for x in results
+        for name in (*OURS, x.best_peer)[: 2 + with_peer]
+    ]
+    return table(["work", "by", *kinds], rows)
+
+
+def _counters(kernels: dict[str, dict[str, float]]) -> str:
+    rows = [[name, _time(x["ms"]), f"{x['tensor']:.0f}%", f"{x['l2']:.0f}%"] for name, x in kernels.items()]
+    return table(["kernel, 16384x16x128", "time", "tensor cores busy", "L2 bandwidth used"], rows)
 
 
 def _break_even(results: Sequence[Result]) -> str:
@@ -131,6 +150,14 @@ def generated(report: Report) -> dict[str, str]:
     if lightx2v := [(x.name, ms, x.speeds(ms)) for x in results for name, ms in x.ms.items() if "LightX2V" in name]:
         rows = [[name, _time(ms), " / ".join(f"{x:.2f}" for x in speeds)] for name, ms, speeds in lightx2v]
         parts["LightX2V"] = table(["work", "LightX2V's method", "xkern's speed against it"], rows)
+    if ring := [x for x in results if x.kernels_ms and not x.name.startswith("addcmul")]:
+        parts["ring kernels"] = _kernels(
+            ring, ("attention", "cuDNN's helpers", "merges and sums", "the rest"), True
+        )
+    if views := [x for x in results if x.kernels_ms and x.name.startswith("addcmul")]:
+        parts["addcmul kernels"] = _kernels(views, ("addcmul", "the rest"), False)
+    if counters := report.get("counters"):
+        parts["counters"] = _counters(counters)
     if peaks := report.get("ring_peak_bytes"):
         parts["memory"] = table(["ranks", *peaks], [["peak", *(f"{x / 2**20:.0f} MiB" for x in peaks.values())]])
     for name, model in (("ring model", models.ring), ("link model", models.quantized)):

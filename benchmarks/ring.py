@@ -104,7 +104,17 @@ def diffusion(model: str, length: int, heads: int, target: float, calls: int) ->
     candidates["LightX2V's method"] = in_torch(lightx2v)
     inputs = lambda: [random(1, SIZE * length, heads, 128) for _ in range(3)]  # noqa: E731
     passes = {"forward": (4 * SIZE * length**2 * heads * 128, (WHOLE, target))}
-    return Row(SECTION, f"{length}x{heads}x128 ({model})", inputs, candidates, WHOLE, passes, "matmul", calls=calls)
+    return Row(
+        SECTION,
+        f"{length}x{heads}x128 ({model})",
+        inputs,
+        candidates,
+        WHOLE,
+        passes,
+        "matmul",
+        calls=calls,
+        profiled=True,
+    )
 
 
 def zigzag(length: int = 8192) -> Row:
@@ -119,7 +129,7 @@ def zigzag(length: int = 8192) -> Row:
     inputs = lambda: [random(1, SIZE * length, heads, 128) for heads in (32, 8, 8, 32)]  # noqa: E731
     passes = {"forward": (14 * SIZE * length**2 / 2 * 32 * 128, (ideal, 0.92))}
     name = f"{length}x32x128, 8 key heads, causal zigzag, forward + backward"
-    return Row(SECTION, name, inputs, candidates, ideal, passes, "matmul", calls=1)
+    return Row(SECTION, name, inputs, candidates, ideal, passes, "matmul", calls=1, profiled=True)
 
 
 def peak_memory() -> dict[int, int]:

@@ -83,7 +83,8 @@ def addcmul(kind: str, height: int, width: int, target: Target) -> Row:
     }[kind]
     candidates = ours(lambda xk, *x: xk.addcmul(*view(*x))) | frameworks(lambda xp, *x: _modulate(xp, *view(*x)))
     moved = 2 * height * width * (4 - shapes.count(row))
-    return _row(f"addcmul {height}x{width}, {kind}", lambda: [random(*x) for x in shapes], candidates, moved, target)
+    name, viewed = f"addcmul {height}x{width}, {kind}", kind in ("half-width slices", "one transposed")
+    return _row(name, lambda: [random(*x) for x in shapes], candidates, moved, target, profiled=viewed)
 
 
 def addcmul_backward() -> Row:

@@ -1,5 +1,6 @@
 """Checks a row's candidates, and then times them in turns."""
 
+import collections
 import random
 import statistics
 import time
@@ -13,6 +14,13 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.row import Row, Thunks
 
 _SAMPLE = 2**21
+# By a part of the kernel's name; the first match counts.
+_KINDS = {
+    "attention": ("sdpa", "forward", "_grad"),
+    "cuDNN's helpers": ("cudnn",),
+    "merges and sums": ("merge", "sum_parts"),
+    "addcmul": ("flat", "tiled"),
+}
 _FLUSH_BYTES = 2**27
 # JAX's results go straight back to the driver. It wipes them in the background, which would slow the next candidate.
 _WIPE_RATE = 100e9
@@ -45,13 +53,20 @@ def measure(row: Row) -> list[dict[str, Any]]:
         thunks = {name: passes[phase] for name, passes in bound.items()}
         samples = _host_times(thunks, row.calls) if row.calls else _device_times(thunks)
         times: dict[str, list[float]] = {}
+        slowest = {}
         for name, seconds in samples.items():
             low, median, high = (round(x * 1e3 * row.candidates[name].share, 5) for x in statistics.quantiles(seconds))
             key = name.partition("#")[0]
-            times[key] = max(times.get(key, []), [median, low, high])
+            if [median, low, high] > times.get(key, []):
+                times[key], slowest[key] = [median, low, high], name
         name = f"{row.name}, {phase}" if len(row.passes) > 1 else row.name
         facts = {"clock": "host" if row.calls else "device", "work": work, "ceiling": row.ceiling, "target": target}
         results.append({"section": row.section, "name": name, **facts, "median_q1_q3_ms": times})
+        if row.profiled:
+            traces = _traces({name: thunks[name] for name in slowest.values()}, 3)
+            results[-1]["kernels_ms"] = {
+                k: _by_kind(traces[name], row.candidates[name].share) for k, name in slowest.items()
+            }
     return results
 
 
@@ -93,8 +108,21 @@ def _host_times(thunks: Mapping[str, Callable[[], Any]], calls: int) -> dict[str
 
 
 def _device_times(thunks: Mapping[str, Callable[[], Any]]) -> dict[str, list[float]]:
-    """The sum of a call's kernels, from a cold L2 cache. The profiler sees those of both frameworks alike."""
-    flush, turns = torch.zeros(_FLUSH_BYTES // 4, device="cuda"), _turns(list(thunks), 9)
+    """The sum of a call's kernels."""
+    return {name: [sum(call.values()) for call in calls] for name, calls in _traces(thunks, 9).items()}
+
+
+def _by_kind(calls: list[dict[str, float]], share: float) -> dict[str, float]:
+    return {kind: round(statistics.median(call[kind] for call in calls) * 1e3 * share, 5) for kind in calls[0]}
+
+
+def _kind(kernel: str) -> str:
+    return next((kind for kind, parts in _KINDS.items() if any(x in kernel for x in parts)), "the rest")
+
+
+def _traces(thunks: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[dict[str, float]]]:
+    """Each call's seconds by kind of kernel, from a cold L2 cache. The profiler sees both frameworks alike."""
+    flush, turns = torch.zeros(_FLUSH_BYTES // 4, device="cuda"), _turns(list(thunks), rounds)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for name in turns:
             flush.sum()
@@ -103,13 +131,13 @@ def _device_times(thunks: Mapping[str, Callable[[], Any]]) -> dict[str, list[flo
             _mark()
             time.sleep(made / _WIPE_RATE)
     events = [e for e in trace.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
-    stretches = [0.0]
+    stretches: list[dict[str, float]] = [collections.defaultdict(float)]
     for event in sorted(events, key=lambda event: event.start_ns()):
         if "spin_kernel" in event.name():
-            stretches.append(0.0)
+            stretches.append(collections.defaultdict(float))
         else:
-            stretches[-1] += event.duration_ns() * 1e-9
-    samples: dict[str, list[float]] = {name: [] for name in thunks}
+            stretches[-1][_kind(event.name())] += event.duration_ns() * 1e-9
+    samples: dict[str, list[dict[str, float]]] = {name: [] for name in thunks}
     for name, seconds in zip(turns, stretches[1::2], strict=True):
         samples[name].append(seconds)
     return samples

@@ -31,7 +31,11 @@ def compile_only(plan, inputs, _into):
     ptx = kernel.asm["ptx"]
     matrix = "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None
     widths = {"widest_load": widest(ptx, "ld"), "widest_store": widest(ptx, "st")}
-    reports.append({"kernel": plan.kernel, "shared": kernel.metadata.shared, "matrix": matrix, **widths})
+    limits = {
+        "registers_wanted": getattr(plan.arguments.get("cfg"), "registers", 0) if matrix else 0,
+        "registers_allowed": int(found[1]) if (found := re.search(r"\.maxnreg (\d+)", ptx)) else 0,
+    }
+    reports.append({"kernel": plan.kernel, "shared": kernel.metadata.shared, "matrix": matrix, **widths, **limits})
     return outputs
 
 

@@ -1,3 +1,5 @@
+import logging
+
 import jax
 import numpy as np
 import pytest
@@ -185,6 +187,26 @@ def test_many_tiles_repeat_bit_for_bit(rng, mask, dim):
 
     first = once()
     assert torch.stack([(once() == first).all() for _ in range(100)]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", [*MASKS, "listed", "overflowing"])
+def test_enough_rows_for_the_largest_tiles(front, rng, mask):
+    q, k, v = make_qkv(rng, "float16" if mask == "overflowing" else "bfloat16", 421, heads=64, kv_heads=2, dim=128)
+    listed = {"segment_ids": documents(rng, 1, 421), "block_mask": rng.random((1, 64, 4, 4)) < 0.7}
+    if mask == "overflowing":
+        q[..., 0], k[:, 300:302, :, 0] = 11, 30
+    check_attention(front, rng, (q, k, v), backend="triton", **(MASKS | {"listed": listed, "overflowing": {}})[mask])
+
+
+@pytest.mark.gpu
+def test_auto_takes_a_backend_for_each_pass(front, rng, caplog):
+    with caplog.at_level(logging.DEBUG, "xkern"):
+        check_attention(front, rng, make_qkv(rng, "bfloat16", 1030, heads=32, kv_heads=2, dim=64), causal=True)
+    assert list(dict.fromkeys(x for x in caplog.messages if x.startswith("backend"))) == [
+        "backend triton",
+        "backend cudnn",
+    ]
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import report, results, runner
+from benchmarks import counters, report, results, runner
 from benchmarks.__main__ import measure
 
 STORED = results.load(results.STORED)
@@ -14,6 +14,7 @@ RENEWED = STORED["rows"][2] | {"work": 1}
 def path(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "machine", lambda: MACHINE)
     monkeypatch.setattr(runner, "run", lambda *_: iter([{"rows": [RENEWED]}]))
+    monkeypatch.setattr(counters, "read", lambda: {"a kernel": {"ms": 1}})
     results.save(STORED, tmp_path / "results.json")
     return tmp_path / "results.json"
 
@@ -26,6 +27,11 @@ def test_chosen_rows_replace_their_namesakes(path):
 def test_a_whole_run_drops_the_rows_that_are_gone(path):
     measure([], path)
     assert results.load(path)["rows"] == [RENEWED]
+
+
+def test_counters_alone_keep_every_row(path):
+    measure(["counters"], path)
+    assert results.load(path) == STORED | {"counters": {"a kernel": {"ms": 1}}}
 
 
 def test_rows_of_two_machines_do_not_mix(path, monkeypatch):

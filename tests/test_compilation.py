@@ -28,7 +28,9 @@ def launched_kernels():
 def test_every_kernel_compiles_with_wide_loads(arch):
     reports = without_interpreter("tests.compile_kernels", str(arch))
     assert {report["kernel"] for report in reports} == launched_kernels()
+    assert any(report["registers_wanted"] for report in reports) == (arch == 90)
     for report in reports:
+        assert report["registers_allowed"] == report["registers_wanted"], report
         name = report["kernel"].split(".")[1]
         assert report["shared"] <= SHARED_MEMORY[arch], report
         assert name in NARROW or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report

@@ -1,5 +1,7 @@
 """A PyTorch call like an earlier one takes a short path. It must not take the earlier one's answer."""
 
+import os
+import weakref
 from unittest import mock
 
 import pytest
@@ -7,6 +9,8 @@ import torch
 import triton
 
 import xkern.torch as xk
+from benchmarks.one_rank import EchoRanks, as_torch_groups
+from tests import pools
 from tests.fronts import to_torch
 from tests.machine import DEVICE, GPU
 from tests.op_table import OPS
@@ -37,6 +41,94 @@ def test_a_replay_gives_the_ordinary_result(rng, name):
     for forget in forget_all:
         forget()
     assert torch.equal(replayed, function(xk, *second)) and not torch.equal(replayed, earlier)
+
+
+def _shards(kind, seed):
+    """q, k and v: apart, interleaved in one array, or overlapping so that k starts at q's second half."""
+    memory = torch.randn(1, 36, 2, 32, generator=torch.Generator().manual_seed(seed)).to(DEVICE, torch.bfloat16)
+    if kind == "interleaved":
+        return memory.view(1, 12, 3, 2, 32).unbind(2)
+    views = [memory[:, start : start + 12] for start in (0, 6, 24)]
+    return views if kind == "overlapping" else [x.clone() for x in views]
+
+
+def replay_after(function, earlier, arguments):
+    """Checks a call that follows like ones against the ordinary path, and says whether it was a replay."""
+    for _ in range(2):  # a group's first call checks agreement
+        before = function(*earlier)
+    with mock.patch.object(validate, "array", wraps=validate.array) as check:
+        result = function(*arguments)
+    for forget in forget_all:
+        forget()
+    assert torch.equal(result, function(*arguments)) and not torch.equal(result, before)
+    return not check.called
+
+
+COLLECTIVES = {
+    "ring": lambda q, k, v, **call: xk.ring_attention(q, k, v, **call),
+    "causal ring": lambda q, k, v, **call: xk.ring_attention(q, k, v, causal=True, layout="striped", **call),
+    "joint ring": lambda q, k, v, **call: xk.ring_attention(q, k, v, joint_len=4, **call),
+    "reduce_scatter": lambda q, _k, _v, **call: xk.reduce_scatter(q[0], **call),
+    "all_reduce": lambda q, _k, _v, **call: xk.all_reduce(q, "int4", **call),
+}
+
+
+def _replay_on_ranks(rank, size, name):
+    def call(*qkv):
+        return COLLECTIVES[name](*qkv, group=pools.GROUPS[size], backend="triton")
+
+    replayed = replay_after(call, _shards("apart", rank), _shards("apart", size + rank))
+    with mock.patch.dict(os.environ, XKERN_CHECK="1"):
+        return replayed, replay_after(call, _shards("apart", rank), _shards("apart", size + rank))
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_a_replay_repeats_the_transfers(torch_ranks, name):
+    assert torch_ranks.run(3, _replay_on_ranks, name) == [(True, False)] * 3
+
+
+@pytest.mark.parametrize("earlier", ["interleaved", "overlapping"])
+def test_a_part_of_shared_memory_is_not_taken_for_another_argument(earlier):
+    def ring(*qkv):
+        return xk.ring_attention(*qkv, group=EchoRanks(0, 2), joint_len=6)
+
+    shared = _shards(earlier, 0)
+    apart = [
+        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=DEVICE).copy_(x) for x in _shards(earlier, 1)
+    ]
+    with as_torch_groups():
+        assert not replay_after(ring, shared, apart)
+
+
+def test_neither_recording_nor_replay_keeps_old_blocks():
+    received, most_alive = [], []
+
+    class Counting(EchoRanks):
+        def shift(self, arrays, hops):
+            arrival = super().shift(arrays, hops)
+            received.append(weakref.ref(arrival(None)[0]))
+            most_alive.append(sum(x() is not None for x in received))
+            return arrival
+
+    with as_torch_groups():
+        assert replay_after(
+            lambda *x: xk.ring_attention(*x, group=Counting(0, 6)), *(_shards("apart", n) for n in (0, 1))
+        )
+    assert max(most_alive) <= 3
+
+
+def test_a_replay_of_several_kernels_reads_the_new_mask():
+    qkv, ids = _shards("apart", 0), torch.arange(12, device=DEVICE)[None]
+    assert replay_after(lambda ids: xk.attention(*qkv, segment_ids=ids), [ids // 4], [ids // 6])
+
+
+@pytest.mark.gpu
+def test_a_replay_of_cudnn_blocks():
+    def ring(*qkv):
+        return xk.ring_attention(*qkv, group=EchoRanks(0, 6), backend="cudnn")
+
+    with as_torch_groups():
+        assert replay_after(ring, _shards("apart", 0), _shards("apart", 1))
 
 
 def test_operands_that_were_one_tensor_before():

@@ -82,12 +82,12 @@ def _compiled(plan: Launch, tensors: Sequence[Tensor], device: int) -> Start:
     current_stream, runtime = torch._C._cuda_getCurrentRawStream, knobs.runtime
 
     def start(addresses: Sequence[int]) -> None:
-        arguments = *addresses[:split], *scalars, *addresses[split:], *constants
+        inputs, outputs, stream = addresses[:split], addresses[split:], current_stream(device)
         before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
         # Only profilers set these hooks, and describing a launch to them takes microseconds.
         if getattr(before, "calls", before) or getattr(after, "calls", after):
-            with_hooks(*arguments, stream=current_stream(device))
+            with_hooks(*inputs, *scalars, *outputs, *constants, stream=stream)
         else:
-            run(programs, 1, 1, current_stream(device), *unhooked, *arguments)
+            run(programs, 1, 1, stream, *unhooked, *inputs, *scalars, *outputs, *constants)
 
     return start

@@ -67,6 +67,7 @@ def _attend_frozen(state, query, keys, walk, first, end, scale, softcap, cfg: tl
     k_head, v_head, _ = keys
     to_logit = score_scale(scale, softcap, cfg)
     following = tile_start(walk, first, False, cfg)
+    sums = tl.zeros([cfg.own, 8], tl.float32)  # columns 8 apart are in one thread, so these need no shuffles
     for index in range(first, end):
         start = following if cfg.listed else tile_start(walk, index, False, cfg)
         following = tile_start(walk, index + 1, False, cfg)
@@ -75,8 +76,8 @@ def _attend_frozen(state, query, keys, walk, first, end, scale, softcap, cfg: tl
         scores = capped(dot(query, tl.trans(key), None, cfg.tf32), scale, softcap, cfg)
         weights = power(tl.fma(scores, to_logit, -peak[:, None]), cfg)
         acc = dot(narrow(weights, value.dtype), value, acc, cfg.tf32)
-        total += tl.sum(weights, 1)
-    return acc, peak, total
+        sums += tl.sum(tl.reshape(weights, [cfg.own, cfg.step // 8, 8]), 1)
+    return acc, peak, total + tl.sum(sums, 1)
 
 
 @triton.jit

@@ -91,7 +91,7 @@ def describe_rows(ids, start, length, ROWS: tl.constexpr, cfg: tl.constexpr):
 @triton.jit
 def masked(values, FILL: tl.constexpr, own, other, start, band, cfg: tl.constexpr):
     """An edge tile with FILL for its masked pairs. `own` and `other` come from `describe_rows`."""
-    column = tl.arange(0, values.shape[1])[None, :]
+    column = tl.arange(0, cfg.step)[None, :]
     if cfg.banded:
         first = own[0] + band[2]
         width = tl.maximum(tl.minimum(own[0] + band[3] + 1, band[1]) - first, 0)

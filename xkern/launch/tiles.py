@@ -39,22 +39,28 @@ STREAMING = {
     "dequantize_hifloat": StreamingTile(4096, 4),
 }
 
-# By kernel and padded head size, for 16-bit inputs on compute capability 90.
+# By kernel and padded head size, for 16-bit inputs on compute capability 90. Some cases have tiles of their own:
+# "short" has too few rows to fill the GPU with larger tiles, and "crowded" has no registers to spare.
 HOPPER = {
-    ("forward", 64): AttentionTile(128, 64, 4, 3),
-    ("forward", 128): AttentionTile(64, 64, 4, 3),
+    ("forward", 64): AttentionTile(128, 64, 8, 3, registers=128),
+    ("forward", 128): AttentionTile(128, 32, 8, 3, registers=128),
+    ("short forward", 128): AttentionTile(64, 32, 4, 3, registers=168),
+    ("short banded forward", 128): AttentionTile(64, 64, 4, 3),
     ("forward", 256): AttentionTile(128, 32, 8, 3),
     ("query_grad", 64): AttentionTile(64, 64, 4, 3),
     ("query_grad", 128): AttentionTile(64, 64, 4, 3, in_registers=True),
     ("query_grad", 256): AttentionTile(128, 32, 8, 3),
     ("key_grad", 64): AttentionTile(64, 64, 4, 3),
     ("key_grad", 128): AttentionTile(64, 32, 4, 3, in_registers=True),
+    ("crowded key_grad", 128): AttentionTile(64, 32, 4, 3),
     ("key_grad", 256): AttentionTile(128, 32, 8, 3),
     ("estimate", 128): AttentionTile(128, 128, 8, 3),
 }
 
 
-def attention_tile(kernel: str, arch: int, dtype: str, padded_dim: int, largest: int | None) -> AttentionTile:
+def attention_tile(
+    kernel: str, case: str, arch: int, dtype: str, padded_dim: int, largest: int | None
+) -> AttentionTile:
     """`largest` caps both sides, so that a tile never straddles two blocks of a block mask."""
     if arch == 0:
         # The interpreter's time goes by the tile, and unequal sides exercise more of the index logic.
@@ -62,7 +68,7 @@ def attention_tile(kernel: str, arch: int, dtype: str, padded_dim: int, largest:
     elif dtype == "float32":
         tile = AttentionTile(32, 32, 4, 1) if padded_dim <= 128 else AttentionTile(16, 16, 4, 1)
     elif arch == 90:
-        tile = HOPPER[kernel, max(padded_dim, 64)]
+        tile = HOPPER.get((f"{case} {kernel}", padded_dim)) or HOPPER[kernel, max(padded_dim, 64)]
     else:
         # These fit the 99 KiB of shared memory that every GPU since Ampere has.
         tile = AttentionTile(64, 64, 4, 2) if padded_dim <= 128 else AttentionTile(32, 32, 4, 1)

@@ -21,6 +21,7 @@ from xkern.launch.plan import (
 from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstream
 
 _TERM_PADDING = 256  # a multiple of every tile
+_SHORT = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each multiprocessor
 _L2_BUDGET = 32 * 2**20
 _WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the registers together
 
@@ -129,12 +130,23 @@ class TritonAttention(BlockAttention):
         return fw.launch(plan, [q, k, v, *ids, lists, *extra])
 
 
+def _case(kernel: str, problem: _Problem) -> str:
+    """The batch size plays no part, so that a sequence gets the same bits in any batch."""
+    _, size, heads, _ = problem.q.shape
+    if kernel == "key_grad":
+        grouped_lists = problem.mask is not None and heads > problem.k.shape[2]
+        return "crowded" if problem.segmented or problem.scores.softcap is not None or grouped_lists else ""
+    if size * heads <= _SHORT or (problem.mask is not None and problem.block_size < 128):
+        return "short banded" if problem.band.cuts else "short"
+    return ""
+
+
 def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.AttentionTile]:
     q, k, v = problem[:3]
     _, _, heads, dim = q.shape
     padded_dim = max(next_power_of_2(dim), 16)
     largest = problem.block_size if problem.mask else None
-    tile = tiles.attention_tile(kernel, problem.arch, q.dtype, padded_dim, largest)
+    tile = tiles.attention_tile(kernel, _case(kernel, problem), problem.arch, q.dtype, padded_dim, largest)
     config = KernelConfig(
         own=tile.own,
         step=tile.step,
