@@ -151,9 +151,7 @@ def generated(report: Report) -> dict[str, str]:
         rows = [[name, _time(ms), " / ".join(f"{x:.2f}" for x in speeds)] for name, ms, speeds in lightx2v]
         parts["LightX2V"] = table(["work", "LightX2V's method", "xkern's speed against it"], rows)
     if ring := [x for x in results if x.kernels_ms and not x.name.startswith("addcmul")]:
-        parts["ring kernels"] = _kernels(
-            ring, ("attention", "cuDNN's helpers", "merges and sums", "the rest"), True
-        )
+        parts["ring kernels"] = _kernels(ring, ("attention", "cuDNN's helpers", "merges and sums", "the rest"), True)
     if views := [x for x in results if x.kernels_ms and x.name.startswith("addcmul")]:
         parts["addcmul kernels"] = _kernels(views, ("addcmul", "the rest"), False)
     if counters := report.get("counters"):

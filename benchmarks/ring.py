@@ -1,6 +1,7 @@
 """Rows for one rank of a ring of 8, by the host's clock, so that launches count."""
 
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -137,6 +138,7 @@ def peak_memory() -> dict[int, int]:
     qkv, peaks = [random(1, 8192, heads, 128).requires_grad_() for heads in (32, 8, 8)], {}
     ring = functools.partial(xkern.torch.ring_attention, *qkv, layout="zigzag", causal=True)
     for size in (4, 8, 64):
+        gc.collect()  # compiling leaves cycles that hold tensors
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         with as_torch_groups():

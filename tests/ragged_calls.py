@@ -21,7 +21,7 @@ xk.block_density(mask)
 both_ways(xk.attention(q, k, v, causal=True, backend="triton"))
 both_ways(xk.attention(q, k, v, segment_ids=ids, block_mask=mask, block_size=64))
 with as_torch_groups():
-    many_heads, keys = random(1, 203, 128, 72).detach(), random(1, 203, 1, 72).detach()
+    many_heads, keys = random(1, 203, 256, 72).detach(), random(1, 203, 1, 72).detach()
     xk.ring_attention(many_heads, keys, keys, group=EchoRanks(1, 2), causal=True, backend="triton")
 both_ways(xk.lse_merge(q, random(1, 2, 203).float(), q, random(1, 2, 203).float())[0])
 both_ways(xk.addcmul(random(1, 77), random(77, 33).T, random(33, 1)))

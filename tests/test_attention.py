@@ -192,8 +192,8 @@ def test_many_tiles_repeat_bit_for_bit(rng, mask, dim):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mask", [*MASKS, "listed", "overflowing"])
 def test_enough_rows_for_the_largest_tiles(front, rng, mask):
-    q, k, v = make_qkv(rng, "float16" if mask == "overflowing" else "bfloat16", 421, heads=64, kv_heads=2, dim=128)
-    listed = {"segment_ids": documents(rng, 1, 421), "block_mask": rng.random((1, 64, 4, 4)) < 0.7}
+    q, k, v = make_qkv(rng, "float16" if mask == "overflowing" else "bfloat16", 421, heads=128, kv_heads=2, dim=128)
+    listed = {"segment_ids": documents(rng, 1, 421), "block_mask": rng.random((1, 128, 4, 4)) < 0.7}
     if mask == "overflowing":
         q[..., 0], k[:, 300:302, :, 0] = 11, 30
     check_attention(front, rng, (q, k, v), backend="triton", **(MASKS | {"listed": listed, "overflowing": {}})[mask])

@@ -1,5 +1,6 @@
 """Sizes and tools that only a GPU has."""
 
+import gc
 import shutil
 
 import pytest
@@ -24,6 +25,8 @@ def random(*shape):
 
 
 def extra_bytes(function):
+    function()
+    gc.collect()  # compiling leaves cycles that hold the caller's tensors
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     function()

@@ -14,7 +14,7 @@ from xkern.ring.schedule import Schedule
 
 # cuDNN builds a graph for each new shape and costs more host time a call; small blocks do not repay that.
 _SMALL_BLOCK = 2**25
-_TRITON_FORWARD_WINS = (32, 64)  # head sizes
+_TRITON_FORWARD_WINS = {(90, 32), (90, 64)}  # compute capability and head size
 
 
 class Vendors(NamedTuple):
@@ -43,7 +43,7 @@ def select(
         return reason or vendors.kernels[name].missing(scores)
 
     pairs = shape[0] * shape[2] * max((band.rows * band.columns for band in schedule.bands), default=0)
-    triton_wins = pairs < _SMALL_BLOCK or (shape[3] in _TRITON_FORWARD_WINS and not backward)
+    triton_wins = pairs < _SMALL_BLOCK or ((target.arch, shape[3]) in _TRITON_FORWARD_WINS and not backward)
     preference = [name for name in _preference(target, vendors, triton_wins) if name in vendors.backends]
     name = backends.first_able(backends.requested(options.backend, vendors.backends), preference, obstacle)
     if name in vendors.kernels:

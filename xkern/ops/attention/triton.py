@@ -21,7 +21,7 @@ from xkern.launch.plan import (
 from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstream
 
 _TERM_PADDING = 256  # a multiple of every tile
-_SHORT = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each multiprocessor
+_WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
 _L2_BUDGET = 32 * 2**20
 _WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the registers together
 
@@ -136,7 +136,8 @@ def _case(kernel: str, problem: _Problem) -> str:
     if kernel == "key_grad":
         grouped_lists = problem.mask is not None and heads > problem.k.shape[2]
         return "crowded" if problem.segmented or problem.scores.softcap is not None or grouped_lists else ""
-    if size * heads <= _SHORT or (problem.mask is not None and problem.block_size < 128):
+    # Under a band, walks differ in length, and it takes a second wave to even them out.
+    if size * heads <= _WAVE * (1 + problem.band.cuts) or (problem.mask is not None and problem.block_size < 128):
         return "short banded" if problem.band.cuts else "short"
     return ""
 
