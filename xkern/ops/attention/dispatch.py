@@ -14,7 +14,7 @@ from xkern.ring.schedule import Schedule
 
 # cuDNN builds a graph for each new shape and costs more host time a call; small blocks do not repay that.
 _SMALL_BLOCK = 2**25
-_TRITON_FORWARD_WINS = {(90, 32), (90, 64)}  # compute capability and head size
+_SMALL_CAUSAL_BLOCK = 2**29
 
 
 class Vendors(NamedTuple):
@@ -43,13 +43,19 @@ def select(
         return reason or vendors.kernels[name].missing(scores)
 
     pairs = shape[0] * shape[2] * max((band.rows * band.columns for band in schedule.bands), default=0)
-    triton_wins = pairs < _SMALL_BLOCK or ((target.arch, shape[3]) in _TRITON_FORWARD_WINS and not backward)
+    triton_wins = pairs < _SMALL_BLOCK or (not backward and _forward_is_faster(target, shape[3], pairs, schedule))
     preference = [name for name in _preference(target, vendors, triton_wins) if name in vendors.backends]
     name = backends.first_able(backends.requested(options.backend, vendors.backends), preference, obstacle)
     if name in vendors.kernels:
         return name, vendor.VendorAttention(fw, scores, dtype, vendors.kernels[name])
     kind = TritonAttention if name == "triton" else PortableAttention
     return name, kind(fw, scores, int(options.block_size), dtype, schedule.partial)
+
+
+def _forward_is_faster(target: Target, dim: int, pairs: int, schedule: Schedule) -> bool:
+    """Where Triton's forward pass has measured faster than cuDNN's."""
+    small_causal = pairs < _SMALL_CAUSAL_BLOCK and all(band.cuts for band in schedule.bands)
+    return target.arch == 90 and (dim in (32, 64) or (dim == 128 and small_causal))
 
 
 def _preference(target: Target, vendors: Vendors, triton_wins: bool) -> tuple[str, ...]:
