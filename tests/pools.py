@@ -1,5 +1,6 @@
 """Long-lived rank processes, to which tests hand functions."""
 
+import faulthandler
 import multiprocessing.connection
 import os
 import tempfile
@@ -34,10 +35,12 @@ def _serve(kind, rank, size, port, folder, timeout, pipe):
     fronts.poison_outputs()
     while True:
         function, arguments = pipe.recv()
+        faulthandler.dump_traceback_later(ANSWER_SECONDS - 5)  # shows where a rank hangs
         try:
             pipe.send((True, function(*arguments)))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Pool:

@@ -124,10 +124,11 @@ def test_ranks_that_disagree_all_get_one_error(torch_ranks):
     assert first[2] == "ranks disagree on causal: rank 0 has True, rank 3 has False"
 
 
-def _outlive_a_peer(rank, _size):
-    x, started = torch.ones(1, 4, 1, 8, device=DEVICE), time.monotonic()
+def _outlive_a_peer(rank, size):
+    # The same call as before. Loading a new kernel may wait for the dead peer's transfer, where no timeout applies.
+    started = time.monotonic()
     with pytest.raises(RuntimeError):
-        xk.ring_attention(x, x, x).sum().item()
+        _one_call(rank, size)
     return time.monotonic() - started, rank
 
 
