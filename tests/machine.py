@@ -16,3 +16,7 @@ if not GPU:
     os.environ.update(TRITON_INTERPRET="1", JAX_NUM_CPU_DEVICES="8", JAX_PLATFORMS="cpu")
     # Compiling takes longer than running at these sizes.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+    from tests import faster_interpreter
+
+    faster_interpreter.install()
