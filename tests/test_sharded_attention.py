@@ -71,3 +71,13 @@ def test_vmap_scan_and_remat_on_a_mesh(rng):
 
     for function in (jax.vmap(ring), scanned):
         np.testing.assert_allclose(gradient(function), gradient(jax.vmap(stock)), atol=2e-5)
+
+
+@pytest.mark.parametrize(("layout", "branches"), [("zigzag", False), ("contiguous", True)])
+def test_only_ranks_with_unequal_work_branch(rng, layout, branches):
+    options = {"mesh": Mesh(jax.devices()[:4], ("ring",)), "axis_name": "ring", "layout": layout, "causal": True}
+
+    def loss(*qkv):
+        return xk.sharded_attention(*qkv, backend="triton", **options).sum()
+
+    assert ("cond[" in str(jax.make_jaxpr(jax.grad(loss))(*make_qkv(rng, "float32", 32)))) == branches
