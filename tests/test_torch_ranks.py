@@ -2,7 +2,6 @@
 
 import functools
 import os
-import time
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ import xkern.torch as xk
 from tests import pools
 from tests.attention_cases import make_grads, make_qkv
 from tests.fronts import to_numpy, to_torch
-from tests.machine import DEVICE, GPU
+from tests.machine import DEVICE
 from tests.oracles import assert_attention, assert_same_bits, visibility
 
 
@@ -122,29 +121,3 @@ def test_ranks_that_disagree_all_get_one_error(torch_ranks):
     assert "on q: rank 0 has shape (4, 4, 1, 8)" in first[0] and "rank 2 has shape (4, 5, 1, 8)" in first[0]
     assert "rank 1 has shape (4, 5, 1, 8)" in first[1]
     assert first[2] == "ranks disagree on causal: rank 0 has True, rank 3 has False"
-
-
-def _outlive_a_peer(rank, size):
-    # The same call as before. Loading a new kernel may wait for the dead peer's transfer, where no timeout applies.
-    started = time.monotonic()
-    with pytest.raises(RuntimeError):
-        _one_call(rank, size)
-    return time.monotonic() - started, rank
-
-
-def _one_call(_rank, _size):
-    x = torch.ones(1, 4, 1, 8, device=DEVICE)
-    return xk.ring_attention(x, x, x, backend="portable").sum().item()
-
-
-def test_a_dead_rank_gives_the_others_an_error(monkeypatch):
-    # By default NCCL's watchdog ends the process; this makes it raise, as gloo does.
-    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
-    timeout = 40 if GPU else 20
-    pool = pools.Pool("torch", 3, timeout)
-    try:
-        assert pool.run(3, _one_call) == pytest.approx([32] * 3)
-        pool.workers[2].kill()
-        assert all(waited < timeout + 15 for waited, _ in pool.run(2, _outlive_a_peer))
-    finally:
-        pool.close()

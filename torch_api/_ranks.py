@@ -1,6 +1,7 @@
 """A `torch.distributed` group as the ring and the collectives use it."""
 
 import json
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -59,6 +60,9 @@ class GroupRanks(Ranks):
             sent.clear()
             return received
 
+        if arrays[0].is_cuda and _nccl_has_no_watchdog():
+            # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
+            arrival(None)
         return arrival
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
@@ -70,6 +74,11 @@ class GroupRanks(Ranks):
         gathered = piece.new_empty((self.size, piece.shape[1]))
         dist.all_gather(list(gathered), piece[0], group=self.group)
         return gathered
+
+
+def _nccl_has_no_watchdog() -> bool:
+    setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return setting.lower() in ("1", "y", "yes", "t", "true")
 
 
 def agreed(group: Group, op: str) -> Ranks | None:
