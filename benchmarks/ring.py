@@ -1,7 +1,5 @@
 """Rows for one rank of a ring of 8, by the host's clock, so that launches count."""
 
-import functools
-import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 
 import xkern.torch
 from benchmarks.attention import cudnn
-from benchmarks.one_rank import EchoRanks, LocalRanks, as_torch_groups
+from benchmarks.one_rank import LocalRanks
 from benchmarks.row import JAX, TORCH, Candidate, Row, Thunks, in_torch, random, to_jax
 from jax_api._framework import framework_for
 from jax_api._ranks import AxisRanks
@@ -131,17 +129,3 @@ def zigzag(length: int = 8192) -> Row:
     passes = {"forward": (14 * SIZE * length**2 / 2 * 32 * 128, (ideal, 0.92))}
     name = f"{length}x32x128, 8 key heads, causal zigzag, forward + backward"
     return Row(SECTION, name, inputs, candidates, ideal, passes, "matmul", calls=1, profiled=True)
-
-
-def peak_memory() -> dict[int, int]:
-    """The bytes that one PyTorch rank of the zigzag row allocates, by the number of ranks."""
-    qkv, peaks = [random(1, 8192, heads, 128).requires_grad_() for heads in (32, 8, 8)], {}
-    ring = functools.partial(xkern.torch.ring_attention, *qkv, layout="zigzag", causal=True)
-    for size in (4, 8, 64):
-        gc.collect()  # compiling leaves cycles that hold tensors
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        with as_torch_groups():
-            torch.autograd.grad(ring(group=EchoRanks(1, size)), qkv, qkv[0])
-        peaks[size] = torch.cuda.max_memory_allocated() - before
-    return peaks

@@ -76,7 +76,7 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, host, ring, streaming, timing
+    from benchmarks import attention, host, memory, ring, streaming, timing
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
@@ -106,5 +106,5 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
                 pipe.send((index, row.name, traceback.format_exc()[-1500:]))
             torch.cuda.empty_cache()
     if any(row.section == ring.SECTION for _, row in mine):
-        pipe.send((None, "ring_peak_bytes", ring.peak_memory()))
+        pipe.send((None, "ring_peak_bytes", memory.ring_peaks(8192, 32, 8)))
     pipe.send(None)

@@ -1,13 +1,13 @@
 """Sizes and tools that only a GPU has."""
 
-import gc
 import shutil
 
 import pytest
 import torch
 
 import xkern.torch as xk
-from benchmarks.one_rank import EchoRanks, LocalRanks, as_torch_groups
+from benchmarks.memory import extra_bytes, ring_peaks
+from benchmarks.one_rank import LocalRanks, as_torch_groups
 from tests.commands import python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
@@ -22,15 +22,6 @@ def released_memory():
 
 def random(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def extra_bytes(function):
-    function()
-    gc.collect()  # compiling leaves cycles that hold the caller's tensors
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    function()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def assert_near(ours, exact):
@@ -77,14 +68,7 @@ def test_one_ranks_share_of_a_million_tokens(name):
 
 
 def test_a_ranks_memory_does_not_grow_with_the_ring():
-    qkv = [random(1, 2048, heads, 128).requires_grad_() for heads in (8, 2, 2)]
-
-    def step(size):
-        out = xk.ring_attention(*qkv, group=EchoRanks(1, size), layout="zigzag", causal=True)
-        torch.autograd.grad(out, qkv, qkv[0])
-
-    with as_torch_groups():
-        peaks = [extra_bytes(lambda size=size: step(size)) for size in (4, 8, 64)]
+    peaks = ring_peaks(2048, 8, 2).values()
     assert max(peaks) <= 1.05 * min(peaks)
 
 

@@ -137,6 +137,12 @@ def test_head_sizes(ranked, rng, name, dim):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"causal": True, "layout": "striped"}], ids=["plain", "causal"])
+def test_the_largest_tiles_merge_their_blocks(ranked, rng, options):
+    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 402, heads=256, dim=128), backend="triton", **options)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("options", [{"causal": True}, {"joint_len": 12, "seq_len": 391}], ids=["causal", "joint"])
 def test_vendor_blocks(ranked, rng, layout, options):
