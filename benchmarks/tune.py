@@ -90,6 +90,7 @@ _ATTENTION = {
         (64, 32, 4, 3, False, 168),
         (64, 64, 4, 3),
         (64, 64, 4, 3, True),
+        (64, 64, 4, 3, True, 0, 16),
         (64, 32, 4, 3, True),
     ),
     256: _attention((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 3)),
@@ -136,8 +137,14 @@ for _name, _key in (
     )
 for _kernel, _dim, _causal in itertools.product(("forward", "query_grad", "key_grad"), _ATTENTION, (False, True)):
     if _causal or _dim == 128:
+        _case = f"long {_kernel}" if (f"long {_kernel}", _dim) in tiles.HOPPER else _kernel
         _setup = functools.partial(attention_kernel, _kernel, _dim, _causal)
-        WORKLOADS[f"{_kernel} {_dim}{' causal' * _causal}"] = ((_kernel, _dim), _ATTENTION[_dim], _setup)
+        WORKLOADS[f"{_case} {_dim}{' causal' * _causal}"] = ((_case, _dim), _ATTENTION[_dim], _setup)
+WORKLOADS["forward 128 causal"] = (
+    ("forward", 128),
+    _ATTENTION[128],
+    lambda: attention_kernel("forward", 128, True, 8192),
+)
 
 
 @functools.lru_cache(maxsize=1)

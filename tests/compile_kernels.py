@@ -47,7 +47,8 @@ os.environ["XKERN_BACKEND"] = "triton"
 torch_api._framework.launch = compile_only
 torch_api._framework.device_target = lambda _: Target(True, ARCH)
 transposed = (lambda x: xkern.torch.addcmul(x, x.T, x), (array((256, 256), "bfloat16"),), False)
-for function, arguments, differentiable in (*calls(xkern.torch, array, FORMATS), transposed):
+long_walk = (lambda q: xkern.torch.attention(q, q, q), (array((1, 4096, 8, 128), "bfloat16"),), False)
+for function, arguments, differentiable in (*calls(xkern.torch, array, FORMATS), transposed, long_walk):
     result = function(*arguments)
     if differentiable:
         result.backward(torch.zeros_like(result))

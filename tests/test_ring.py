@@ -7,7 +7,7 @@ import pytest
 from tests.attention_cases import check_ring, documents, make_grads, make_qkv, run_ring
 from tests.fronts import JAX, TORCH
 from tests.machine import GPU
-from tests.oracles import dense_attention, shard_positions, visibility, wide
+from tests.oracles import assert_attention, dense_attention, shard_positions, visibility, wide
 
 LAYOUTS = ["contiguous", "zigzag", "striped"]
 
@@ -140,6 +140,14 @@ def test_head_sizes(ranked, rng, name, dim):
 @pytest.mark.parametrize("options", [{}, {"causal": True, "layout": "striped"}], ids=["plain", "causal"])
 def test_the_largest_tiles_merge_their_blocks(ranked, rng, options):
     check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 402, heads=256, dim=128), backend="triton", **options)
+
+
+@pytest.mark.gpu
+def test_long_walks_merge_their_blocks(ranked, rng):
+    q, k, v = make_qkv(rng, "bfloat16", 802, 8202, heads=64, kv_heads=2, dim=128)
+    out, lse, *_ = run_ring(ranked, 2, (q, k, v), make_grads(rng, q), backend="triton")
+    q, out, lse = q[:, :, ::63], out[:, :, ::63], lse[:, ::63]  # one head of each group
+    assert_attention([out, lse], q, k, v, visibility(q.shape, 8202))
 
 
 @pytest.mark.gpu

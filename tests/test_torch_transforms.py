@@ -12,6 +12,7 @@ from tests.fronts import JAX, TORCH, to_numpy, to_torch
 from tests.machine import DEVICE, GPU
 from tests.op_table import DIFFERENTIABLE, OPS, is_float
 from tests.oracles import assert_same_bits, normal
+from xkern.framework import Target
 from xkern.launch.signature import bind, scalar_dtype
 
 every_op = pytest.mark.parametrize("name", OPS)
@@ -129,6 +130,21 @@ def test_twenty_lengths_compile_each_kernel_three_times_at_most(rng, name, monke
     for length in np.geomspace(96, 3000, 20).astype(int).tolist():
         both_ways(*problem(name, rng, length))
     assert variants and max(map(len, variants.values())) <= 3
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_all_lengths_share_hoppers_three_forward_tiles(monkeypatch, causal):
+    configs = set()
+
+    def note(plan, _inputs, _into):
+        configs.add(plan.arguments["cfg"])
+        return [torch.empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
+
+    monkeypatch.setattr(torch_api._framework, "launch", note)
+    monkeypatch.setattr(torch_api._framework, "device_target", lambda _: Target(True, 90))
+    for length in np.geomspace(96, 40000, 20).astype(int).tolist():
+        xk.attention(*[torch.empty(1, length, 16, 128, dtype=torch.bfloat16)] * 3, causal=causal, backend="triton")
+    assert len(configs) == 3
 
 
 FAR_ROWS = {

@@ -12,6 +12,7 @@ from xkern.kernels.attention_tiles import (
     capped,
     claim_registers,
     describe_rows,
+    held,
     load_rows,
     locate,
     masked,
@@ -123,6 +124,7 @@ def forward(
     start = tile * cfg.own
     own = describe_rows(q_ids + batch * q_size, start, q_length, cfg.own, cfg)
     query = load_rows(q + (batch * q_b + head * q_h) * cfg.unit, start, own[2], cfg.q_row, cfg.own, cfg)
+    query = held(query, cfg)
     list_index = batch * list_b + head * list_h + tile
     edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
 

@@ -106,11 +106,17 @@ def masked(values, FILL: tl.constexpr, own, other, start, band, cfg: tl.constexp
 
 @triton.jit
 def _row_pointers(head, start, ROW_STRIDE: tl.constexpr, ROWS: tl.constexpr, cfg: tl.constexpr):
-    row = tl.arange(0, ROWS)
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, cfg.padded_dim)[None, :]
     if ROWS * ROW_STRIDE >= 2**30:
         row = row.to(tl.int64)
-    within = row[:, None] * ROW_STRIDE + tl.arange(0, cfg.padded_dim)[None, :]
-    return head + tl.cast(start, tl.int64) * ROW_STRIDE + within
+    first = head + tl.cast(start, tl.int64) * ROW_STRIDE
+    if cfg.sweep:
+        # The second term is a constant for each of a thread's loads, so it takes no registers between steps.
+        pointers = first + (row % cfg.sweep * ROW_STRIDE + column)
+        pointers += (row // cfg.sweep).to(tl.int64) * (cfg.sweep * ROW_STRIDE)
+    else:
+        pointers = first + (row * ROW_STRIDE + column)
+    return pointers
 
 
 @triton.jit

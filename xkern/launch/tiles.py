@@ -19,6 +19,7 @@ class AttentionTile(NamedTuple):
     stages: int
     in_registers: bool = False  # where the own rows stay; else in shared memory
     registers: int = 0  # a limit for each thread, so that more programs fit a multiprocessor; 0 for none
+    l2_mebibytes: int = 32  # how much of the cache the heads that run side by side may fill
 
 
 STREAMING = {
@@ -40,12 +41,14 @@ STREAMING = {
 }
 
 # By kernel and padded head size, for 16-bit inputs on compute capability 90. Some cases have tiles of their own:
-# "short" has too few rows to fill the GPU with larger tiles, and "crowded" has no registers to spare.
+# "short" has too few rows to fill the GPU with larger tiles, "long" walks far enough to repay a slower start, and
+# "crowded" has no registers to spare.
 HOPPER = {
     ("forward", 64): AttentionTile(128, 64, 8, 3, registers=128),
     ("forward", 128): AttentionTile(128, 32, 8, 3, registers=128),
     ("short forward", 128): AttentionTile(64, 32, 4, 3, registers=168),
     ("short banded forward", 128): AttentionTile(64, 64, 4, 3),
+    ("long forward", 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
     ("forward", 256): AttentionTile(128, 32, 8, 3),
     ("query_grad", 64): AttentionTile(64, 64, 4, 3),
     ("query_grad", 128): AttentionTile(64, 64, 4, 3, in_registers=True),

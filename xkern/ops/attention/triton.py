@@ -22,7 +22,7 @@ from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstr
 
 _TERM_PADDING = 256  # a multiple of every tile
 _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
-_L2_BUDGET = 32 * 2**20
+_LONG_WALK, _LONG_BANDED_WALK = 4096, 16384  # keys that a query sees
 _WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the registers together
 
 
@@ -48,6 +48,7 @@ class KernelConfig:
     tf32: bool
     in_registers: bool
     registers: int
+    sweep: int
     wants_keys: bool
     wants_values: bool
     continued: bool
@@ -136,10 +137,21 @@ def _case(kernel: str, problem: _Problem) -> str:
     if kernel == "key_grad":
         grouped_lists = problem.mask is not None and heads > problem.k.shape[2]
         return "crowded" if problem.segmented or problem.scores.softcap is not None or grouped_lists else ""
+    band, plain = problem.band, problem.mask is None and not problem.segmented and problem.scores.softcap is None
     # Under a band, walks differ in length, and it takes a second wave to even them out.
-    if size * heads <= _WAVE * (1 + problem.band.cuts) or (problem.mask is not None and problem.block_size < 128):
-        return "short banded" if problem.band.cuts else "short"
-    return ""
+    if size * heads <= _WAVE * (1 + band.cuts) or (problem.mask is not None and problem.block_size < 128):
+        return "short banded" if band.cuts else "short"
+    walk = min(band.columns, band.high - band.low + 1)
+    return "long" if plain and walk >= (_LONG_BANDED_WALK if band.cuts else _LONG_WALK) else ""
+
+
+def _sweep(tile: tiles.AttentionTile, padded_dim: int) -> int:
+    """The rows that one load by every thread covers, or 0 if a step takes few loads.
+
+    With many, their offsets crowd the registers, and loads then wait for each other's address register.
+    """
+    rows = tile.warps * 32 * 8 // padded_dim
+    return rows if tile.step >= 8 * rows else 0
 
 
 def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.AttentionTile]:
@@ -167,6 +179,7 @@ def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.Atte
         tf32=problem.tf32,
         in_registers=tile.in_registers,
         registers=tile.registers,
+        sweep=_sweep(tile, padded_dim),
         wants_keys=problem.wanted[0],
         wants_values=problem.wanted[1],
         continued=problem.continued,
@@ -181,12 +194,12 @@ def _list_shape(kernel: str, problem: _Problem, config: KernelConfig) -> tuple[i
     return batch, mask_heads, cdiv(own.shape[1], config.own), 2 + cdiv(other.shape[1], config.step)
 
 
-def _swizzle(problem: _Problem, kernel: str) -> int:
+def _swizzle(problem: _Problem, kernel: str, tile: tiles.AttentionTile) -> int:
     """How many heads run side by side: a divisor of their number whose walked rows fit the L2 cache."""
     own, other = (problem.k, problem.q) if kernel == "key_grad" else (problem.q, problem.k)
     _, size, other_heads, dim = other.shape
     bytes_per_head = 2 * size * dim * ITEM_SIZE[other.dtype] * other_heads // own.shape[2]
-    fitting = max(_L2_BUDGET // max(bytes_per_head, 1), 1) if problem.band.cuts else 1
+    fitting = max(tile.l2_mebibytes * 2**20 // max(bytes_per_head, 1), 1) if problem.band.cuts else 1
     total = own.shape[0] * own.shape[2]
     return next(count for count in range(min(fitting, total), 0, -1) if total % count == 0)
 
@@ -211,7 +224,7 @@ def _plan(kernel: str, problem: _Problem) -> Launch:
         "list_b": list_heads * own_tiles if list_batch > 1 else 0,
         "list_h": own_tiles if list_heads > 1 else 0,
         "list_width": list_width,
-        "swizzle": _swizzle(problem, kernel),
+        "swizzle": _swizzle(problem, kernel, tile),
         "scale": np.float32(problem.scores.scale),
         "softcap": np.float32(problem.scores.softcap or 0),
         "cfg": config,
