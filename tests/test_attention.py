@@ -203,12 +203,12 @@ def test_enough_rows_for_the_largest_tiles(front, rng, mask):
 @pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("float16", 128), ("bfloat16", 100)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_long_walks(front, rng, causal, dtype, dim):
-    q, k, v = make_qkv(rng, dtype, 421, 16501, heads=128, kv_heads=2, dim=dim)
+    q, k, v = make_qkv(rng, dtype, 421, 32801, heads=128, kv_heads=2, dim=dim)
     if dtype == "float16":
         q[..., 0], k[:, 9000:9002, :, 0] = 11, 30  # overflows against the first tiles' maximum
     out, lse = front("attention", q, k, v, causal=causal, return_lse=True, backend="triton")
     q, out, lse = q[:, :, ::127], out[:, :, ::127], lse[:, ::127]  # one head of each group
-    assert_attention([out, lse], q, k, v, visibility(q.shape, 16501, causal=causal))
+    assert_attention([out, lse], q, k, v, visibility(q.shape, 32801, causal=causal))
 
 
 @pytest.mark.gpu

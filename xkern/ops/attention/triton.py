@@ -22,7 +22,7 @@ from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstr
 
 _TERM_PADDING = 256  # a multiple of every tile
 _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
-_LONG_WALK, _LONG_BANDED_WALK = 4096, 16384  # keys that a query sees
+_LONG_WALK, _LONG_BANDED_WALK = 4096, 32768  # keys that a query sees
 _WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the registers together
 
 
