@@ -37,7 +37,7 @@ def attention_kernel(kernel: str, dim: int, causal: bool, size: int = 16384) -> 
     block = Block(Band(size, size, 1 - size, 0 if causal else size - 1), q, k, v, None, None, None)
     if kernel == "forward":
         return lambda: attention.forward(block)
-    lse = torch.full((1, q.shape[2], size), 10.0, device="cuda")
+    lse = torch.full((1, q.shape[2], size), 10.0, device=q.device)
     prepared = attention.prepare(Upstream(v, lse, grad, None))
     return lambda: attention.run(kernel, block, *prepared, wanted=(True, dim <= 128))
 
@@ -137,14 +137,10 @@ for _name, _key in (
     )
 for _kernel, _dim, _causal in itertools.product(("forward", "query_grad", "key_grad"), _ATTENTION, (False, True)):
     if _causal or _dim == 128:
-        _case = f"long {_kernel}" if (f"long {_kernel}", _dim) in tiles.HOPPER else _kernel
+        # At this length, only an unmasked forward pass counts as long.
+        _case = "long forward" if _kernel == "forward" and not _causal else _kernel
         _setup = functools.partial(attention_kernel, _kernel, _dim, _causal)
         WORKLOADS[f"{_case} {_dim}{' causal' * _causal}"] = ((_case, _dim), _ATTENTION[_dim], _setup)
-WORKLOADS["forward 128 causal"] = (
-    ("forward", 128),
-    _ATTENTION[128],
-    lambda: attention_kernel("forward", 128, True, 8192),
-)
 
 
 @functools.lru_cache(maxsize=1)
