@@ -8,6 +8,7 @@ import torch
 
 import xkern.torch
 from benchmarks.one_rank import EchoRanks, as_torch_groups
+from benchmarks.row import random
 
 
 def extra_bytes(function: Callable[[], object]) -> int:
@@ -24,10 +25,7 @@ def extra_bytes(function: Callable[[], object]) -> int:
 
 def ring_peaks(length: int, heads: int, kv_heads: int) -> dict[int, int]:
     """One rank's bytes for both passes of a causal zigzag ring, by the number of ranks."""
-    qkv = [
-        torch.randn(1, length, count, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-        for count in (heads, kv_heads, kv_heads)
-    ]
+    qkv = [random(1, length, count, 128).requires_grad_() for count in (heads, kv_heads, kv_heads)]
 
     def step(size: int) -> None:
         out = xkern.torch.ring_attention(*qkv, group=EchoRanks(1, size), layout="zigzag", causal=True)
