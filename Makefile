@@ -4,16 +4,20 @@ PYTHON_3_12 ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 NEWER := .cache/newer-jax
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
-# jax-triton lowers for CUDA without a GPU if this one wheel is there.
-PLUGIN = pip install -q --no-deps "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
+# jax-triton lowers for CUDA without a GPU if the plugin is there. The other wheel has the oldest ptxas that it accepts.
+PLUGIN = pip install -q --no-deps nvidia-cuda-nvcc==13.0.48 "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 
-.PHONY: demo test lint test-newer-jax test-installs bench
+.PHONY: demo test lint test-slow test-models test-newer-jax test-installs bench
 
 demo: .venv/ready
 	$(BIN)/xkern check
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist loadgroup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist loadgroup $(if $(GPU),,-m "not slow")
+
+# Compiles every kernel for five generations of GPU, and runs the trainings and the examples. It needs no GPU.
+test-slow: .venv/ready
+	$(BIN)/python -m pytest -q -n auto -m slow
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -25,7 +29,10 @@ bench: .venv/ready
 
 # jax-triton 0.4 needs Python 3.12, so it gets an environment of its own.
 test-newer-jax: $(NEWER)/ready
-	$(NEWER)/bin/python -m tests.lower_jax
+	$(NEWER)/bin/python -m tests.lower_jax 90
+
+test-models: .venv/ready
+	$(BIN)/python -m tests.sweep_models
 
 test-installs:
 	sh tests/installs.sh

@@ -53,5 +53,5 @@ def as_torch_groups() -> Iterator[None]:
     def find(name: str | None) -> Ranks:
         return Ranks() if name is None else known[name]
 
-    with mock.patch.multiple("torch_api._ranks", identify=identify, find=find, _has_agreed=lambda *_: True):
+    with mock.patch.multiple("torch_api._ranks", identify=identify, find=find):
         yield

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_api import _compat
 from xkern.check.cases import Case
 from xkern.check.processes import keep_to_loopback
 
@@ -22,13 +21,7 @@ def join(rank: int, size: int, port: int, _folder: Path | None = None) -> None:
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 1)
     jax.distributed.initialize(address, size, rank, local_device_ids=[0], coordinator_bind_address=address)
-
-    # JAX's CPU collectives listen on the address of the host's name, and no public setting changes that.
-    def cpu_client() -> Any:
-        client: Any = distributed.global_state.client
-        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname="127.0.0.1"))
-
-    xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+    _compat.use_loopback_for_cpu_collectives()
 
 
 def leave() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_api import _compat
 from jax_api._transforms import vary_like
 from xkern.framework import Target
 from xkern.launch.plan import Launch, Output
@@ -61,12 +62,24 @@ def launch(plan: Launch, inputs: Sequence[jax.Array | None], target: Target) -> 
     return [spec and vary_like(result, *inputs) for spec, result in zip(plan.outputs, results, strict=True)]
 
 
+def _ptx_version(arch: int) -> int:
+    """jaxlib assembles the PTX with a ptxas of its own, which may be older than Triton's.
+
+    So this is what CUDA 12.6, the oldest that JAX takes, can read, or else the first CUDA for that GPU.
+    """
+    return 85 if arch < 100 else {100: 87, 120: 87, 103: 88, 121: 88}.get(arch, 90)
+
+
 def _on_gpu(arch: int, plan: Launch, specs: list[jax.ShapeDtypeStruct], *inputs: jax.Array) -> Any:
     jax_triton, bound = _import_jax_triton(), bind(plan)
     keywords: dict[str, Any]
     if _version("jax-triton") >= (0, 4):
-        keywords = {"out_type": specs, "backend_options": {"enable_fp_fusion": False}}
+        keywords = {
+            "out_type": specs,
+            "backend_options": {"enable_fp_fusion": False, "ptx_version": _ptx_version(arch)},
+        }
     else:
+        _compat.pin_ptx_version(_ptx_version)
         keywords = {"out_shape": specs, "enable_fp_fusion": False}
     return jax_triton.triton_call(
         *inputs,

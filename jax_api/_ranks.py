@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_api._transforms import vary_over, varying_axes
@@ -44,8 +45,9 @@ class AxisRanks(Ranks):
         self.axis_name, self.size, self.rank = axis_name, lax.axis_size(axis_name), lax.axis_index(axis_name)
 
     def shift(self, arrays: Sequence[Array], hops: int) -> Arrival:
-        pairs = [(rank, (rank + hops) % self.size) for rank in range(self.size)]
-        received = lax.ppermute(list(arrays), self.axis_name, pairs)
+        axes, places = _in_mesh_order(self.axis_name)
+        pairs = [(places[rank], places[(rank + hops) % self.size]) for rank in range(self.size)]
+        received = lax.ppermute(list(arrays), axes, pairs)
         # Without the barrier XLA may run every transfer first, and hold the whole sequence.
         return lambda work: lax.optimization_barrier((received, work))[0]
 
@@ -67,6 +69,18 @@ class AxisRanks(Ranks):
         operands = jax.tree.map(functools.partial(lax.select_n, mine), *(job.operands for job in jobs))
         result = _branch(self, Job(choices, operands, jobs[0].idle), work)
         return [jax.tree.map(functools.partial(jnp.where, mine == n), result, job.idle()) for n, job in enumerate(jobs)]
+
+
+def _in_mesh_order(axis_name: AxisName) -> tuple[tuple[Hashable, ...], list[int]]:
+    """The axes in the mesh's order, and each rank's place in that order.
+
+    `axis_index` counts through the axes in the order that they are named, but `ppermute` in the mesh's.
+    """
+    named = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    mesh = [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in named]
+    axes = (*mesh, *(axis for axis in named if axis not in mesh))  # the rest are vmap's
+    places = np.arange(lax.axis_size(axes)).reshape([lax.axis_size(axis) for axis in axes])
+    return axes, places.transpose([axes.index(axis) for axis in named]).ravel().tolist()
 
 
 def _branch(ranks: Ranks, job: Job, work: Callable[..., Any]) -> Any:

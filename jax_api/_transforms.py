@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_api import _compat
+
 
 def varying_axes(*trees: Any) -> frozenset[Any]:
-    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(trees)))
+    return frozenset().union(*(_compat.varying(x) for x in jax.tree.leaves(trees)))
 
 
 def vary_over(tree: Any, axes: frozenset[Any]) -> Any:

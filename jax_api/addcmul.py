@@ -12,6 +12,7 @@ from jax_api._framework import JaxFramework, framework_for
 from jax_api._transforms import vary_together
 from xkern.backends import requested
 from xkern.ops import addcmul as shared
+from xkern.scalars import plain_scalars
 
 
 class _Call(NamedTuple):
@@ -21,6 +22,7 @@ class _Call(NamedTuple):
     backend: str
 
 
+@plain_scalars
 def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, backend: str | None = None) -> Array:
     """`input + value * tensor1 * tensor2`. All three broadcast, and none is copied."""
     operands = [jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in (input, tensor1, tensor2)]

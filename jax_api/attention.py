@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_api import _ranks
 from jax_api._framework import JaxFramework, framework_for
+from jax_api._segments import spoiled, with_signed_ids
 from jax_api._transforms import over_batch_axis, vary_like
 from jax_api._vendors import VENDORS
 from xkern import validate
@@ -19,10 +20,12 @@ from xkern.ops.attention.options import Inputs, Options, check, parse_segments, 
 from xkern.ring import layouts
 from xkern.ring.backward import backward
 from xkern.ring.forward import forward
+from xkern.scalars import plain_scalars
 
 SegmentIds = Array | tuple[Array, Array] | None
 
 
+@plain_scalars
 def attention(
     q: Array,
     k: Array,
@@ -36,6 +39,7 @@ def attention(
     block_mask: Array | None = None,
     block_size: int = 128,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Any:
     """Attention of q [B, Sq, Hq, D] over k and v [B, Sk, Hkv, D]. All masks intersect.
@@ -43,10 +47,13 @@ def attention(
     Returns the output, and with `return_lse` also the fp32 LSE [B, Hq, Sq].
     """
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend)
+    options = Options(
+        causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend, deterministic
+    )
     return run(inputs, options, None, return_lse)
 
 
+@plain_scalars
 def ring_attention(
     q: Array,
     k: Array,
@@ -64,6 +71,7 @@ def ring_attention(
     block_mask: Array | None = None,
     block_size: int = 128,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Any:
     """Inside `shard_map`: this rank's shard of `attention` over the whole sequence.
@@ -72,15 +80,19 @@ def ring_attention(
     """
     _ranks.check_named(axis_name)
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend)
+    options = Options(
+        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend, deterministic
+    )
     return run(inputs, options, axis_name, return_lse)
 
 
+@plain_scalars
 def to_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, pad_value: float = 0) -> Array:
     """Pads and reorders a global array so that `world_size` equal pieces along `axis` are the shards."""
     return layouts.to_ring_order(framework_for(x), x, world_size, layout, axis, pad_value)
 
 
+@plain_scalars
 def from_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None) -> Array:
     """Undoes `to_ring_order`, and crops to `seq_len`."""
     return layouts.from_ring_order(framework_for(x), x, world_size, layout, axis, seq_len)
@@ -103,7 +115,9 @@ def run(inputs: Inputs, options: Options, axis_name: _ranks.AxisName | None, ret
     validate.flag("return_lse", return_lse)
     options = options._replace(backend=requested(options.backend, VENDORS.backends))
     check(fw, inputs, options, _ranks.axis_size(axis_name))
+    inputs, too_large = with_signed_ids(inputs)
     out, lse = _attention_jit(_Call(fw, options, axis_name), _ranks.vary_with_ranks(inputs, axis_name))
+    out, lse = spoiled(out, lse, too_large)
     return (out, lse) if return_lse else out
 
 

@@ -12,10 +12,12 @@ from xkern import validate
 from xkern.backends import requested
 from xkern.density import DensityObserver, Observation, barriers, submit
 from xkern.ops import density, estimate
+from xkern.scalars import plain_scalars
 
 barriers.append(jax.effects_barrier)
 
 
+@plain_scalars
 def estimate_block_mask(
     q: Array,
     k: Array,
@@ -36,6 +38,7 @@ def estimate_block_mask(
     return _estimate(fw, options, q, k)
 
 
+@plain_scalars
 def block_density(
     mask: Array, *, causal: bool = True, q_offset: int = 0, backend: str | None = None
 ) -> tuple[Array, Array]:
@@ -45,6 +48,7 @@ def block_density(
     return _density(fw, mask, causal, q_offset, requested(backend))
 
 
+@plain_scalars
 def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, q_offset: int = 0) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait.
 

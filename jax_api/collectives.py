@@ -12,6 +12,7 @@ from jax_api import _ranks
 from jax_api._framework import JaxFramework, framework_for
 from xkern.backends import requested
 from xkern.ops import collectives as shared
+from xkern.scalars import plain_scalars
 
 
 class _Call(NamedTuple):
@@ -32,6 +33,7 @@ def _begin(x: Array, axis_name: _ranks.AxisName | None, format: str, op: str, ba
     )
 
 
+@plain_scalars
 def quant_reduce_scatter(
     data: Array,
     scales: Array,
@@ -50,6 +52,7 @@ def quant_reduce_scatter(
     return shared.quant_reduce_scatter(call.fw, call.transport, data, scales, call.options, dtype)
 
 
+@plain_scalars
 def reduce_scatter(
     x: Array,
     format: str = "int8",
@@ -64,6 +67,7 @@ def reduce_scatter(
     return _reduce_jit(call, True, _ranks.vary_with_ranks(x, axis_name))
 
 
+@plain_scalars
 def all_reduce(
     x: Array,
     format: str = "int8",

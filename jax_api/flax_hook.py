@@ -14,6 +14,7 @@ from jax_api.sharded import ring_axes, sharded_attention
 from xkern import validate
 from xkern.extras import require
 from xkern.ring.layouts import LAYOUTS
+from xkern.scalars import plain_scalars
 
 _ALTERNATIVES = {
     "mask": "use causal=True here, or call sharded_attention with window, segment_ids or block_mask",
@@ -25,6 +26,7 @@ _ALTERNATIVES = {
 }
 
 
+@plain_scalars
 def flax_attention_fn(
     *, mesh: Mesh | AbstractMesh, axis_name: AxisName, layout: str = "contiguous", causal: bool = False
 ) -> Callable[..., Array]:

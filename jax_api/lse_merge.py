@@ -11,8 +11,10 @@ from jax_api._framework import JaxFramework, framework_for
 from jax_api._transforms import over_leading_axes, vary_together
 from xkern.backends import requested
 from xkern.ops import lse_merge as shared
+from xkern.scalars import plain_scalars
 
 
+@plain_scalars
 def lse_merge(
     out_a: Array,
     lse_a: Array,
@@ -29,6 +31,7 @@ def lse_merge(
     return _merge_jit(fw, options, *vary_together(((out_a, lse_a), (out_b, lse_b))))
 
 
+@plain_scalars
 def lse_merge_many(
     outs: Array, lses: Array, *, lse_layout: str = "hs", log_base: float = math.e, backend: str | None = None
 ) -> tuple[Array, Array]:

@@ -11,8 +11,10 @@ from jax_api._framework import JaxFramework, framework_for
 from jax_api._transforms import vary_together
 from xkern.backends import checks_enabled, requested
 from xkern.ops import mean_pool as shared
+from xkern.scalars import plain_scalars
 
 
+@plain_scalars
 def mean_pool(
     x: Array,
     cu_seqlens: Array,
@@ -28,6 +30,7 @@ def mean_pool(
     return _run(x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend))
 
 
+@plain_scalars
 def nosa_mean_pooling(
     cis_score: Array,
     cu_seqlens: Array,

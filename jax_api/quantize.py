@@ -13,8 +13,10 @@ from xkern import validate
 from xkern.backends import requested
 from xkern.formats import FORMATS
 from xkern.ops import quantize as shared
+from xkern.scalars import plain_scalars
 
 
+@plain_scalars
 def quantize(
     x: Array, format: str = "int8", *, scale_rounding: str = "ceil", backend: str | None = None
 ) -> tuple[Array, Array]:
@@ -24,6 +26,7 @@ def quantize(
     return _quantize(fw, format, scale_rounding == "ceil", requested(backend), x)
 
 
+@plain_scalars
 def dequantize(
     data: Array, scales: Array, format: str, *, dtype: DTypeLike = jnp.float32, backend: str | None = None
 ) -> Array:

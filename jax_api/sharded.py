@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_api import _ranks
 from jax_api._framework import framework_for
+from jax_api._segments import spoiled, with_signed_ids
 from jax_api._vendors import VENDORS
 from jax_api.attention import SegmentIds, from_ring_order, run, to_ring_order
 from xkern import validate
@@ -19,8 +20,10 @@ from xkern.backends import requested
 from xkern.launch.plan import cdiv
 from xkern.ops.attention.options import Inputs, Options, check, parse_segments, parse_window
 from xkern.ring.layouts import chunks_per_rank, pad_image_blocks
+from xkern.scalars import plain_scalars
 
 
+@plain_scalars
 def sharded_attention(
     q: Array,
     k: Array,
@@ -39,6 +42,7 @@ def sharded_attention(
     block_mask: Array | None = None,
     block_size: int = 128,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Any:
     """`attention` with the sequence spread over the mesh axis `axis_name`. Any length will do.
@@ -49,9 +53,13 @@ def sharded_attention(
     validate.flag("return_lse", return_lse)
     inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
     backend = requested(backend, VENDORS.backends)
-    options = Options(causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend)
+    options = Options(
+        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend, deterministic
+    )
     check(framework_for(q), inputs, options, 1)
+    inputs, too_large = with_signed_ids(inputs)
     out, lse = _sharded(_Placement.of(q, k, mesh, ring), options, inputs)
+    out, lse = spoiled(out, lse, too_large)
     return (out, lse) if return_lse else out
 
 
@@ -132,8 +140,7 @@ def _pad_run_and_crop(place: _Placement, options: Options, inputs: Inputs) -> tu
         if x is None:
             return None
         length = x.shape[1] - text
-        signed = x.astype(jnp.int32) if x.dtype == jnp.uint8 else x
-        padded = framework_for(x).pad(signed[:, :length], 1, 0, -length % multiple, pad_value)
+        padded = framework_for(x).pad(x[:, :length], 1, 0, -length % multiple, pad_value)
         image = to_ring_order(padded, size, layout).reshape(x.shape[0], size, padded.shape[1] // size, *x.shape[2:])
         copies = jnp.broadcast_to(x[:, None, length:], (x.shape[0], size, text, *x.shape[2:]))
         return jnp.concatenate([image, copies], axis=2)

@@ -29,13 +29,18 @@ def compile_only(plan, inputs, _into):
     dtypes = ["uint8" if x is None else str(x.dtype).removeprefix("torch.") for x in (*inputs, *outputs)]
     kernel = compile_plan(plan, [Pointer(dtype) for dtype in dtypes], ARCH)
     ptx = kernel.asm["ptx"]
-    matrix = "wgmma" if "wgmma" in ptx else "mma" if "mma.sync" in ptx else None
+    matrix = "wgmma" if "wgmma" in ptx else "tcgen05" if "tcgen05.mma" in ptx else "mma" if "mma.sync" in ptx else None
     widths = {"widest_load": widest(ptx, "ld"), "widest_store": widest(ptx, "st")}
     limits = {
         "registers_wanted": getattr(plan.arguments.get("cfg"), "registers", 0) if matrix else 0,
         "registers_allowed": int(found[1]) if (found := re.search(r"\.maxnreg (\d+)", ptx)) else 0,
     }
-    reports.append({"kernel": plan.kernel, "shared": kernel.metadata.shared, "matrix": matrix, **widths, **limits})
+    facts = {
+        "shared": kernel.metadata.shared,
+        "matrix": matrix,
+        "fp8_from": re.findall(r"cvt\S*\.e\dm\dx2\.(f\d+)", ptx),
+    }
+    reports.append({"kernel": plan.kernel, "usual": usual, **facts, **widths, **limits})
     return outputs
 
 
@@ -48,8 +53,18 @@ torch_api._framework.launch = compile_only
 torch_api._framework.device_target = lambda _: Target(True, ARCH)
 transposed = (lambda x: xkern.torch.addcmul(x, x.T, x), (array((256, 256), "bfloat16"),), False)
 long_walk = (lambda q: xkern.torch.attention(q, q, q), (array((1, 4096, 8, 128), "bfloat16"),), False)
-for function, arguments, differentiable in (*calls(xkern.torch, array, FORMATS), transposed, long_walk):
-    result = function(*arguments)
-    if differentiable:
-        result.backward(torch.zeros_like(result))
+hungriest = [
+    (lambda q: xkern.torch.attention(q, q, q, causal=True), (array((1, length, 1, dim), dtype),), True)
+    for length, dim, dtype in (
+        (512, 256, "bfloat16"),
+        (512, 256, "float32"),
+        (512, 128, "float32"),
+        (2**17, 128, "float16"),
+    )
+]
+for usual, chosen in ((True, (*calls(xkern.torch, array, FORMATS), transposed, long_walk)), (False, hungriest)):  # noqa: B007
+    for function, arguments, differentiable in chosen:
+        result = function(*arguments)
+        if differentiable:
+            result.backward(torch.zeros_like(result))
 print(json.dumps(reports))

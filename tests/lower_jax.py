@@ -1,7 +1,15 @@
-"""Lowers every JAX call for an H100, and prints the kernels that jax-triton compiled. Needs no PyTorch."""
+"""Lowers every JAX call for a GPU, assembles its PTX as jaxlib would, and prints the kernels. Needs no PyTorch.
 
+python -m tests.lower_jax ARCH
+"""
+
+import importlib.metadata
 import json
 import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +21,11 @@ from tests.every_op import calls, unit_calls
 from xkern.framework import Target
 
 os.environ["XKERN_BACKEND"] = "triton"
-hopper = jax_api._framework.JaxFramework(Target(True, 90))
-jax_api._framework.device_framework = lambda _: hopper
+dumps = tempfile.TemporaryDirectory()
+os.environ["JAX_TRITON_DUMP_DIR"] = dumps.name
+arch = int(sys.argv[1])
+on_gpu = jax_api._framework.JaxFramework(Target(True, arch))
+jax_api._framework.device_framework = lambda _: on_gpu
 bind, kernels = jax_api._launch.bind, set()
 jax_api._launch.bind = lambda plan: kernels.add(plan.kernel) or bind(plan)
 
@@ -26,4 +37,13 @@ for function, arguments, differentiable in (*calls(xkern.jax, jnp.zeros, ["hif8"
 
     lowered = jax.jit(both_ways if differentiable else function).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert "triton_kernel_call" in lowered.as_text()
+
+# The Makefile installs the oldest one that JAX's CUDA 13 plugin accepts.
+(ptxas,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")
+sources = list(Path(dumps.name).rglob("*.ptx"))
+assert len(sources) >= len(kernels)
+for source in sources:
+    subprocess.run(
+        [ptxas, f"-arch=sm_{arch}{'a' * (arch >= 90)}", source, "-o", source.with_suffix(".cubin")], check=True
+    )
 print(json.dumps(sorted(kernels)))

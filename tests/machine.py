@@ -10,6 +10,7 @@ DEVICE = "cuda" if GPU else "cpu"
 for name in ("XKERN_BACKEND", "XKERN_CHECK"):
     os.environ.pop(name, None)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"  # as in JAX's own tests
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 if not GPU:

@@ -85,9 +85,9 @@ class Pool:
         self.folder.cleanup()
 
 
-def shared(kind):
+def shared(kind, size=None):
     if kind not in _shared or not _shared[kind].workers:
-        _shared[kind] = Pool(kind, SIZES[kind])
+        _shared[kind] = Pool(kind, size or SIZES[kind])
     return _shared[kind]
 
 

@@ -8,8 +8,9 @@ import pytest
 
 from tests.commands import ROOT, python
 
-pytestmark = pytest.mark.cpu
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}  # 80 serves sm_86 too
+MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect"}
 
@@ -33,14 +34,18 @@ def test_every_kernel_compiles_with_wide_loads(arch):
         assert report["registers_allowed"] == report["registers_wanted"], report
         name = report["kernel"].split(".")[1]
         assert report["shared"] <= SHARED_MEMORY[arch], report
+        assert set(report["fp8_from"]) <= {"f32"}, report  # through fp16, it would round twice
+        if not report["usual"]:
+            continue
         assert name in NARROW or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
         assert name != "spread" or report["widest_store"] == 16, report
         if report["kernel"].startswith("attention") and name in ("forward", "query_grad", "key_grad"):
-            assert report["matrix"] == ("wgmma" if arch == 90 else "mma"), report
+            assert report["matrix"] == MATRIX.get(arch, "mma"), report
 
 
-def test_jax_calls_lower_for_cuda():
+@pytest.mark.parametrize("arch", [90, 120])
+def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
     # JAX has no transposed views for the tiled addcmul to read.
-    assert set(without_interpreter("tests.lower_jax")) == launched_kernels() - {"addcmul.tiled"}
+    assert set(without_interpreter("tests.lower_jax", str(arch))) == launched_kernels() - {"addcmul.tiled"}

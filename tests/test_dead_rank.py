@@ -1,7 +1,9 @@
 """When a PyTorch rank dies, the others neither hang nor return a result."""
 
+import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +17,9 @@ TIMEOUT = 40 if GPU else 20
 
 def _ring(_rank, _size, backend):
     x = torch.ones(1, 4, 1, 8, device=DEVICE)
-    return xk.ring_attention(x, x, x, backend=backend).sum().item()
+    # As an argument, another backend would make this a new call, which the ranks compare before they send anything.
+    with mock.patch.dict(os.environ, XKERN_BACKEND=backend):
+        return xk.ring_attention(x, x, x).sum().item()
 
 
 def _seconds_until_an_error(rank, size):

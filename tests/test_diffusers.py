@@ -72,3 +72,39 @@ def test_what_it_cannot_honour_raises():
         xk.enable_diffusers(model)
     with pytest.raises(NotImplementedError, match="attention_mask"):
         model(**inputs, joint_attention_kwargs={"attention_mask": torch.ones(2, 41, dtype=torch.bool)})
+
+
+def _refusals(rank, size):
+    from diffusers import FirstBlockCacheConfig
+
+    for build in (wan, flux):
+        torch.manual_seed(0)
+        model, _, inputs = build(False)
+        xk.enable_diffusers(model, group=pools.GROUPS[size])
+        torch.manual_seed(rank)
+        with pytest.raises(ValueError, match="ranks 0 and 1 have different hidden_states"):
+            model(**inputs | {"hidden_states": torch.randn_like(inputs["hidden_states"])})
+        with pytest.raises(ValueError, match="different temb"):
+            model(**inputs | {"timestep": inputs["timestep"] + rank})
+        model.enable_cache(FirstBlockCacheConfig(threshold=0.1))
+        with pytest.raises(NotImplementedError, match="FBCHeadBlockHook"), model.cache_context("step"):
+            model(**inputs)
+    return True
+
+
+def test_a_seed_for_each_rank_and_a_cache_that_looks_are_refused(torch_ranks):
+    assert all(torch_ranks.run(2, _refusals))
+
+
+def _compiled(_rank, size, build):
+    torch.manual_seed(0)
+    model, _, inputs = build(False)
+    with torch.no_grad():
+        stock = model(**inputs).sample
+        xk.enable_diffusers(model, group=pools.GROUPS[size])
+        return torch.allclose(torch.compile(model, backend="eager", fullgraph=True)(**inputs).sample, stock, atol=1e-5)
+
+
+@pytest.mark.parametrize("build", [wan, flux])
+def test_it_compiles_as_one_graph(torch_ranks, build):
+    assert all(torch_ranks.run(2, _compiled, build))

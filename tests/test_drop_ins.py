@@ -172,3 +172,39 @@ def test_the_flash_attn_adapter_against_a_stand_in(rng, monkeypatch):
     mask = visibility(grad.shape, 12, window=(4, 1))
     assert kernel.missing(options[1]) is None
     assert_attention(list(map(to_numpy, (*results, *gradients))), *qkv, mask, [grad], scale=0.3, softcap=2.0)
+
+
+def _apply_new(rank, size, qkv, with_queries):
+    """Ten image rows, of which nine are real, and three of text."""
+    image, text = ([to_torch(x[0, rows]) for x in qkv] for rows in (slice(5 * rank, 5 * rank + 5), slice(10, None)))
+    options = {"attention_kwargs": {"softmax_scale": 0.3, "block_idx": 2}, "valid_len": 9, "tensor_fusion": True}
+    outs = LIGHTX2V.apply_new(*image, text[0] if with_queries else None, *text[1:], None, pools.GROUPS[size], **options)
+    return [None if x is None else to_numpy(x).reshape(1, -1, 2, 32) for x in outs]
+
+
+@pytest.mark.parametrize("with_queries", [True, False])
+def test_lightx2v_apply_new(torch_ranks, rng, with_queries):
+    qkv = make_qkv(rng, "float16", 13, kv_heads=2)
+    (first, text), (second, _) = torch_ranks.run(2, _apply_new, qkv, with_queries)
+    assert (text is not None) == with_queries
+    out = np.concatenate([first, second, text][: 2 + with_queries], 1)
+    mask = visibility(qkv[0].shape, 13, segment_ids=-(np.arange(13)[None] == 9).astype(int))[:, :, : out.shape[1]]
+    assert_attention([out], qkv[0][:, : out.shape[1]], *qkv[1:], mask, scale=0.3)
+
+
+def test_lightx2v_later_keywords_and_weight_methods(rng):
+    qkv, weight = [to_torch(x[0]) for x in make_qkv(rng, "float16", 6, kv_heads=2)], xk.RingAttnWeight()
+    later = {"slice_qkv_len": 6, "cu_seqlens_qkv": [0, 6], "use_tensor_fusion": True, "model_cls": "wan2.1"}
+    with pytest.warns(UserWarning, match="exactly, not in fp8"):
+        assert torch.equal(weight.apply(*qkv, use_fp8_comm=True, **later), weight.apply(*qkv, 6, [0, 6]))
+    with pytest.raises(NotImplementedError, match="causal is given"):
+        weight.apply(*qkv, causal=True, **later)
+    assert weight.config == {}
+    (
+        weight.set_config({"a": 1}),
+        weight.set_config(),
+        weight.load({}),
+        weight.to_cpu(),
+        weight.to_cuda(non_blocking=True),
+    )
+    assert (weight.config, weight.state_dict({"b": 2}), weight.load_state_dict({}, 0)) == ({"a": 1}, {"b": 2}, {})

@@ -9,6 +9,7 @@ def losses(output):
     return [float(x) for x in re.findall(r"step \d+: loss (\S+)", output)]
 
 
+@pytest.mark.slow
 def test_finetune():
     first, *_, last = losses(torchrun("-m", "examples.finetune", "--tiny", "--tokens=255", "--steps=5"))
     assert last < 0.8 * first
@@ -32,6 +33,7 @@ def test_train_flax_on_two_processes(jax_ranks):
     assert ours == theirs and ours[-1] < 0.8 * ours[0]
 
 
+@pytest.mark.slow
 def test_same_weights():
     differences = re.findall(r"difference (\S+)", torchrun("-m", "examples.same_weights", JAX_NUM_CPU_DEVICES="2"))
     assert len(differences) == 6 and max(map(float, differences)) < 1e-5

@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import xkern.jax as xk
 from tests.attention_cases import documents, make_grads, make_qkv
+from tests.fronts import JAX
 from tests.oracles import assert_attention, visibility, wide
 
 pytestmark = pytest.mark.cpu
@@ -81,3 +82,24 @@ def test_only_ranks_with_unequal_work_branch(rng, layout, branches):
         return xk.sharded_attention(*qkv, backend="triton", **options).sum()
 
     assert ("cond[" in str(jax.make_jaxpr(jax.grad(loss))(*make_qkv(rng, "float32", 32)))) == branches
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
+def test_axes_named_against_the_meshs_order(rng, layout):
+    mesh, qkv = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("a", "b")), make_qkv(rng, "float32", 24)
+    grad = make_grads(rng, qkv[0])[0]
+    ring = {"mesh": mesh, "axis_name": ("b", "a"), "layout": layout, "causal": True}
+    out, gradients = JAX("sharded_attention", *qkv, grads=grad, **ring)
+    assert_attention([out, None, *gradients], *qkv, visibility(out.shape, 24, causal=True), [grad])
+
+
+def test_collectives_over_axes_named_against_the_meshs_order():
+    mesh, rows = Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("a", "b")), P(("b", "a"))
+    x = np.tile(np.arange(6, dtype=np.float32).repeat(128), 6)
+    for function, out_specs in ((xk.reduce_scatter, rows), (xk.all_reduce, P())):
+        total = jax.shard_map(
+            lambda x, f=function: f(x, axis_name=("b", "a")), mesh=mesh, in_specs=rows, out_specs=out_specs
+        )
+        out, pullback = jax.vjp(jax.jit(total), x)
+        np.testing.assert_allclose(out, 6 * x[:768], rtol=1e-6)
+        np.testing.assert_array_equal(pullback(x[:768])[0], x)

@@ -79,6 +79,7 @@ def _final_losses(rank, size, kind):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 @either
 def test_two_hundred_steps_end_within_one_percent(torch_ranks, kind):
     first, exact, quantized = np.mean(torch_ranks.run(2, _final_losses, kind), 0)
@@ -87,6 +88,7 @@ def test_two_hundred_steps_end_within_one_percent(torch_ranks, kind):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_two_hundred_jax_steps_end_within_one_percent():
     from examples.train_flax import quantized_sum, train
 

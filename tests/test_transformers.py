@@ -74,7 +74,9 @@ def _against_stock(rank, size, name, layout, kind):
 
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 @pytest.mark.parametrize(("size", "layout"), [(2, "zigzag"), (3, "contiguous")])
-@pytest.mark.parametrize("name", ["mistral", "gemma2", pytest.param("smollm2", marks=pytest.mark.cpu)])
+@pytest.mark.parametrize(
+    "name", ["mistral", "gemma2", pytest.param("smollm2", marks=[pytest.mark.cpu, pytest.mark.slow])]
+)
 def test_logits_loss_and_gradients_are_the_stock_models(torch_ranks, name, size, layout, kind):
     assert torch_ranks.run(size, _against_stock, name, layout, kind)[0] == []
 

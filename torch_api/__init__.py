@@ -4,12 +4,8 @@ from torch_api.addcmul import addcmul, addcmul_
 from torch_api.attention import attention, from_ring_order, ring_attention, to_ring_order
 from torch_api.block_mask import block_density, estimate_block_mask, observe_density
 from torch_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
-from torch_api.diffusers_hook import enable_diffusers
-from torch_api.lightx2v import RingAttnWeight
-from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
-from torch_api.mean_pool import mean_pool, nosa_mean_pooling
-from torch_api.quantize import dequantize, quantize
-from torch_api.ring_flash_attn import (
+from torch_api.dropins.lightx2v import RingAttnWeight
+from torch_api.dropins.ring_flash_attn import (
     ring_flash_attn_func,
     ring_flash_attn_kvpacked_func,
     ring_flash_attn_qkvpacked_func,
@@ -26,8 +22,13 @@ from torch_api.ring_flash_attn import (
     zigzag_ring_flash_attn_varlen_kvpacked_func,
     zigzag_ring_flash_attn_varlen_qkvpacked_func,
 )
-from torch_api.training import enable_quantized_ddp, enable_quantized_fsdp
-from torch_api.transformers_hook import register_transformers, shard_batch
+from torch_api.hooks.diffusers import enable_diffusers
+from torch_api.hooks.training import enable_quantized_ddp, enable_quantized_fsdp
+from torch_api.hooks.transformers import register_transformers
+from torch_api.hooks.transformers.batch import shard_batch
+from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
+from torch_api.mean_pool import mean_pool, nosa_mean_pooling
+from torch_api.quantize import dequantize, quantize
 
 __all__ = [
     "RingAttnWeight",

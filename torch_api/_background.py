@@ -36,7 +36,10 @@ def start(work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Pending:
     with torch.cuda.stream(stream):
         result = work()
     for x in inputs:
-        x.record_stream(stream)
+        if x.is_sparse:  # it has no memory of its own to mark
+            torch.cuda.current_stream(x.device).wait_stream(stream)
+        else:
+            x.record_stream(stream)
     return Pending(result, stream.record_event())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api import _tape
+from torch_api import _compat, _tape
 from torch_api._tape import Start
 from xkern.launch.plan import Launch
 from xkern.launch.signature import bind
@@ -26,8 +26,7 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Calla
     """For many such arrays on the current device. On a GPU it skips the dispatcher, as compiled PyTorch code does."""
     if like.is_cuda:
         strides = torch.empty(shape, device="meta").stride()
-        empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-        return functools.partial(empty, tuple(shape), strides, dtype)
+        return functools.partial(_compat.empty_cuda, tuple(shape), strides, dtype)
     return functools.partial(allocate, shape, dtype, like.new_empty(0))
 
 
@@ -43,7 +42,7 @@ def launch(plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor]
     tensors: list[Any] = [first if x is None else x for x in (*inputs, *outputs)]
     addresses = [x.data_ptr() for x in tensors]
     device = first.get_device()
-    if device >= 0 and device != torch._C._cuda_getDevice():
+    if device >= 0 and device != _compat.current_device():
         with torch.cuda.device(device):
             launch(plan, inputs, tensors[len(inputs) :])
         return outputs
@@ -79,7 +78,7 @@ def _compiled(plan: Launch, tensors: Sequence[Tensor], device: int) -> Start:
     bound = bind(plan)
     scalars = [x if isinstance(x, int) else float(x) for x in bound.scalars]
     constants, split = tuple(bound.constants.values()), len(tensors) - len(plan.outputs)
-    current_stream, runtime = torch._C._cuda_getCurrentRawStream, knobs.runtime
+    current_stream, runtime = _compat.current_raw_stream, knobs.runtime
 
     def start(addresses: Sequence[int]) -> None:
         inputs, outputs, stream = addresses[:split], addresses[split:], current_stream(device)

@@ -5,26 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from torch_api import _compat
+from torch_api._compat import is_traced
 
 PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def is_traced() -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+_NO_FORWARD_MODE = "xkern has reverse-mode gradients only; forward mode would drop the tangent"
 
 
 def is_direct(arguments: Iterable[Any]) -> bool:
     """Whether these are real tensors in memory, and nothing records, traces or transforms the call."""
     if is_traced():
         return False
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(arguments)
     recording = torch.is_grad_enabled()
     for x in arguments:
         if type(x) in PLAIN:
@@ -35,9 +27,8 @@ def is_direct(arguments: Iterable[Any]) -> bool:
     return True
 
 
-def _refuse_tangents(arguments: Iterable[Any]) -> None:
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments):
-        raise NotImplementedError("xkern has reverse-mode gradients only; forward mode would drop the tangent")
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def define(
@@ -46,15 +37,89 @@ def define(
     fake: Callable[..., Any],
     save: Callable[..., None] | None = None,
     backward: Callable[..., Any] | None = None,
+    *,
+    ordered: bool = False,
 ) -> Callable[..., Any]:
-    """Defines `torch.ops.xkern.<name>` from "name(arguments) -> results", and returns a way to call it."""
+    """Defines `torch.ops.xkern.<name>` from "name(arguments) -> results", and returns a way to call it.
+
+    An op that communicates must be `ordered`, since each rank's compiler sees only that rank's use of the result.
+    """
     name, bracket, rest = signature.partition("(")
-    op = torch.library.custom_op(f"xkern::{name}", compute, mutates_args=(), schema=bracket + rest)
-    op.register_fake(fake)
+
+    def traced(*arguments: Any) -> Any:
+        if ordered:
+            _compat.never_recompute_ordered_ops()
+        return fake(*arguments)
+
+    op = torch.library.custom_op(f"xkern::{name}", _reverse_only(compute), mutates_args=(), schema=bracket + rest)
+    op.register_fake(_reverse_only(traced))
+    if ordered:
+        _compat.keep_in_order(op)
     if backward is not None:
         op.register_autograd(backward, setup_context=save)
+    transformable = op
+    if not rest.endswith("()"):
+        op.register_vmap(_one_by_one(op))
+        transformable = _transformable(name, op, save, backward)
 
     def call(*arguments: Any) -> Any:
-        return compute(*arguments) if is_direct(arguments) else op(*arguments)
+        if is_direct(arguments):
+            return compute(*arguments)
+        if not torch.compiler.is_compiling() and (_compat.transforms_active() or _compat.in_forward_mode()):
+            return transformable(*arguments)
+        return op(*arguments)
 
     return call
+
+
+def _reverse_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch gives a custom op a tangent of zero, also in an exported or compiled program."""
+
+    def checked(*arguments: Any) -> Any:
+        if _compat.in_forward_mode():
+            raise NotImplementedError(_NO_FORWARD_MODE)
+        return function(*arguments)
+
+    return checked
+
+
+def _one_by_one(op: Any) -> Callable[..., Any]:
+    def rule(info: Any, axes: tuple[Any, ...], *arguments: Any) -> Any:
+        results = [
+            op(*(x.select(axis, n) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True)))
+            for n in range(info.batch_size)
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return type(results[0])(map(torch.stack, zip(*results, strict=True))), 0
+
+    return rule
+
+
+def _transformable(name: str, op: Any, save: Any, gradients: Any) -> Any:
+    """`torch.func` takes an `autograd.Function`, but not the gradient that is registered with an op."""
+
+    class Function(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*arguments: Any) -> Any:
+            result = op(*arguments)
+            return tuple(result) if isinstance(result, list) else result
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if save is not None:
+                save(ctx, inputs, output)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            if gradients is None:
+                raise NotImplementedError(f"xkern has first-order gradients only, and none of {name}")
+            return gradients(ctx, *grads)
+
+        @staticmethod
+        def jvp(_ctx: Any, *_tangents: Any) -> Any:
+            raise NotImplementedError(_NO_FORWARD_MODE)
+
+    return Function.apply

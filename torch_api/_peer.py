@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api import _compat
+from torch_api._framework import TORCH
 from torch_api._ranks import GroupRanks
+from xkern.backends import choose
 from xkern.launch.plan import next_power_of_2
 from xkern.ops.collectives import Reader, Transport, Writer
 
@@ -14,12 +17,12 @@ TIMEOUT_MS = 600_000  # as long as a NCCL group waits by default
 _SMALLEST_WINDOW = 2**20
 
 
-def rendezvous(size: int, device: torch.device, group: Any) -> tuple[Tensor, Any]:
-    """Allocates `size` bytes on every rank. The handle has `buffer_ptrs` and `barrier`."""
-    import torch.distributed._symmetric_memory as symmetric_memory
-
-    memory = symmetric_memory.empty(size, dtype=torch.uint8, device=device)
-    return memory, symmetric_memory.rendezvous(memory, group)
+def obstacle(x: Tensor, backend: str | None) -> str | None:
+    if not x.is_cuda or choose(backend, TORCH.target(x)) != "triton":
+        return "it needs GPU tensors and the Triton backend"
+    if (memory := _compat.symmetric_backend(x.device)) != "CUDA":
+        return f"it needs the barrier of symmetric memory's CUDA backend, and that backend is {memory}"
+    return None
 
 
 class _Windows:
@@ -31,7 +34,7 @@ class _Windows:
 
     def __init__(self, size: int, like: Tensor, ranks: GroupRanks) -> None:
         self.size, self.turn = size, 0
-        self.memory, self.handle = rendezvous(2 * size, like.device, ranks.group)
+        self.memory, self.handle = _compat.symmetric_memory(2 * size, like.device, ranks.group)
         starts = self.handle.buffer_ptrs
         self.peers = torch.tensor([(start - starts[ranks.rank]) // 16 for start in starts], device=like.device)
         self.last_stream: torch.cuda.Stream | None = None

@@ -1,22 +1,25 @@
 """A `torch.distributed` group as the ring and the collectives use it."""
 
-import json
+import functools
+import inspect
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xkern.backends import checks_enabled
+from torch_api import _compat
+from torch_api._agreement import Agreement, Call, Details, DisagreementError
 from xkern.ring.ranks import ALONE, Arrival, Ranks
 
+P = ParamSpec("P")
+Result = TypeVar("Result")
 Group = Any  # a ProcessGroup, or None for the world
 
-_DESCRIPTION_BYTES = 2048
-_agreed: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
+_agreements: "weakref.WeakKeyDictionary[Any, Agreement | None]" = weakref.WeakKeyDictionary()
 
 
 def identify(group: Group) -> tuple[str | None, int]:
@@ -31,13 +34,59 @@ def identify(group: Group) -> tuple[str | None, int]:
     return (group.group_name if size > 1 else None), size
 
 
-def find(name: Any) -> Ranks:
-    return ALONE if name is None else GroupRanks(dist.distributed_c10d._resolve_process_group(name))
+def find(name: str | None) -> Ranks:
+    return ALONE if name is None else GroupRanks(_compat.group_named(name))
+
+
+def agree(name: str | None, call: Call, details: Details, always: bool = False) -> None:
+    """For a check of values, which are `details` where reading them makes the host wait."""
+    if isinstance(ranks := find(name), GroupRanks):
+        ranks.agree(call, details, always)
+
+
+def refusing_together(function: Callable[P, Result]) -> Callable[P, Result]:
+    """For a collective with a `group` parameter: if it refuses its arguments here, the other ranks learn why."""
+    names = list(inspect.signature(function).parameters)
+    name = next(name for name in names if name.endswith("group"))
+    place = names.index(name)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            if not torch.compiler.is_compiling():
+                tell_others(args[place] if place < len(args) else kwargs.get(name), error)
+            raise
+
+    return call
+
+
+def tell_others(group: Group, error: Exception) -> None:
+    """Once for each error, through however many of xkern's functions it passes."""
+    if isinstance(error, DisagreementError) or hasattr(error, "told_ranks"):
+        return
+    error.told_ranks = True  # type: ignore[attr-defined]
+    ranks = find(identify(group)[0]) if group is None or isinstance(group, dist.ProcessGroup) else ALONE
+    if isinstance(ranks, GroupRanks) and (agreement := _agreement(ranks.group)):
+        agreement.refuse(error)
+
+
+def _agreement(group: dist.ProcessGroup) -> Agreement | None:
+    try:
+        return _agreements[group]
+    except KeyError:
+        # PyTorch's fake group, which serves dry runs, has no other ranks to answer.
+        return _agreements.setdefault(group, None if dist.get_backend(group) == "fake" else Agreement(group))
 
 
 class GroupRanks(Ranks):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.size, self.rank = group, group.size(), group.rank()
+
+    def agree(self, call: Call, details: Details | None = None, always: bool = False) -> None:
+        if agreement := _agreement(self.group):
+            agreement.check(call, details, always)
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> Arrival:
         if arrays[0].is_cuda and dist.get_backend(self.group) == "gloo":
@@ -79,48 +128,3 @@ class GroupRanks(Ranks):
 def _nccl_has_no_watchdog() -> bool:
     setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
     return setting.lower() in ("1", "y", "yes", "t", "true")
-
-
-def agreed(group: Group, op: str) -> Ranks | None:
-    """The group's ranks, or None if `check_agreement` has work to do."""
-    name, _ = identify(group)
-    ranks = find(name)
-    return ranks if name is None or _has_agreed(ranks, op) else None
-
-
-def _has_agreed(ranks: Any, op: str) -> bool:
-    return op in _agreed.get(ranks.group, ()) and not checks_enabled()
-
-
-def check_agreement(name: str | None, op: str, describe: Callable[[], Mapping[str, Any]]) -> None:
-    """Raises one error on every rank if the ranks' arguments differ.
-
-    It makes the host wait, so it runs on a group's first call of `op`, or always under XKERN_CHECK=1.
-    """
-    if name is None:
-        return
-    ranks: Any = find(name)
-    if _has_agreed(ranks, op):
-        return
-    arguments = describe()
-    device = next((x.device for x in arguments.values() if isinstance(x, Tensor)), torch.device("cpu"))
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return
-    if dist.get_backend(ranks.group) == "nccl" and device.type != "cuda":
-        device = torch.device("cuda")
-    text = json.dumps({"the function": op} | {key: _describe(value) for key, value in arguments.items()})
-    message = torch.tensor([list(text.ljust(_DESCRIPTION_BYTES).encode())], dtype=torch.uint8, device=device)
-    views = [json.loads(bytes(row)) for row in ranks.all_gather(message).tolist()]
-    for rank, view in enumerate(views):
-        for key, value in views[0].items():
-            if view.get(key) != value:
-                raise ValueError(f"ranks disagree on {key}: rank 0 has {value}, rank {rank} has {view.get(key)}")
-    _agreed.setdefault(ranks.group, set()).add(op)
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"shape {tuple(value.shape)}, {value.dtype} on {value.device.type}"
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(_describe, value[:4]))})"
-    return repr(value)[:60]

@@ -10,10 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torch_api import _launch, _ranks, _tape
-from torch_api._library import PLAIN, is_direct, is_traced
+from torch_api._compat import current_device, is_traced
+from torch_api._library import PLAIN, is_direct
+from xkern.backends import checks_enabled
 from xkern.ring.ranks import ALONE
 
 P = ParamSpec("P")
@@ -22,7 +23,8 @@ Result = TypeVar("Result")
 _MAX_TAPES = 1024
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
 # Asking `os.environ` itself for an absent name takes a tenth of a replay.
-_ENVIRONMENT, _BACKEND = os.environ._data, os.environ.encodekey("XKERN_BACKEND")  # type: ignore[attr-defined]
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_BACKEND, _CHECK = map(os.environ.encodekey, ("XKERN_BACKEND", "XKERN_CHECK"))
 
 forget_all: list[Callable[[], None]] = []  # for whoever changes the tile tables
 
@@ -32,7 +34,7 @@ def replayable(
 ) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
     """`settings` gives, for the first tensor, any global state that the call reads; or None to forbid a replay.
 
-    A `collective` takes `group=`, and checks agreement under its own name.
+    A `collective` takes `group=`.
     """
 
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
@@ -40,15 +42,15 @@ def replayable(
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_traced() or forward_ad._current_level >= 0:
+            if is_traced():
                 return function(*args, **kwargs)
             key: list[Any] = [_ENVIRONMENT.get(_BACKEND), *kwargs]
             values: list[Any] = [ALONE]
             addresses, group = [0], None
             if collective:
-                values[0] = ranks = _ranks.agreed(group := kwargs.get("group"), function.__name__)
-                if ranks is None:
+                if _ENVIRONMENT.get(_CHECK) and checks_enabled():
                     return function(*args, **kwargs)
+                values[0] = ranks = _ranks.find(_ranks.identify(group := kwargs.get("group"))[0])
                 key += ranks.rank, ranks.size
             for x in (*args, *kwargs.values()) if kwargs else args:
                 if (kind := type(x)) in _SCALARS:
@@ -66,7 +68,7 @@ def replayable(
             known = tapes.get(frozen := (state, *key))
             if known is not None:
                 tape, device = known
-                if tape is None or (device >= 0 and device != torch._C._cuda_getDevice()):
+                if tape is None or (device >= 0 and device != current_device()):
                     return function(*args, **kwargs)
                 return tape(values, addresses)
             if not is_direct(values[1:]):

@@ -63,6 +63,9 @@ class Recording:
 
         self._steps.append(step)
 
+    def agree(self, call: Any) -> None:
+        self._steps.append(lambda values, _: values[0].agree(call))
+
     def begin(self, begin: Begin, ranks: Ranks, arrays: Sequence[Tensor]) -> Arrival:
         """Starts work that makes its own arrays: a transfer, or a vendor's kernel."""
         getters = [self._getter(x, known) for x in arrays if (known := self._find(x))]
@@ -161,6 +164,12 @@ def recording(arguments: Sequence[Tensor]) -> Iterator[Recording]:
         current.reset(token)
 
 
+def forbid() -> None:
+    """The call that is being recorded, if any, must not be replayed."""
+    if (active := current.get()) is not None:
+        active.failed = True
+
+
 def call(function: Callable[..., Sequence[Tensor]], *arrays: Tensor) -> Sequence[Tensor]:
     """`function(*arrays)`, as one step of any tape that is being recorded. It must return new arrays."""
     if (active := current.get()) is None:
@@ -181,6 +190,10 @@ def recorded(ranks: Ranks) -> Ranks:
 class _RecordedRanks(Ranks):
     def __init__(self, ranks: Ranks, active: Recording) -> None:
         self.ranks, self.active, self.size, self.rank = ranks, active, ranks.size, ranks.rank
+
+    def agree(self, call: Any) -> None:
+        self.ranks.agree(call)
+        self.active.agree(call)
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> Arrival:
         return self.active.begin(lambda ranks, sent: ranks.shift(sent, hops), self.ranks, arrays)

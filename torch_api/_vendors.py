@@ -1,18 +1,18 @@
 """cuDNN and FlashAttention, through the calls that return and accept the LSE."""
 
 import functools
-import importlib.util
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_api import _tape
+from torch_api import _compat, _tape
 from xkern.ops.attention.block import Scores, Upstream
 from xkern.ops.attention.dispatch import Vendors
 from xkern.ops.attention.vendor import CAUSAL, Window
 
-aten = torch.ops.aten
+_log = logging.getLogger("xkern")
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class Cudnn:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         def attend(*qkv: Tensor) -> tuple[Tensor, Tensor]:
-            out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+            out, lse, *_ = _compat.cudnn_forward(
                 *_heads_first(*qkv), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
             )
             return out.transpose(1, 2), lse.view(lse.shape[:3])
@@ -46,7 +46,7 @@ class Cudnn:
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, window: Window, scores: Scores
     ) -> tuple[Tensor, Tensor, Tensor]:
         no_seed = q.new_empty((), dtype=torch.int64)
-        q_grad, k_grad, v_grad = aten._scaled_dot_product_cudnn_attention_backward.default(
+        q_grad, k_grad, v_grad = _compat.cudnn_backward(
             *_heads_first(upstream.grad, q, k, v, upstream.out),
             _aligned(upstream.lse)[..., None],
             *(no_seed, no_seed, None, None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL),
@@ -60,11 +60,11 @@ class BuiltinFlash:
 
     def missing(self, scores: Scores) -> str | None:
         if scores.softcap is not None:
-            return "softcap needs the flash-attn package"
+            return "softcap needs version 2 of the flash-attn package"
         return None if torch.backends.cuda.is_flash_attention_available() else "this PyTorch was built without it"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = aten._flash_attention_forward.default(
+        out, lse, *_ = _compat.flash_forward(
             *map(_aligned, (q, k, v)),
             *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, False),
             **self._keywords(window, scores),
@@ -75,7 +75,7 @@ class BuiltinFlash:
         self, q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, window: Window, scores: Scores
     ) -> tuple[Tensor, Tensor, Tensor]:
         no_seed = q.new_empty((2,), dtype=torch.uint64)
-        return aten._flash_attention_backward.default(
+        return _compat.flash_backward(
             *map(_aligned, (upstream.grad, q, k, v, upstream.out, upstream.lse)),
             *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, no_seed, no_seed),
             **self._keywords(window, scores),
@@ -89,10 +89,6 @@ class PackagedFlash:
     """The `flash-attn` package, 2.7 or later. Its +inf LSE for a row without keys cannot arise after cropping."""
 
     def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
-        try:
-            import flash_attn.flash_attn_interface  # noqa: F401
-        except ImportError as error:
-            return f"the flash-attn package fails to import: {error}"
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
@@ -129,10 +125,22 @@ class PackagedFlash:
 
 
 @functools.cache
-def _kernels() -> dict[str, Any]:
-    packaged = importlib.util.find_spec("flash_attn") is not None
-    return {"cudnn": Cudnn(), "flash": PackagedFlash() if packaged else BuiltinFlash()}
+def _flash() -> BuiltinFlash | PackagedFlash:
+    """flash-attn 4 makes a `flash_attn` namespace without version 2's calls, and a mismatched build fails to load."""
+    try:
+        from flash_attn.flash_attn_interface import _flash_attn_forward  # noqa: F401
+    except (ImportError, OSError, RuntimeError) as error:
+        _log.info("backend 'flash' is the kernel inside PyTorch, since the package does not import: %s", error)
+        return BuiltinFlash()
+    return PackagedFlash()
 
 
-def vendors() -> Vendors:
-    return Vendors(_kernels(), torch.are_deterministic_algorithms_enabled())
+def switched_off() -> str:
+    """The vendors that the user has turned off in PyTorch's own attention, with spaces between them."""
+    cuda = torch.backends.cuda
+    return ("" if cuda.cudnn_sdp_enabled() else "cudnn ") + ("" if cuda.flash_sdp_enabled() else "flash")
+
+
+def vendors(also_off: str = "") -> Vendors:
+    unwanted = "cudnn flash" if torch.are_deterministic_algorithms_enabled() else f"{switched_off()} {also_off}"
+    return Vendors({"cudnn": Cudnn, "flash": _flash}, unwanted.split())

@@ -11,11 +11,13 @@ from torch_api._launch import launch
 from torch_api._library import define, is_direct
 from torch_api._memory import check_not_expanded, is_gapless, is_same_view, may_overlap
 from torch_api._replay import replayable
+from torch_api._scalars import plain_scalars
 from xkern import validate
 from xkern.ops import addcmul as shared
 
 
 @replayable()
+@plain_scalars
 def addcmul(
     input: Tensor,
     tensor1: Tensor,
@@ -35,6 +37,7 @@ def addcmul(
     return _write("out", out, operands, value, backend)
 
 
+@plain_scalars
 def addcmul_(
     input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: complex = 1, backend: str | None = None
 ) -> Tensor:
@@ -105,7 +108,7 @@ def _fake(a: Tensor, b: Tensor, c: Tensor, *_: Any) -> Tensor:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
     a, b, c, ctx.value, ctx.backend = inputs
     ctx.specs = [(x.shape, x.dtype) for x in (a, b, c)]
-    ctx.save_for_backward(b if c.requires_grad else None, c if b.requires_grad else None)
+    ctx.save_for_backward(b if ctx.needs_input_grad[2] else None, c if ctx.needs_input_grad[1] else None)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,7 +119,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad.new_empty((), dtype=dtype).expand(shape) if x is None else x
         for x, (shape, dtype) in zip((None, *ctx.saved_tensors), ctx.specs, strict=True)
     ]
-    computed = _backward(grad, *operands, ctx.value, wanted, ctx.backend) if any(wanted) else []
+    computed = list(_backward(grad, *operands, ctx.value, wanted, ctx.backend)) if any(wanted) else []
     grads = [computed.pop(0) if want else None for want in wanted]
     if passes_through and ctx.needs_input_grad[0]:
         grads[0] = grad.to(ctx.specs[0][1])

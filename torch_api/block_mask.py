@@ -7,11 +7,13 @@ from torch import Tensor
 
 from torch_api._framework import TORCH
 from torch_api._library import define
+from torch_api._scalars import plain_scalars
 from xkern import validate
 from xkern.density import DensityObserver, Observation, submit
 from xkern.ops import density, estimate
 
 
+@plain_scalars
 def estimate_block_mask(
     q: Tensor,
     k: Tensor,
@@ -29,6 +31,7 @@ def estimate_block_mask(
     return _estimate(q.detach(), k.detach(), *options)
 
 
+@plain_scalars
 def block_density(
     mask: Tensor, *, causal: bool = True, q_offset: int = 0, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -37,6 +40,7 @@ def block_density(
     return _density(mask, causal, q_offset, backend)
 
 
+@plain_scalars
 def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offset: int = 0) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait."""
     if DensityObserver.is_enabled():

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_api._framework import TORCH
-from torch_api._library import define, is_direct
+from torch_api._library import define, is_direct, needs_grad
 from torch_api._memory import check_not_expanded, may_overlap
 from torch_api._replay import replayable
+from torch_api._scalars import plain_scalars
 from xkern.backends import choose
 from xkern.ops import lse_merge as shared
 
@@ -17,6 +18,7 @@ _OPTIONS = "str lse_layout, float log_base, str? backend"
 
 
 @replayable()
+@plain_scalars
 def lse_merge(
     out_a: Tensor,
     lse_a: Tensor,
@@ -34,6 +36,7 @@ def lse_merge(
 
 
 @replayable()
+@plain_scalars
 def lse_merge_many(
     outs: Tensor, lses: Tensor, *, lse_layout: str = "hs", log_base: float = math.e, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -43,6 +46,7 @@ def lse_merge_many(
     return _merge_many(outs, lses, *options)
 
 
+@plain_scalars
 def lse_merge_(
     out: Tensor,
     lse: Tensor,
@@ -64,7 +68,7 @@ def lse_merge_(
         torch.autograd.graph.increment_version([out, lse])
         return out, lse
     # The backward pass reads the old values.
-    recording = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    recording = needs_grad(*tensors)
     merged_out, merged_lse = _merge(*(x.clone() if recording else x for x in tensors), *options)
     return out.copy_(merged_out), lse.copy_(merged_lse)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_api._framework import TORCH
 from torch_api._library import define
 from torch_api._replay import replayable
+from torch_api._scalars import plain_scalars
 from xkern.backends import checks_enabled
 from xkern.ops import mean_pool as shared
 
@@ -15,6 +16,7 @@ _OPTIONS = "SymInt max_seqlen, SymInt kernel_size, SymInt stride, bool keep_tail
 
 
 @replayable(lambda x: None if can_check_values(x) else True)
+@plain_scalars
 def mean_pool(
     x: Tensor,
     cu_seqlens: Tensor,
@@ -30,6 +32,7 @@ def mean_pool(
     return _run(x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend))
 
 
+@plain_scalars
 def nosa_mean_pooling(
     cis_score: Tensor,
     cu_seqlens: Tensor,

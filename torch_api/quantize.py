@@ -8,12 +8,14 @@ from torch import Tensor
 from torch_api._framework import TORCH
 from torch_api._library import define
 from torch_api._replay import replayable
+from torch_api._scalars import plain_scalars
 from xkern import validate
 from xkern.formats import FORMATS
 from xkern.ops import quantize as shared
 
 
 @replayable()
+@plain_scalars
 def quantize(
     x: Tensor, format: str = "int8", *, scale_rounding: str = "ceil", backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -23,6 +25,7 @@ def quantize(
 
 
 @replayable()
+@plain_scalars
 def dequantize(
     data: Tensor, scales: Tensor, format: str, *, dtype: torch.dtype = torch.float32, backend: str | None = None
 ) -> Tensor:

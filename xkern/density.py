@@ -14,6 +14,7 @@ from array_api_compat import array_namespace, is_torch_array
 from xkern import validate
 from xkern.extras import require
 from xkern.ops import density
+from xkern.scalars import plain_scalars
 
 
 class Observation(NamedTuple):
@@ -97,12 +98,15 @@ class DensityObserver:
         return _enabled
 
     @classmethod
-    def set_mode(cls, name: str) -> None:
-        """Labels the summary, for example "gpu_only" or "offload"."""
-        if not isinstance(name, str):
-            raise validate.wrong_type("name", name, "a string")
+    def set_mode(cls, name: str | None = None, *, mode: str | None = None) -> None:
+        """Labels the summary, for example "gpu_only" or "offload". nano-vllm calls the argument `mode`."""
+        if name is not None and mode is not None:
+            raise TypeError("name and mode are both given; they are two names for one argument")
+        label = mode if name is None else name
+        if not isinstance(label, str):
+            raise validate.wrong_type("name", label, "a string")
         with _lock:
-            cls._state.mode = name
+            cls._state.mode = label
 
     @classmethod
     def complete_reset(cls) -> None:
@@ -112,6 +116,7 @@ class DensityObserver:
             cls._state = _State()
 
     @classmethod
+    @plain_scalars
     def record(cls, layer_id: int, mask: Any, causal: bool = True, q_offset: int | None = None) -> float:
         """Records a PyTorch, JAX or NumPy mask and returns its density, so it waits for the GPU."""
         if not _enabled:
@@ -120,12 +125,12 @@ class DensityObserver:
         if not hasattr(mask, "dtype"):
             raise validate.wrong_type("mask", mask, "an array")
         xp = array_namespace(mask)
-        if mask.dtype != xp.bool:
-            raise TypeError(f"mask has dtype {str(mask.dtype).removeprefix('torch.')}; it must be bool")
+        if not xp.isdtype(mask.dtype, ("bool", "integral")):
+            raise TypeError(f"mask has dtype {str(mask.dtype).removeprefix('torch.')}; it must be bool or an integer")
         density.check_layout(mask, causal, 0 if q_offset is None else q_offset)
         _, _, q_blocks, k_blocks = mask.shape
         offset = density.reach(k_blocks, causal, q_offset or 0)
-        selected = xp.sum(xp.tril(mask, k=offset), axis=(2, 3))
+        selected = xp.sum(xp.tril(xp.astype(mask, xp.bool, copy=False), k=offset), axis=(2, 3))
         counts = np.asarray(selected.cpu() if is_torch_array(selected) else selected)
         total = density.countable(q_blocks, k_blocks, offset)
         with _lock:

@@ -30,6 +30,16 @@ class Format:
         fraction, exponent = math.frexp(self.largest)
         return (exponent + 126) << 23 | int((2 * fraction - 1) * 2**23)
 
+    @property
+    def overshoot(self) -> float:
+        """By what factor rounding can raise a value near its group's largest."""
+        return 1 + (0.5 / self.largest if self.kind == INTEGER else 2.0 ** -(self.mantissa_bits + 1))
+
+    @property
+    def top_code(self) -> float:
+        """The value that stands for the largest floats. Times its scale, it may come to 2^128."""
+        return 2.0 ** math.floor(math.log2(self.largest)) if self.power_of_two else self.largest
+
     def data_bytes(self, groups: int) -> int:
         return groups * self.group * self.bits // 8
 
@@ -45,7 +55,7 @@ FORMATS = {
     "int8": Format(INTEGER, 8, 128, 127.0, "int8"),
     "e4m3": Format(MINIFLOAT, 8, 128, 448.0, "float8_e4m3fn", 3, 7),
     "e5m2": Format(MINIFLOAT, 8, 128, 57344.0, "float8_e5m2", 2, 15, has_inf=True),
-    "hif8": Format(HIFLOAT, 8, 128, 15.0, "uint8"),
+    "hif8": Format(HIFLOAT, 8, 128, 15.0, "uint8", 3),
     "int4": Format(INTEGER, 4, 32, 7.0, "uint8"),
     "mxfp8_e4m3": Format(MINIFLOAT, 8, 32, 448.0, "float8_e4m3fn", 3, 7, power_of_two=True),
     "mxfp8_e5m2": Format(MINIFLOAT, 8, 32, 57344.0, "float8_e5m2", 2, 15, has_inf=True, power_of_two=True),

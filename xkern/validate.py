@@ -4,10 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from xkern.framework import Array, Framework
 
 FLOATS = ("float16", "bfloat16", "float32")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 INDICES = ("int32", "int64")
+INTEGERS = (*INDICES, "int16", "int8", "uint32", "uint16", "uint8")
 
 
 def invalid(name: str, was: object, must: str) -> ValueError:
@@ -44,6 +48,17 @@ def real(name: str, value: Any, finite: bool = True) -> None:
         raise wrong_type(name, value, "a Python number")
     if finite and not -math.inf < value < math.inf:
         raise invalid(name, value, "finite")
+
+
+def fits(name: str, value: Any, dtype: str) -> None:
+    """Checks that arithmetic in `dtype` takes a number as it is, where the frameworks would wrap or cut it."""
+    if "int" in dtype:
+        largest = 2 ** (int(dtype.partition("int")[2]) - (dtype[0] != "u")) - 1
+        # As in PyTorch, a negative number may stand for subtraction among unsigned ones.
+        if not -largest - (dtype[0] != "u") <= value <= largest or value % 1:
+            raise invalid(name, value, f"a whole number that {dtype} can hold")
+    elif dtype in FLOATS and FLOAT32_MAX < abs(value) < math.inf:
+        raise invalid(name, value, "within the range of float32")
 
 
 def flag(name: str, value: object) -> None:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.attention_tiles import (
+    FP16_ROOM,
     capped,
     claim_registers,
     describe_rows,
@@ -21,7 +22,7 @@ from xkern.kernels.attention_tiles import (
     store_rows,
     tile_start,
 )
-from xkern.kernels.numerics import INF, LOG2_E, dot, load_wide, narrow
+from xkern.kernels.numerics import INF, LOG2_E, as_bits, as_float, dot, load_wide, narrow
 
 
 @triton.jit
@@ -70,6 +71,31 @@ def _score_grads(weights, weight_grads, delta, scores, cfg: tl.constexpr):
 
 
 @triton.jit
+def _empty_sum(cfg: tl.constexpr):
+    """A sum of products, and with `cfg.faint` the unit in which each of its rows counts."""
+    return tl.zeros([cfg.own, cfg.padded_dim], tl.float32), tl.full([cfg.own], 2.0**-100, tl.float32)
+
+
+@triton.jit
+def _add_product(total, factors, rows, cfg: tl.constexpr):
+    acc, unit = total
+    if cfg.faint:
+        # A power of two that follows each row's largest factor so far, so that fp16 keeps the small ones.
+        larger = tl.maximum(unit, as_float(as_bits(tl.max(tl.abs(factors), 1) * (1.0 / FP16_ROOM)) & 0x7F800000))
+        inverse = tl.div_rn(1.0, larger)
+        acc, factors, unit = acc * (unit * inverse)[:, None], factors * inverse[:, None], larger
+    return dot(narrow(factors, rows.dtype), rows, acc, cfg.tf32), unit
+
+
+@triton.jit
+def _finished(total, cfg: tl.constexpr):
+    acc, unit = total
+    if cfg.faint:
+        acc *= unit[:, None]
+    return acc
+
+
+@triton.jit
 def _gather_query_grad(
     acc, mine, own, keys, walk, first, end, band, scale, softcap, EDGE: tl.constexpr, cfg: tl.constexpr
 ):
@@ -89,7 +115,7 @@ def _gather_query_grad(
         if EDGE:
             weights = masked(weights, 0.0, own, other, start, band, cfg)
         score_grads = _score_grads(weights, weight_grads, delta[:, None], scores, cfg)
-        acc = dot(narrow(score_grads, key.dtype), key, acc, cfg.tf32)
+        acc = _add_product(acc, score_grads, key, cfg)
     return acc
 
 
@@ -122,10 +148,21 @@ def query_grad(
     mine = (held(query, cfg), held(grads, cfg), shift, delta)
     list_index = batch * list_b + head * list_h + tile
     edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
-    acc = tl.zeros([cfg.own, cfg.padded_dim], tl.float32)
+    acc = _empty_sum(cfg)
     acc = _gather_query_grad(acc, mine, own, keys, walk, edges, steps, band, scale, softcap, False, cfg)
     acc = _gather_query_grad(acc, mine, own, keys, walk, 0, edges, band, scale, softcap, True, cfg)
-    store_rows(q_grad, batch, head, start, q_size, acc * scale, own[2], cfg.heads, cfg)
+    sees_keys = own[2] & (shift != -INF)
+    store_rows(q_grad, batch, head, start, q_size, _finished(acc, cfg) * scale, sees_keys, cfg.heads, cfg)
+
+
+@triton.jit
+def _sees_keys(queries, shifts, band, cfg: tl.constexpr):
+    index, _, real = queries
+    if cfg.listed:
+        real &= tl.load(shifts + index) != -INF
+    elif cfg.banded:
+        real &= (index >= band[2]) & (index < band[0] + band[3])
+    return real
 
 
 @triton.jit
@@ -141,8 +178,12 @@ def _gather_key_grads(
         start = following if cfg.listed else tile_start(walk, index, EDGE, cfg)
         following = tile_start(walk, index + 1, EDGE, cfg)
         other = describe_rows(q_ids, start, band[1], cfg.step, cfg)
-        query = load_rows(q_head, start, other[2] if EDGE else None, cfg.q_row, cfg.step, cfg)
-        grad = load_rows(grad_head, start, other[2] if EDGE else None, cfg.heads * cfg.dim, cfg.step, cfg)
+        sees_keys = None
+        if EDGE:
+            # The gradient of a query without keys may be NaN, which a weight of 0 would not cancel.
+            sees_keys = _sees_keys(other, shifts, band, cfg)
+        query = load_rows(q_head, start, sees_keys, cfg.q_row, cfg.step, cfg)
+        grad = load_rows(grad_head, start, sees_keys, cfg.heads * cfg.dim, cfg.step, cfg)
         shift, delta = tl.load(shifts + other[0])[None, :], tl.load(deltas + other[0])[None, :]
         scores = capped(dot(key, tl.trans(query), None, cfg.tf32), scale, softcap, cfg)
         if cfg.wants_keys:
@@ -151,10 +192,10 @@ def _gather_key_grads(
         if EDGE:
             weights = masked(weights, 0.0, own, other, start, band, cfg)
         if cfg.wants_values:
-            value_acc = dot(narrow(weights, grad.dtype), grad, value_acc, cfg.tf32)
+            value_acc = _add_product(value_acc, weights, grad, cfg)
         if cfg.wants_keys:
             score_grads = _score_grads(weights, weight_grads, delta, scores, cfg)
-            key_acc = dot(narrow(score_grads, query.dtype), query, key_acc, cfg.tf32)
+            key_acc = _add_product(key_acc, score_grads, query, cfg)
     return key_acc, value_acc
 
 
@@ -176,7 +217,7 @@ def key_grad(
     value = load_rows(v + (batch * v_b + kv_head * v_h) * cfg.unit, start, own[2], cfg.v_row, cfg.own, cfg)
     mine = (held(key, cfg), held(value, cfg))
     padded_size = tl.cdiv(q_size, cfg.term_padding) * cfg.term_padding
-    accs = (tl.zeros([cfg.own, cfg.padded_dim], tl.float32), tl.zeros([cfg.own, cfg.padded_dim], tl.float32))
+    accs = (_empty_sum(cfg), _empty_sum(cfg))
     for member in range(cfg.heads // cfg.kv_heads):
         head = kv_head * (cfg.heads // cfg.kv_heads) + member
         head_terms = terms + (batch * cfg.heads + head) * 2 * padded_size
@@ -192,6 +233,6 @@ def key_grad(
         accs = _gather_key_grads(accs, mine, own, queries, walk, edges, steps, band, scale, softcap, False, cfg)
         accs = _gather_key_grads(accs, mine, own, queries, walk, 0, edges, band, scale, softcap, True, cfg)
     if cfg.wants_keys:
-        store_rows(k_grad, batch, kv_head, start, k_size, accs[0] * scale, own[2], cfg.kv_heads, cfg)
+        store_rows(k_grad, batch, kv_head, start, k_size, _finished(accs[0], cfg) * scale, own[2], cfg.kv_heads, cfg)
     if cfg.wants_values:
-        store_rows(v_grad, batch, kv_head, start, k_size, accs[1], own[2], cfg.kv_heads, cfg)
+        store_rows(v_grad, batch, kv_head, start, k_size, _finished(accs[1], cfg), own[2], cfg.kv_heads, cfg)

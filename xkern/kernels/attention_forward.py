@@ -3,12 +3,14 @@
 Softmax needs a reference to subtract, but any visible logit will do as long as nothing overflows. So the
 edge tiles and one full tile set the reference, and the other tiles skip the running maximum and the
 rescaling. A program that overflows starts again with the running maximum throughout, as fp32 always does.
+So does fp16 over very many keys, which spends the room above the maximum on keeping faint weights.
 """
 
 import triton
 import triton.language as tl
 
 from xkern.kernels.attention_tiles import (
+    FP16_ROOM,
     capped,
     claim_registers,
     describe_rows,
@@ -56,8 +58,12 @@ def _attend_online(query, own, keys, walk, end, band, scale, softcap, cfg: tl.co
         base = tl.where(new_peak == -INF, 0.0, new_peak)
         weights, shrink = power(logits - base[:, None], cfg), power(peak - base, cfg)
         total = tl.fma(total, shrink, tl.sum(weights, 1))
+        if cfg.faint:
+            weights *= FP16_ROOM
         acc = dot(narrow(weights, value.dtype), value, acc * shrink[:, None], cfg.tf32)
         peak = new_peak
+    if cfg.faint:
+        acc *= 1.0 / FP16_ROOM
     return acc, peak, total
 
 
@@ -128,7 +134,7 @@ def forward(
     list_index = batch * list_b + head * list_h + tile
     edges, steps, walk = plan_walk(lists, list_index, list_width, tile, band, cfg)
 
-    if cfg.precise:
+    if cfg.precise or cfg.faint:
         state = _attend_online(query, own, keys, walk, steps, band, scale, softcap, cfg)
     else:
         state, online, pending = _blank(cfg), tl.minimum(edges + 1, steps), steps > 0

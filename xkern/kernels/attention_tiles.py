@@ -10,6 +10,8 @@ import triton.language as tl
 
 from xkern.kernels.numerics import INTERPRETING, LOG2_E, dot, limit_registers, narrow, store_narrow, tanh, where_below
 
+FP16_ROOM = tl.constexpr(2.0**14)  # what the largest of some faint values is scaled to, before they become fp16
+
 
 @triton.jit
 def claim_registers(cfg: tl.constexpr):
@@ -158,7 +160,7 @@ def power(logits, cfg: tl.constexpr):
 @triton.jit
 def capped(products, scale, softcap, cfg: tl.constexpr):
     if cfg.capped:
-        products = tanh(products * (scale / softcap), cfg.precise)
+        products = tanh(products * (scale / softcap), cfg.exact_tanh)
     return products
 
 

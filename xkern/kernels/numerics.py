@@ -81,8 +81,8 @@ def dot(a, b, acc, TF32: tl.constexpr):
 @triton.jit
 def tanh(x, PRECISE: tl.constexpr):
     """Unless PRECISE, with an absolute error near 1e-7 in place of a relative one."""
-    if INTERPRETING:
-        result = (1.0 - 2.0 / (tl.exp(2.0 * x.to(tl.float64)) + 1.0)).to(tl.float32)
+    if INTERPRETING and PRECISE:
+        result = tl.where(tl.abs(x) < 1e-4, x, (1.0 - 2.0 / (tl.exp(2.0 * x.to(tl.float64)) + 1.0)).to(tl.float32))
     elif PRECISE:
         result = libdevice.tanh(x)
     else:

@@ -26,8 +26,7 @@ def check_value(value: Any, dtype: str) -> None:
         raise TypeError("input, tensor1 and tensor2 have dtype bool; one must be a number type")
     if isinstance(value, complex) and "complex" not in dtype:
         raise validate.invalid("value", value, f"real for {dtype} operands")
-    if "int" in dtype and value != int(value):
-        raise validate.invalid("value", value, f"a whole number for {dtype} operands")
+    validate.fits("value", value, dtype)
 
 
 def broadcast_shape(operands: Sequence[Array]) -> tuple[int, ...]:
@@ -65,8 +64,16 @@ def forward(fw: Framework, operands: Sequence[Array], value: Any, dtype: str, ba
     launch = plan(fw, operands, value, dtype, backend)
     if launch is not None:
         return fw.launch(launch, operands)[0]
-    a, b, c = (fw.cast(x, _working_dtype(dtype)) for x in operands)
-    return fw.dense(fw.cast(a + b * (int(value) if "int" in dtype else value) * c, dtype))
+    rank = max(x.ndim for x in operands)
+    a, b, c = (_with_axes(fw.cast(x, _working_dtype(dtype)), rank) for x in operands)
+    if "int" in dtype:
+        return fw.dense(a - b * -int(value) * c if value < 0 and "uint" in dtype else a + b * int(value) * c)
+    return fw.dense(fw.cast(a + b * value * c, dtype))
+
+
+def _with_axes(x: Array, rank: int) -> Array:
+    """JAX can be told to refuse operands of unequal rank."""
+    return x[(None,) * (rank - x.ndim)]
 
 
 def _working_dtype(dtype: str) -> str:
@@ -88,7 +95,10 @@ def backward(
         wide = fw.cast(grad, working)
         factors = [
             1,
-            *(fw.cast(x, working) * value if want else 0 for x, want in zip(operands[:0:-1], wanted[1:], strict=True)),
+            *(
+                _with_axes(fw.cast(x, working), grad.ndim) * value if want else 0
+                for x, want in zip(operands[:0:-1], wanted[1:], strict=True)
+            ),
         ]
         terms = [wide * factor if want else None for factor, want in zip(factors, wanted, strict=True)]
         padded = [(1,) * (grad.ndim - x.ndim) + tuple(x.shape) for x in operands]

@@ -7,6 +7,7 @@ import math
 
 from xkern.formats import HIFLOAT, INTEGER, Format
 from xkern.framework import Array, Framework
+from xkern.validate import FLOAT32_MAX
 
 _INF, _NAN, _MANTISSA = 0x7F800000, 0x7FC00000, 0x7FFFFF
 
@@ -44,9 +45,28 @@ def decode(fw: Framework, data: Array, scales: Array, fmt: Format) -> Array:
         exponent = fw.cast(scales, "int32")
         values = xp.where(exponent == 0, values * 0.5, values)
         scales = _as_float(fw, xp.where(exponent == 255, _NAN, xp.clip(exponent, 1, 254) << 23))
-    product = values * scales
+    smaller = scales * (1 - 2.0**-24)
+    product = values * xp.where(xp.isinf(scales * fmt.top_code) & xp.isfinite(smaller * fmt.top_code), smaller, scales)
     # The select keeps a compiler from fusing this product into the sum that follows, which rounds otherwise.
     return xp.where(xp.isnan(product), math.nan, product)
+
+
+def saturation(fmt: Format, dtype: str, summed: bool) -> tuple[float, float]:
+    """The largest value of `dtype`, and up to where a decoded value becomes that value and not inf.
+
+    Rounding must not make a finite result infinite. It lifts one value to the next power of two at most, and a sum,
+    whose terms are rounded and then perhaps the sum itself, by the format's overshoot each time.
+    """
+    if dtype == "float16":
+        return 65504.0, 65536.0 * (fmt.overshoot**2 if summed else 1)
+    return (2.0**128 - 2.0**120 if dtype == "bfloat16" else FLOAT32_MAX), FLOAT32_MAX
+
+
+def narrow(fw: Framework, values: Array, dtype: str, saturation: tuple[float, float]) -> Array:
+    largest, limit = saturation
+    if largest < limit:
+        values = fw.xp.where(fw.xp.abs(values) <= limit, fw.xp.clip(values, -largest, largest), values)
+    return fw.cast(values, dtype)
 
 
 def _as_float(fw: Framework, bits: Array) -> Array:

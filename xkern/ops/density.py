@@ -5,9 +5,11 @@ from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch, Output, cdiv, planner
 
+MASK_DTYPES = ("bool", *validate.INTEGERS)  # an integer selects unless it is 0
+
 
 def check(fw: Framework, mask: Array, causal: bool, q_offset: int, backend: str | None = None) -> None:
-    validate.array(fw, "mask", mask, ("bool",))
+    validate.array(fw, "mask", mask, MASK_DTYPES)
     check_layout(mask, causal, q_offset)
     check_backend(backend)
 
@@ -37,7 +39,7 @@ def countable(q_blocks: int, k_blocks: int, offset: int) -> int:
 
 def block_density(fw: Framework, mask: Array, causal: bool, q_offset: int, backend: str | None) -> tuple[Array, Array]:
     _, _, q_blocks, k_blocks = shape = tuple(mask.shape)
-    offset = reach(k_blocks, causal, q_offset)
+    offset, mask = reach(k_blocks, causal, q_offset), fw.cast(mask, "bool")
     if choose(backend, fw.target(mask)) == "triton" and 0 not in shape:
         counts = fw.launch(_plan(shape, offset), [fw.dense(fw.bitcast(mask, "uint8"))])[0]
         selected = fw.xp.sum(counts, axis=2)

@@ -196,7 +196,7 @@ def _scores_portable(fw: Framework, q: Array, k: Array, grid: _Grid, shape: tupl
             first = index * blocks * pool
             logits = fw.einsum("bitd,bjtd->bij", fw.narrow(queries, 1, first, blocks * pool), keys)
             last = _last_visible(fw, first + fw.arange(blocks * pool, q), grid.span, grid, grid.causal)
-            seen = fw.arange(k_blocks * pool, q) * grid.span <= last
+            seen = (fw.arange(k_blocks * pool, q)[None] * grid.span <= last)[None]
             logits = xp.where(seen, logits / (math.sqrt(dim) * grid.stride), -math.inf)
             weights = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
             weights = xp.where(seen, weights / xp.sum(weights, axis=-1, keepdims=True), 0.0)
@@ -210,7 +210,7 @@ def _scores_portable(fw: Framework, q: Array, k: Array, grid: _Grid, shape: tupl
 
 def _select_portable(fw: Framework, scores: Array, grid: _Grid, threshold: float) -> Array:
     xp, size = fw.xp, grid.block_size
-    row, start = fw.arange(scores.shape[0], scores), fw.arange(scores.shape[1], scores) * size
+    row, start = fw.arange(scores.shape[0], scores), fw.arange(scores.shape[1], scores)[None] * size
     visible = start <= _last_visible(fw, row, size, grid, grid.causal)
     if threshold >= 1:
         return visible & fw.full(scores.shape, True, "bool", scores)

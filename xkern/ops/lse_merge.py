@@ -238,9 +238,9 @@ def _shares(fw: Framework, parts: Sequence[Part], options: Options) -> tuple[Arr
     lses = xp.stack([_reorder(lse, options) for _, lse in parts])
     empty = xp.isinf(lses)
     peak = xp.max(xp.where(empty, -math.inf, lses), axis=0)
-    weights = xp.where(empty, 0.0, xp.exp((lses - peak) * to_ln))
+    weights = xp.where(empty, 0.0, xp.exp((lses - peak[None]) * to_ln))
     total = xp.sum(weights, axis=0)
-    return empty, xp.where(empty, 0.0, weights / total), peak + xp.log(total) / to_ln
+    return empty, xp.where(empty, 0.0, weights / total[None]), peak + xp.log(total) / to_ln
 
 
 def _kept(fw: Framework, x: Array, empty: Array) -> Array:
@@ -258,7 +258,7 @@ def _backward_portable(fw: Framework, grads: Part, parts: Sequence[Part], option
     empty, shares, _ = _shares(fw, parts, options)
     agreement = xp.stack([xp.sum(_kept(fw, out, empty[i]) * grad, axis=-1) for i, (out, _) in enumerate(parts)])
     mean = xp.sum(agreement * shares, axis=0)
-    pull = (agreement - mean) * math.log(options.log_base) + _reorder(grads[1], options)
+    pull = (agreement - mean[None]) * math.log(options.log_base) + _reorder(grads[1], options)[None]
     lse_grads = _reorder(xp.where(empty, 0.0, shares * pull), options)
     return [
         (fw.cast(_kept(fw, grad, empty[i]) * shares[i][..., None], fw.dtype(out)), lse_grads[i])

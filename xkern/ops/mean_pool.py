@@ -176,7 +176,7 @@ def _counts(fw: Framework, cu_seqlens: Array, tokens: int, options: Options) -> 
     """Each window's first token and how many it averages, both [B, M]."""
     xp, kernel, stride = fw.xp, options.kernel_size, options.stride
     starts, lengths = _bounds(fw, cu_seqlens, tokens)
-    offset = fw.arange(options.windows, cu_seqlens) * stride
+    offset = fw.arange(options.windows, cu_seqlens)[None] * stride
     remaining = lengths[:, None] - offset
     exists = remaining >= kernel
     if options.keep_tail:

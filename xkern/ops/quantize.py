@@ -87,7 +87,7 @@ def dequantize(fw: Framework, data: Array, scales: Array, fmt: Format, dtype: st
         return fw.launch(plan, [data, scales, None, None])[0]
     groups = count // fmt.group
     values = codecs.decode(fw, data.reshape((groups, fmt.data_bytes(1))), scales.reshape((groups, 1)), fmt)
-    return fw.cast(values, dtype).reshape(shape)
+    return codecs.narrow(fw, values, dtype, codecs.saturation(fmt, dtype, False)).reshape(shape)
 
 
 def pack(fw: Framework, data: Array, scales: Array, fmt: Format, rows: int) -> Array:
@@ -150,7 +150,8 @@ def decode_messages(
         if reduction.mean:
             values = fw.divide(values, fw.full((), pieces.rows, "float32", values))
     cropped = values.reshape((values.shape[0], groups * fmt.group))[:, : pieces.length].reshape((-1,))
-    return fw.cast(cropped[: math.prod(result.shape)], result.dtype).reshape(result.shape)
+    saturation = codecs.saturation(fmt, result.dtype, True)
+    return codecs.narrow(fw, cropped[: math.prod(result.shape)], result.dtype, saturation).reshape(result.shape)
 
 
 class _Summing(NamedTuple):
@@ -167,7 +168,8 @@ def _describe(pieces: Pieces, fmt: Format, arch: int, packed: bool, kernel: str)
         "groups": groups,
         "data_stride": fmt.message_bytes(groups) // 16,
         "fmt": fmt,
-        "NATIVE": fmt.kind == MINIFLOAT and fmt.bits == 8 and arch >= 89,
+        # sm_89 has the instruction too, but some Triton releases round through fp16 on the way to it.
+        "NATIVE": fmt.kind == MINIFLOAT and fmt.bits == 8 and arch >= (90 if kernel == "quantize" else 89),
         "PACKED": packed,
         "UNIT": unit,
         "GROUPS": tile.elements // fmt.group,
@@ -192,6 +194,8 @@ def _plan_decode(
     arguments.update(
         rank=rank or 0, PIECES=pieces.rows if summing else 1, MEAN=mean, TRACED=rank is None, REMOTE=remote
     )
+    largest, limit = codecs.saturation(fmt, result.dtype, packed)
+    arguments.update(TOP_CODE=fmt.top_code, LARGEST=largest, LIMIT=limit)
     if summing:
         arguments["count"] = pieces.length
     programs = (1 if summing else pieces.rows) * cdiv(arguments["groups"], arguments["GROUPS"])

@@ -93,5 +93,5 @@ def _geometry(inputs: Inputs, options: Options, world_size: int) -> schedule.Geo
 def _with_common_ids(fw: Framework, inputs: Inputs) -> Inputs:
     if inputs.q_ids is None:
         return inputs
-    dtype = "int64" if "int64" in (fw.dtype(inputs.q_ids), fw.dtype(inputs.k_ids)) else "int32"
+    dtype = "int64" if {"int64", "uint32"} & {fw.dtype(inputs.q_ids), fw.dtype(inputs.k_ids)} else "int32"
     return inputs._replace(q_ids=fw.cast(inputs.q_ids, dtype), k_ids=fw.cast(inputs.k_ids, dtype))

@@ -52,6 +52,7 @@ def _zigzag_order(world_size: int) -> list[int]:
 def to_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis: int, pad_value: float) -> Array:
     axis = _check(fw, x, world_size, layout, axis)
     validate.real("pad_value", pad_value, finite=False)
+    validate.fits("pad_value", pad_value, fw.dtype(x))
     x = fw.pad(x, axis, 0, -x.shape[axis] % (world_size * chunks_per_rank(layout)), pad_value)
     if layout == "striped":
         return _transposed(fw, x, axis, x.shape[axis] // world_size, world_size)

@@ -21,6 +21,9 @@ class Ranks:
     size: int = 1
     rank: int | Array = 0
 
+    def agree(self, call: Any) -> None:
+        """Raises unless every rank makes this call. Ranks that run one compiled program have nothing to check."""
+
     def shift(self, arrays: Sequence[Array], hops: int) -> Arrival:
         """Starts sending `arrays` to the rank `hops` further on."""
         raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")

@@ -51,6 +51,7 @@ class Schedule(NamedTuple):
     steps: tuple[Step, ...]  # shifts at which no rank has work are left out, and the keys jump them
     bands: frozenset[Band]
     partial: bool  # whether any result is a sum over several blocks
+    keys_seen: int  # by one query, at most
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,7 +70,9 @@ def build(geometry: Geometry) -> Schedule:
             steps.append(Step(shift, _turns(pairings, q_chunks, k_chunks)))
     every = [pairing for step in steps for turn in step.turns for pairing in turn]
     distinct = frozenset(band for pairing in every for band in pairing.bands if band)
-    return Schedule(q_chunks, k_chunks, tuple(steps), distinct, len(every) > 1)
+    keys = geometry.k_size * size + geometry.joint_len
+    seen = keys if min(geometry.left, geometry.right) < 0 else min(keys, geometry.left + geometry.right + 1)
+    return Schedule(q_chunks, k_chunks, tuple(steps), distinct, len(every) > 1, seen)
 
 
 def _turns(pairings: list[Pairing], q_chunks: tuple[Chunk, ...], k_chunks: tuple[Chunk, ...]) -> tuple[Turn, ...]:

@@ -23,6 +23,7 @@ class Band(NamedTuple):
 class Scores(NamedTuple):
     scale: float
     softcap: float | None
+    faint: bool = False  # whether fp16 queries see so many keys that weights too small for fp16 add up
 
 
 class Block(NamedTuple):

@@ -8,7 +8,6 @@ from xkern.launch.plan import cdiv
 from xkern.ring import layouts
 
 BLOCK_SIZES = (64, 128)
-_ID_DTYPES = ("int32", "int64", "int16", "int8", "uint8")
 
 
 class Options(NamedTuple):
@@ -22,6 +21,7 @@ class Options(NamedTuple):
     seq_len: int | None
     joint_len: int
     backend: str | None
+    deterministic: bool = False
 
 
 class Inputs(NamedTuple):
@@ -70,11 +70,13 @@ def check_inputs(fw: Framework, inputs: Inputs, options: Options) -> None:
     check_qk(fw, q, k)
     validate.array(fw, "v", v, (fw.dtype(q),), shape=k.shape, beside=q)
     if q_ids is not None:
-        validate.array(fw, "segment_ids", q_ids, _ID_DTYPES, shape=q.shape[:2], beside=q)
-        validate.array(fw, "segment_ids (of the keys)", k_ids, _ID_DTYPES, shape=k.shape[:2], beside=q)
+        validate.array(fw, "segment_ids", q_ids, validate.INTEGERS, shape=q.shape[:2], beside=q)
+        validate.array(fw, "segment_ids (of the keys)", k_ids, validate.INTEGERS, shape=k.shape[:2], beside=q)
     validate.flag("causal", options.causal)
+    validate.flag("deterministic", options.deterministic)
     if options.scale is not None:
         validate.real("scale", options.scale)
+        validate.fits("scale", options.scale, "float32")
     if options.softcap is not None:
         validate.real("softcap", options.softcap)
         if options.softcap <= 0:

@@ -96,7 +96,7 @@ class _Tiles:
 
     def logits(self, index: Any, q: Array) -> tuple[Array, Array | float]:
         """The tile's masked logits, and their derivative by the plain dot products."""
-        xp, (scale, softcap) = self.fw.xp, self.attention.scores
+        xp, (scale, softcap, _) = self.fw.xp, self.attention.scores
         logits, slope = self.fw.einsum("bhgqd,bkhd->bhgqk", q, self.k) * scale, scale
         if softcap is not None:
             squashed = xp.tanh(logits / softcap)
@@ -106,7 +106,7 @@ class _Tiles:
     def _visible(self, index: Any) -> Array:
         fw, block = self.fw, self.block
         row, column = index * self.rows + fw.arange(self.rows, block.q), fw.arange(block.k.shape[1], block.q)
-        distance = column[None, :] - row[:, None]
+        distance = (column[None, :] - row[:, None])[None, None, None]
         q_ids = fw.narrow(self.q_ids, 1, index * self.rows, self.rows)[:, None, None, :, None]
         visible = (q_ids == self.k_ids[:, None, None, None, :]) & (q_ids >= 0)
         visible = visible & (distance >= block.band.low) & (distance <= block.band.high)

@@ -24,6 +24,7 @@ _TERM_PADDING = 256  # a multiple of every tile
 _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
 _LONG_WALK, _LONG_BANDED_WALK = 4096, 32768  # keys that a query sees
 _WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the registers together
+_LARGEST_QUICK_SOFTCAP = 256  # the quick tanh is off by 1e-7, and the softcap multiplies that
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class KernelConfig:
     segmented: bool
     listed: bool
     capped: bool
+    exact_tanh: bool
+    faint: bool
     precise: bool
     tf32: bool
     in_registers: bool
@@ -136,13 +139,17 @@ def _case(kernel: str, problem: _Problem) -> str:
     _, size, heads, _ = problem.q.shape
     if kernel == "key_grad":
         grouped_lists = problem.mask is not None and heads > problem.k.shape[2]
-        return "crowded" if problem.segmented or problem.scores.softcap is not None or grouped_lists else ""
-    band, plain = problem.band, problem.mask is None and not problem.segmented and problem.scores.softcap is None
+        return "crowded" if problem.segmented or _has_extra_work(problem) or grouped_lists else ""
+    band, plain = problem.band, problem.mask is None and not problem.segmented and not _has_extra_work(problem)
     # Under a band, walks differ in length, and it takes a second wave to even them out.
     if size * heads <= _WAVE * (1 + band.cuts) or (problem.mask is not None and problem.block_size < 128):
         return "short banded" if band.cuts else "short"
     walk = min(band.columns, band.high - band.low + 1)
     return "long" if plain and walk >= (_LONG_BANDED_WALK if band.cuts else _LONG_WALK) else ""
+
+
+def _has_extra_work(problem: _Problem) -> bool:
+    return problem.scores.softcap is not None or problem.scores.faint
 
 
 def _sweep(tile: tiles.AttentionTile, padded_dim: int) -> int:
@@ -175,6 +182,8 @@ def _configure(kernel: str, problem: _Problem) -> tuple[KernelConfig, tiles.Atte
         segmented=problem.segmented,
         listed=problem.segmented or problem.mask is not None,
         capped=problem.scores.softcap is not None,
+        exact_tanh=q.dtype == "float32" or (problem.scores.softcap or 0) > _LARGEST_QUICK_SOFTCAP,
+        faint=problem.scores.faint,
         precise=q.dtype == "float32",
         tf32=problem.tf32,
         in_registers=tile.in_registers,

@@ -1,7 +1,7 @@
 """Fits blocks to the cuDNN and FlashAttention kernels that the frameworks supply."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from xkern.framework import Array, Framework, Target
@@ -10,6 +10,7 @@ from xkern.ops.attention.block import Band, Block, BlockAttention, Scores, Upstr
 Window = tuple[int, int]  # left and right of the bottom-right diagonal; -1 is unbounded
 UNMASKED: Window = (-1, -1)
 CAUSAL: Window = (-1, 0)
+_MOST_FP16_KEYS = 2**18
 
 
 class VendorKernel(Protocol):
@@ -43,7 +44,7 @@ def crop(band: Band) -> Crop:
 
 
 def obstacle(
-    name: str, target: Target, shape: tuple[int, ...], dtype: str, scores: Scores, bands: Iterable[Band]
+    name: str, target: Target, shape: tuple[int, ...], dtype: str, scores: Scores, bands: Collection[Band]
 ) -> str | None:
     """Why the "cudnn" or "flash" kernel cannot compute such blocks for queries of `shape`."""
     batch, _, heads, dim = shape
@@ -53,6 +54,8 @@ def obstacle(
         return "it takes float16 and bfloat16 only"
     if dim % 8 or (name == "cudnn" and dim > 128 and (dim, target.arch) != (256, 90)):
         return f"it has no kernel for head size {dim}"
+    if scores.faint and any(min(band.columns, band.high - band.low + 1) > _MOST_FP16_KEYS for band in bands):
+        return f"it drops fp16 weights under 2^-25, and more than {_MOST_FP16_KEYS:,} of those in a block add up"
     if scores.scale <= 0:
         return "it needs a positive scale"
     if max(batch, heads) > 65535 or math.prod(shape) >= 2**31:

@@ -1,6 +1,7 @@
 """Drop-ins for the `ring-flash-attn` package: its names, arguments and shard layouts."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api._agreement import describe
 from torch_api._framework import TORCH
 from torch_api._library import define
-from torch_api._ranks import Group
+from torch_api._ranks import Group, agree, identify, refusing_together, tell_others
+from torch_api._scalars import plain_scalars
 from torch_api.attention import ring_attention
 from torch_api.mean_pool import can_check_values
 from xkern import validate
@@ -36,6 +39,8 @@ def check_unbatched(q: Tensor, k: Tensor, v: Tensor, first_axis: str) -> None:
             raise validate.wrong_shape(name, x, f"[{q.shape[0]}, H, D]")
 
 
+@refusing_together
+@plain_scalars
 def _dense(
     layout: str,
     q: Tensor,
@@ -53,11 +58,13 @@ def _dense(
     backend: str | None = None,
 ) -> Any:
     refuse_dropout_and_alibi(dropout_p, alibi_slopes)
-    keywords = _keywords(q, layout, softmax_scale, causal, window_size, deterministic, group, backend)
+    keywords = _keywords(layout, softmax_scale, causal, window_size, deterministic, group, backend)
     out, lse = ring_attention(q, k, v, **keywords)
     return (out, lse, None) if return_attn_probs else out
 
 
+@refusing_together
+@plain_scalars
 def _varlen(
     layout: str,
     q: Tensor,
@@ -79,8 +86,10 @@ def _varlen(
     """Every rank holds a piece of every document, so ring order keeps each document's tokens in order."""
     refuse_dropout_and_alibi(dropout_p, alibi_slopes)
     _check_varlen(q, k, v, cu_seqlens, max_seqlen)
-    keywords = _keywords(q, layout, softmax_scale, causal, window_size, deterministic, group, backend)
+    keywords = _keywords(layout, softmax_scale, causal, window_size, deterministic, group, backend)
     zigzag = layout == "zigzag"
+    if (name := identify(group)[0]) is not None:
+        _agree_on_bounds(cu_seqlens, name)
     if parse_window(window_size) != (-1, -1):
         # Ring order does not keep distances, so each document gets a ring of its own.
         bounds = _host_bounds(cu_seqlens, len(q), max_seqlen, zigzag)
@@ -100,7 +109,6 @@ def _varlen(
 
 
 def _keywords(
-    q: Tensor,
     layout: str,
     scale: float | None,
     causal: bool,
@@ -109,13 +117,10 @@ def _keywords(
     group: Group,
     backend: str | None,
 ) -> dict[str, Any]:
-    validate.array(TORCH, "q", q)
-    if deterministic and backend not in ("triton", "portable"):
-        if backend not in (None, "auto"):
-            raise validate.invalid("backend", backend, "'triton' or 'portable' when deterministic is True")
-        backend = "triton" if q.is_cuda else "portable"
-    masks = {"causal": causal, "window": window}
-    return {"layout": layout, "scale": scale, "group": group, "return_lse": True, "backend": backend, **masks}
+    if deterministic and backend is None:
+        backend = "auto"  # XKERN_BACKEND may name a backend that does not repeat
+    options = {"causal": causal, "window": window, "scale": scale, "deterministic": bool(deterministic)}
+    return {"layout": layout, "group": group, "return_lse": True, "backend": backend, **options}
 
 
 def _check_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> None:
@@ -145,6 +150,20 @@ def _find_documents(cu_seqlens: Tensor, tokens: int, max_seqlen: int, zigzag: bo
     return ids, (2 * token >= bounds[ids] + bounds[ids + 1]).argsort(stable=True) if zigzag else token
 
 
+def _compare_bounds(cu_seqlens: Tensor, group: str) -> None:
+    """Bounds on a GPU are read only when the call is compared anyway, so that a repeated call does not wait."""
+
+    def read() -> dict[str, str]:
+        capturing = cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
+        return {} if capturing else {"cu_seqlens": str(cu_seqlens.tolist())}
+
+    known = {"the number of documents": len(cu_seqlens) - 1} | ({} if cu_seqlens.is_cuda else read())
+    agree(group, describe("a varlen function", known), read)
+
+
+_agree_on_bounds = define(
+    "agree_on_bounds(Tensor cu_seqlens, str group) -> ()", _compare_bounds, lambda *_: None, ordered=True
+)
 _documents = define(
     "find_documents(Tensor cu_seqlens, SymInt tokens, SymInt max_seqlen, bool zigzag) -> (Tensor, Tensor)",
     _find_documents,
@@ -160,12 +179,21 @@ def _unpack(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
 
 
 def _forms(function: Function, layout: str) -> tuple[Function, Function, Function]:
+    def unpacking(name: str, packed: Tensor, count: int, arguments: tuple[Any, ...], keywords: Any) -> Any:
+        try:
+            return _unpack(name, packed, count)
+        except (TypeError, ValueError) as error:
+            tell_others(arguments[group_place] if group_place < len(arguments) else keywords.get("group"), error)
+            raise
+
     def kvpacked(q: Tensor, kv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return function(layout, q, *_unpack("kv", kv, 2), *arguments, **keywords)
+        return function(layout, q, *unpacking("kv", kv, 2, arguments, keywords), *arguments, **keywords)
 
     def qkvpacked(qkv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return function(layout, *_unpack("qkv", qkv, 3), *arguments, **keywords)
+        return function(layout, *unpacking("qkv", qkv, 3, arguments, keywords), *arguments, **keywords)
 
+    names = list(inspect.signature(function).parameters)
+    group_place = names.index("group") - names.index("v") - 1
     return functools.partial(function, layout), kvpacked, qkvpacked
 
 

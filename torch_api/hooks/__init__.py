@@ -1,0 +1,1 @@
+"""What connects xkern to whole models and their training."""
