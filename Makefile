@@ -13,7 +13,7 @@ demo: .venv/ready
 	$(BIN)/xkern check
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist loadgroup $(if $(GPU),,-m "not slow")
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 10 --dist loadgroup $(if $(GPU),,-m "not slow")
 
 # Compiles every kernel for five generations of GPU, and runs the trainings and the examples. It needs no GPU.
 test-slow: .venv/ready
@@ -23,6 +23,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks

@@ -1,6 +1,7 @@
 """Rows for the host time of small eager PyTorch calls."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,10 @@ import triton.language as tl
 
 import xkern.torch as xk
 from benchmarks.attention import CUDNN, cudnn
+from benchmarks.options import SDPA, sdpa
 from benchmarks.row import TORCH, Row, in_torch, random
 
-SECTION, BARE = "Host time of a small call", "a bare Triton launch"
+SECTION, BARE, REPEATED = "Host time of a small call", "a bare Triton launch", "a repeated length"
 
 
 @triton.jit
@@ -50,3 +52,44 @@ def rows() -> Iterator[Row]:
     candidates[CUDNN] = in_torch(functools.partial(cudnn, True))
     inputs, passes = lambda: [random(1, 1024, 16, 128) for _ in range(3)], {"forward": (0, (CUDNN, 0.97))}
     yield Row(SECTION, 'attention 1024x16x128 causal, `"auto"`', inputs, candidates, CUDNN, passes, calls=300)
+    yield from (*small_attention(), new_lengths())
+
+
+def small_attention() -> Iterator[Row]:
+    """The targets are 120, 30 and 60 µs on a host where SDPA takes 50 for a call that records gradients."""
+
+    def inputs() -> Any:
+        return random(1, 64, 2, 128), random(1, 64, 2, 128).requires_grad_(), random(1, 4096, 2, 128)
+
+    def growing(q: Any, _leaf: Any, cache: Any) -> Any:
+        keys = cache[:, : next(lengths)]
+        return xk.attention(q, keys, keys)
+
+    def backward(function: Any, q: Any, leaf: Any, _cache: Any) -> Any:
+        return torch.autograd.grad(function(leaf, q, q), leaf, q)
+
+    lengths, peer = itertools.count(64), in_torch(lambda _, leaf, _cache: sdpa(leaf, leaf, leaf))
+    for name, candidate, microseconds in (
+        ("that records gradients", in_torch(lambda _, leaf, _cache: xk.attention(leaf, leaf, leaf)), 120),
+        ("with a window", in_torch(lambda q, *_: xk.attention(q, q, q, window=(9, 0)), expected=None), 30),
+        ("with one more key at each call", in_torch(growing, expected=None), 60),
+    ):
+        passes = {"forward": (0, (SDPA, round(50 / microseconds, 2)))}
+        yield Row(SECTION, f"attention {name}", inputs, {TORCH: candidate, SDPA: peer}, SDPA, passes, calls=300)
+    both = {name: in_torch(functools.partial(backward, f)) for name, f in ((TORCH, xk.attention), (SDPA, sdpa))}
+    yield Row(SECTION, "attention, forward and backward", inputs, both, SDPA, {"forward": (0, None)}, calls=300)
+
+
+def new_lengths(middle: int = 8192, spread: int = 128) -> Row:
+    def step(lengths: Iterator[int], *qkv: Any) -> Any:
+        length = next(lengths)
+        q, k, v = (x[:, :length].requires_grad_() for x in qkv)
+        return torch.autograd.grad(xk.attention(q, k, v, causal=True), (q, k, v), q)
+
+    candidates = {
+        REPEATED: in_torch(functools.partial(step, itertools.repeat(middle)), expected=None),
+        TORCH: in_torch(functools.partial(step, itertools.count(middle - spread)), expected=None),
+    }
+    name = f'attention near {middle}x16x128 causal, `"auto"`, forward and backward, a new length at each call'
+    inputs = lambda: [random(1, middle + 2 * spread, 16, 128) for _ in range(3)]  # noqa: E731
+    return Row(SECTION, name, inputs, candidates, REPEATED, {"forward": (0, (REPEATED, 0.83))}, calls=28)

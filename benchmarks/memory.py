@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 import xkern.torch
-from benchmarks.one_rank import EchoRanks, as_torch_groups
+from benchmarks.one_rank import EchoCommunicator, as_torch_groups
 from benchmarks.row import random
 
 
@@ -28,7 +28,7 @@ def ring_peaks(length: int, heads: int, kv_heads: int) -> dict[int, int]:
     qkv = [random(1, length, count, 128).requires_grad_() for count in (heads, kv_heads, kv_heads)]
 
     def step(size: int) -> None:
-        out = xkern.torch.ring_attention(*qkv, group=EchoRanks(1, size), layout="zigzag", causal=True)
+        out = xkern.torch.ring_attention(*qkv, group=EchoCommunicator(1, size), layout="zigzag", causal=True)
         torch.autograd.grad(out, qkv, qkv[0])
 
     with as_torch_groups():

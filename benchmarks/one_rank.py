@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from xkern.ring.ranks import Arrival, Ranks
+from xkern.parallel.communicator import Communicator, PendingTransfer
 
 
-class LocalRanks(Ranks):
+class LocalCommunicator(Communicator):
     def __init__(self, rank: int, keys: Sequence[Sequence[Any]], zero_sums: Sequence[Any] = ()) -> None:
         """`keys[n]` is K and V of each chunk of the rank n before. `zero_sums` arrives as the others' dK and dV."""
         self.rank, self.size, self.keys, self.zero_sums = rank, len(keys), keys, zero_sums
         self.sent_sums: list[Sequence[Any]] | None = None  # a list here collects this rank's dK and dV
 
-    def shift(self, arrays: Sequence[Any], hops: int) -> Arrival:
+    def shift(self, arrays: Sequence[Any], hops: int) -> PendingTransfer:
         if "float32" in str(arrays[0].dtype):
             if self.sent_sums is not None:
                 self.sent_sums.append(arrays)
@@ -23,35 +23,35 @@ class LocalRanks(Ranks):
         return lambda _: list(self.keys[shift + hops])
 
 
-class EchoRanks(Ranks):
+class EchoCommunicator(Communicator):
     """Allocates receive buffers as a real group does, for measuring memory."""
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
 
-    def shift(self, arrays: Sequence[Any], _hops: int) -> Arrival:
+    def shift(self, arrays: Sequence[Any], _hops: int) -> PendingTransfer:
         in_flight = [list(arrays), [x.clone() for x in arrays]]
 
-        def arrival(_: Any) -> list[Any]:
+        def transfer(_: Any) -> list[Any]:
             in_flight[0].clear()
             return in_flight[1]
 
-        return arrival
+        return transfer
 
 
 @contextlib.contextmanager
 def as_torch_groups() -> Iterator[None]:
     """Lets the classes above pass as `group=`."""
-    known: dict[str, Ranks] = {}
+    known: dict[str, Communicator] = {}
 
-    def identify(group: Ranks | None) -> tuple[str | None, int]:
+    def identify(group: Communicator | None) -> tuple[str | None, int]:
         if group is None:
             return None, 1
         known[str(group.rank)] = group
         return str(group.rank), group.size
 
-    def find(name: str | None) -> Ranks:
-        return Ranks() if name is None else known[name]
+    def find(name: str | None) -> Communicator:
+        return Communicator() if name is None else known[name]
 
-    with mock.patch.multiple("torch_api._ranks", identify=identify, find=find):
+    with mock.patch.multiple("torch_api._runtime.communicator", identify=identify, find=find):
         yield

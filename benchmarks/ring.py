@@ -9,15 +9,13 @@ import torch
 
 import xkern.torch
 from benchmarks.attention import cudnn
-from benchmarks.one_rank import LocalRanks
+from benchmarks.one_rank import LocalCommunicator
 from benchmarks.row import JAX, TORCH, Candidate, Row, Thunks, in_torch, random, to_jax
-from jax_api._framework import framework_for
-from jax_api._ranks import AxisRanks
-from jax_api._vendors import VENDORS
-from xkern.ops.attention.block import Upstream
-from xkern.ops.attention.options import Inputs, Options
-from xkern.ring.backward import backward
-from xkern.ring.forward import forward
+from jax_api._runtime.communicator import AxisCommunicator
+from jax_api._runtime.framework import framework_for
+from xkern.attention.block import ResultAndGrad
+from xkern.attention.spec import Operands, Spec
+from xkern.parallel.attention import backward, forward
 
 SECTION, SIZE = "One rank of a ring of 8", 8
 WHOLE = "one cuDNN call"
@@ -27,16 +25,16 @@ def rows() -> Iterator[Row]:
     yield from (diffusion("Wan", 9450, 40, 0.97, calls=1), diffusion("Flux", 1024, 24, 0.75, calls=20), zigzag())
 
 
-class _TracedRank(LocalRanks):
+class _TracedRank(LocalCommunicator):
     """As under `shard_map`, one program serves all ranks and branches on the rank."""
 
-    mine, run_mine = AxisRanks.mine, AxisRanks.run_mine
+    mine, run_mine = AxisCommunicator.mine, AxisCommunicator.run_mine
 
 
-def _jax_ring(options: Options, rank: Any, qkv: Any, keys: Any, grad: Any) -> Any:
-    ring = framework_for(None), _TracedRank(rank, keys), VENDORS, Inputs(*qkv, None, None, None), options
+def _jax_ring(spec: Spec, rank: Any, qkv: Any, keys: Any, grad: Any) -> Any:
+    ring = framework_for(None), _TracedRank(rank, keys), Operands(*qkv), spec
     out, lse = forward(*ring)
-    return out if grad is None else (out, *backward(*ring, Upstream(out, lse, grad, None)))
+    return out if grad is None else (out, *backward(*ring, ResultAndGrad(out, lse, grad, None)).values())
 
 
 _jax_ring_jit = jax.jit(_jax_ring, static_argnums=0)
@@ -60,10 +58,10 @@ def _ours(framework: str, rank: int, causal: bool) -> Candidate:
         grad = torch.cat(chunks(inputs[3], rank), 1) if causal else None
         if framework == JAX:
             torch.cuda.synchronize()
-            options = Options(causal, None, -1, -1, None, 128, layout, None, 0, "auto")
+            spec = Spec(causal=causal, layout=layout, backend="auto")
             arrays = jnp.int32(rank), *jax.tree.map(to_jax, (qkv, keys, grad))
-            return {"forward": lambda: _checked_part(_jax_ring_jit(options, *arrays))}
-        qkv, group = [x.requires_grad_(causal) for x in qkv], LocalRanks(rank, keys)
+            return {"forward": lambda: _checked_part(_jax_ring_jit(spec, *arrays))}
+        qkv, group = [x.requires_grad_(causal) for x in qkv], LocalCommunicator(rank, keys)
 
         def run() -> Any:
             out = xkern.torch.ring_attention(*qkv, group=group, layout=layout, causal=causal)

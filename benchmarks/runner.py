@@ -76,12 +76,12 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, host, memory, ring, streaming, timing
+    from benchmarks import attention, host, memory, options, ring, streaming, timing
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
-    every = [*streaming.rows(), *attention.rows(), *ring.rows(), *host.rows()]
+    every = [*streaming.rows(), *attention.rows(), *options.rows(), *ring.rows(), *host.rows()]
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls]
     light = [x for x in chosen if not x[1].heavy and not x[1].calls]

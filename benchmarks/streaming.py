@@ -10,8 +10,8 @@ import torch
 import xkern.torch
 from benchmarks.results import CEILINGS
 from benchmarks.row import BEST_PEER, JAX, TORCH, Row, cast, compiled, frameworks, in_jax, in_torch, ours, random
-from jax_api._framework import framework_for
-from torch_api import _framework
+from jax_api._runtime.framework import framework_for
+from torch_api._runtime import framework
 from xkern.formats import FORMATS
 from xkern.launch.plan import Output
 from xkern.ops import quantize
@@ -27,6 +27,7 @@ def rows() -> Iterator[Row]:
     yield addcmul("one transposed", 32768, 5120, ("copy", 0.8))
     yield addcmul_backward()
     yield from (nosa(1, 16384, ("fill", 0.6)), nosa(8, 4096, ("fill", 0.6)), pool(131072, 8, 128, ("copy", 0.8)))
+    yield whole_mean(131072, 8, 128)
     for name, fmt in FORMATS.items():
         target = "copy", 0.93 if fmt.bits == 8 and name != "hif8" else 0.6
         yield from (encode(name, 2**28, target), decode_and_sum(name, 2**25, target))
@@ -119,6 +120,13 @@ def pool(length: int, heads: int, dim: int, target: Target) -> Row:
     return _row(f"mean_pool {length}x{heads}x{dim}", _packed(1, length, heads, dim), candidates, moved, target)
 
 
+def whole_mean(length: int, heads: int, dim: int) -> Row:
+    candidates = ours(lambda xk, *x: xk.mean_pool(*x, length, kernel_size=length))
+    candidates |= frameworks(lambda _xp, x, _: x.mean(0))
+    name, moved = f"mean_pool {length}x{heads}x{dim}, one window", 2 * length * heads * dim
+    return _row(name, _packed(1, length, heads, dim), candidates, moved, ("eager PyTorch", 0.8))
+
+
 def nosa(count: int, length: int, target: Target) -> Row:
     shape = 2, count * length, length // 16 - 1
 
@@ -137,7 +145,7 @@ def _peers(name: str, plain: Callable[..., Any], portable: Callable[..., Any]) -
     """The frameworks have no types for some formats. There the peers run xkern's portable arithmetic."""
     if FORMATS[name].dtype != "uint8":
         return frameworks(plain)
-    arithmetic = lambda *x: portable(_framework.TORCH, *x)  # noqa: E731
+    arithmetic = lambda *x: portable(framework.TORCH, *x)  # noqa: E731
     xla = in_jax(lambda *x: portable(framework_for(None), *x))
     return {"eager PyTorch": in_torch(arithmetic), "torch.compile": compiled(arithmetic), "XLA": xla}
 
@@ -167,7 +175,7 @@ def decode_and_sum(name: str, length: int, target: Target) -> Row:
 
     def inputs() -> Any:
         data, scales = xkern.torch.quantize(random(8, length // fmt.group, fmt.group), name)
-        return quantize.pack(_framework.TORCH, data, scales, fmt, 8), data, scales
+        return quantize.pack(framework.TORCH, data, scales, fmt, 8), data, scales
 
     def fused(fw: Any, messages: Any) -> Any:
         rest = Output((length,), "bfloat16"), "triton", quantize.Reduction(0, False)
@@ -181,7 +189,7 @@ def decode_and_sum(name: str, length: int, target: Target) -> Row:
         return cast(sum(quantize.codecs.decode(fw, data[rank], scales[rank], fmt) for rank in range(8)), "bfloat16")
 
     candidates = {
-        TORCH: in_torch(lambda messages, *_: fused(_framework.TORCH, messages)),
+        TORCH: in_torch(lambda messages, *_: fused(framework.TORCH, messages)),
         JAX: in_jax(lambda messages, *_: fused(framework_for(None), messages)),
     }
     moved = 2 * length + 8 * fmt.message_bytes(length // fmt.group)

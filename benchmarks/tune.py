@@ -12,15 +12,17 @@ import torch
 import triton.testing
 
 import xkern.torch as xk
-from torch_api._framework import TORCH
-from torch_api._replay import forget_all
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.replay import forget_all
+from xkern.attention.backends.triton import TritonBackend
+from xkern.attention.backends.triton_plans import Job
+from xkern.attention.block import Band, Problem, ResultAndGrad
+from xkern.attention.spec import Operands, Spec
 from xkern.formats import FORMATS
 from xkern.launch import tiles
 from xkern.launch.plan import Output
-from xkern.launch.tiles import AttentionTile, StreamingTile
+from xkern.launch.tiles import AttentionTile, Case, Kernel, StreamingTile
 from xkern.ops import quantize
-from xkern.ops.attention.block import Band, Block, Scores, Upstream
-from xkern.ops.attention.triton import TritonAttention
 from xkern.ops.sum_parts import sum_parts
 
 Thunk = Callable[[], Any]
@@ -31,15 +33,21 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
-def attention_kernel(kernel: str, dim: int, causal: bool, size: int = 16384) -> Thunk:
-    q, k, v, grad = (random(1, size, 2048 // dim, dim) for _ in range(4))
-    attention = TritonAttention(TORCH, Scores(dim**-0.5, None), 128, "bfloat16", partial=False)
-    block = Block(Band(size, size, 1 - size, 0 if causal else size - 1), q, k, v, None, None, None)
-    if kernel == "forward":
-        return lambda: attention.forward(block)
+def attention_kernel(
+    kernel: Kernel, dim: int, causal: bool, dtype: torch.dtype = torch.bfloat16, biased: bool = False
+) -> Thunk:
+    size = 4096 if dtype == torch.float32 else 16384
+    q, k, v, grad = (random(1, size, 2048 // dim, dim, dtype=dtype) for _ in range(4))
+    block = Operands(q, k, v, key_bias=random(*k.shape[:3], dtype=torch.float32) if biased else None)
+    band, name = Band(size, size, 1 - size, 0 if causal else size - 1), TORCH.dtype(q)
+    problem = Problem(block, Spec(causal=causal), name, TORCH.target(q), [band], size, False, False)
+    backend = TritonBackend(TORCH, problem)
+    if kernel is Kernel.FORWARD:
+        return lambda: backend.forward(band, block)
     lse = torch.full((1, q.shape[2], size), 10.0, device=q.device)
-    prepared = attention.prepare(Upstream(v, lse, grad, None))
-    return lambda: attention.run(kernel, block, *prepared, wanted=(True, dim <= 128))
+    prepared = backend.prepare(ResultAndGrad(v, lse, grad, None))
+    job = Job(kernel, name, wants_values=kernel is Kernel.QUERY_GRAD or dim <= 128)
+    return lambda: backend.run(job, band, block, prepared)
 
 
 def merge() -> Thunk:
@@ -113,7 +121,7 @@ WORKLOADS: dict[str, tuple[Any, list[Any], Callable[[], Thunk]]] = {
     "pool": ("mean_pool", _streaming(1024, 2048, 4096), lambda: pooling(xk.mean_pool, (131072, 8, 128), 131072)),
     "nosa": ("nosa_spread", _streaming(4096, 8192, 16384), lambda: pooling(xk.nosa_mean_pooling, (16384, 2), 16384)),
     "estimate": (
-        ("estimate", 128),
+        128,
         _attention((128, 64, 8, 3), (128, 64, 4, 3), (128, 128, 8, 3), (128, 64, 8, 4), (128, 32, 4, 4)),
         lambda: functools.partial(xk.estimate_block_mask, random(1, 32768, 16, 128), random(1, 32768, 16, 128)),
     ),
@@ -135,12 +143,22 @@ for _name, _key in (
         _streaming(1024, 2048, 4096),
         functools.partial(dequantize_sum, _name),
     )
-for _kernel, _dim, _causal in itertools.product(("forward", "query_grad", "key_grad"), _ATTENTION, (False, True)):
+for _kernel, _dim, _causal in itertools.product(Kernel, _ATTENTION, (False, True)):
     if _causal or _dim == 128:
         # At this length, only an unmasked forward pass counts as long.
-        _case = "long forward" if _kernel == "forward" and not _causal else _kernel
+        _case = Case.LONG if _kernel is Kernel.FORWARD and not _causal else Case.USUAL
         _setup = functools.partial(attention_kernel, _kernel, _dim, _causal)
-        WORKLOADS[f"{_case} {_dim}{' causal' * _causal}"] = ((_case, _dim), _ATTENTION[_dim], _setup)
+        WORKLOADS[f"{_kernel.name.lower()} {_dim}{' causal' * _causal}"] = (
+            (_kernel, _case, _dim),
+            _ATTENTION[_dim],
+            _setup,
+        )
+for _kernel in Kernel:
+    _setup = functools.partial(attention_kernel, _kernel, 128, False, torch.float32)
+    _candidates = _attention((64, 32, 4, 2), (128, 32, 8, 1), (64, 64, 4, 1), (128, 64, 8, 1), (128, 16, 8, 2))
+    WORKLOADS[f"fp32 {_kernel.name.lower()}"] = (_kernel, _candidates, _setup)
+_setup = functools.partial(attention_kernel, Kernel.FORWARD, 128, True, biased=True)
+WORKLOADS["biased forward"] = ((Kernel.FORWARD, Case.BIASED, 128), _ATTENTION[128], _setup)
 
 
 @functools.lru_cache(maxsize=1)
@@ -149,11 +167,14 @@ def _prepared(workload: str) -> Thunk:
     return WORKLOADS[workload][2]()
 
 
+def table_of(key: Any) -> dict[Any, Any]:
+    return next(x for x in (tiles.STREAMING, tiles.HOPPER, tiles.HOPPER_FP32, tiles.HOPPER_ESTIMATE) if key in x)
+
+
 def apply(key: Any, tile: Any) -> None:
-    table: Any = tiles.STREAMING if isinstance(key, str) else tiles.HOPPER
-    table[key] = tile
+    table_of(key)[key] = tile
     for name, module in list(sys.modules.items()):
-        if name.startswith("xkern.ops"):
+        if name.startswith(("xkern.ops", "xkern.attention")):
             for cached in filter(lambda item: hasattr(item, "cache_clear"), vars(module).values()):
                 cached.cache_clear()
     for forget in forget_all:

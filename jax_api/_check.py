@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_api import _compat
+from jax_api._runtime import compat
 from xkern.check.cases import Case
 from xkern.check.processes import keep_to_loopback
 
@@ -21,7 +21,7 @@ def join(rank: int, size: int, port: int, _folder: Path | None = None) -> None:
     address = f"127.0.0.1:{port}"
     jax.config.update("jax_num_cpu_devices", 1)
     jax.distributed.initialize(address, size, rank, local_device_ids=[0], coordinator_bind_address=address)
-    _compat.use_loopback_for_cpu_collectives()
+    compat.use_loopback_for_cpu_collectives()
 
 
 def leave() -> None:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
-from jax_api._framework import JaxFramework, framework_for
-from jax_api._transforms import vary_together
+from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.transforms import vary_together
 from xkern.backends import requested
 from xkern.ops import addcmul as shared
 from xkern.scalars import plain_scalars

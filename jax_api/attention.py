@@ -1,30 +1,42 @@
 """Attention and ring attention for JAX."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jax_api import _ranks
-from jax_api._framework import JaxFramework, framework_for
-from jax_api._segments import spoiled, with_signed_ids
-from jax_api._transforms import over_batch_axis, vary_like
-from jax_api._vendors import VENDORS
-from xkern import validate
+from jax_api._runtime import communicator
+from jax_api._runtime.communicator import AxisName
+from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.segments import spoiled, with_signed_ids
+from jax_api._runtime.transforms import over_batch_axis, vary_like
+from xkern.attention.block import Gradients, Result, ResultAndGrad
+from xkern.attention.select import offered
+from xkern.attention.spec import ROLES, Keywords, Operands, RingKeywords, Spec, parse
 from xkern.backends import requested
-from xkern.ops.attention.block import Upstream
-from xkern.ops.attention.options import Inputs, Options, check, parse_segments, parse_window
-from xkern.ring import layouts
-from xkern.ring.backward import backward
-from xkern.ring.forward import forward
+from xkern.parallel import attention as shared
+from xkern.parallel import layouts
 from xkern.scalars import plain_scalars
 
 SegmentIds = Array | tuple[Array, Array] | None
 
 
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **_: Unpack[Keywords[Array]]
+) -> Array: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **_: Unpack[Keywords[Array]]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool, **_: Unpack[Keywords[Array]]
+) -> Array | tuple[Array, Array]: ...
 @plain_scalars
 def attention(
     q: Array,
@@ -32,58 +44,84 @@ def attention(
     v: Array,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
     block_size: int = 128,
+    sinks: Array | None = None,
+    key_bias: Array | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
-) -> Any:
-    """Attention of q [B, Sq, Hq, D] over k and v [B, Sk, Hkv, D]. All masks intersect.
+) -> Array | tuple[Array, Array]:
+    """Attention of q [B, Sq, Hq, D] over k [B, Sk, Hkv, D] and v [B, Sk, Hkv, Dv]. All masks intersect.
 
-    Returns the output, and with `return_lse` also the fp32 LSE [B, Hq, Sq].
+    Returns the output [B, Sq, Hq, Dv], and with `return_lse` also the fp32 LSE [B, Hq, Sq].
     """
-    inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, "contiguous", None, 0, backend, deterministic
-    )
-    return run(inputs, options, None, return_lse)
+    return _run(locals(), None)
 
 
+@overload
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    return_lse: Literal[False] = False,
+    **_: Unpack[RingKeywords[Array]],
+) -> Array: ...
+@overload
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    return_lse: Literal[True],
+    **_: Unpack[RingKeywords[Array]],
+) -> tuple[Array, Array]: ...
+@overload
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    return_lse: bool,
+    **_: Unpack[RingKeywords[Array]],
+) -> Array | tuple[Array, Array]: ...
 @plain_scalars
 def ring_attention(
     q: Array,
     k: Array,
     v: Array,
     *,
-    axis_name: _ranks.AxisName | None = None,
+    axis_name: AxisName | None = None,
     layout: str = "contiguous",
     seq_len: int | None = None,
     joint_len: int = 0,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
     block_size: int = 128,
+    sinks: Array | None = None,
+    key_bias: Array | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """Inside `shard_map`: this rank's shard of `attention` over the whole sequence.
 
-    Every mask speaks of global positions.
+    Every mask speaks of global positions. `key_bias` is sharded like `k`, and `sinks` is replicated.
     """
-    _ranks.check_named(axis_name)
-    inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend, deterministic
-    )
-    return run(inputs, options, axis_name, return_lse)
+    communicator.check_named(axis_name)
+    return _run(locals(), axis_name)
 
 
 @plain_scalars
@@ -98,46 +136,61 @@ def from_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, se
     return layouts.from_ring_order(framework_for(x), x, world_size, layout, axis, seq_len)
 
 
+def parsed(arguments: dict[str, Any]) -> tuple[Operands, Spec]:
+    """With XKERN_BACKEND read, since `jit` would not notice a change of it."""
+    fw = framework_for(arguments["q"])
+    return parse(fw, arguments | {"backend": requested(arguments["backend"], offered(fw))})
+
+
+def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple[Array, Array]:
+    out, lse = attend(*parsed(arguments), axis_name)
+    return (out, lse) if arguments["return_lse"] else out
+
+
+def attend(operands: Operands, spec: Spec, axis_name: AxisName | None) -> tuple[Array, Array]:
+    fw = framework_for(operands.q)
+    shared.check(fw, operands, spec, communicator.axis_size(axis_name))
+    operands, too_large = with_signed_ids(operands)
+    out, lse = _attention_jit(_Call(fw, spec, axis_name), communicator.vary_with_ranks(operands, axis_name))
+    return spoiled(out, lse, too_large)
+
+
 class _Call(NamedTuple):
     fw: JaxFramework
-    options: Options
-    axis_name: _ranks.AxisName | None
+    spec: Spec
+    axis_name: AxisName | None
 
-    def forward(self, inputs: Inputs) -> tuple[Array, Array]:
-        return forward(self.fw, _ranks.find(self.axis_name), VENDORS, inputs, self.options)
+    def forward(self, operands: Operands) -> Result:
+        return shared.forward(self.fw, communicator.find(self.axis_name), operands, self.spec)
 
-    def backward(self, inputs: Inputs, upstream: Upstream) -> tuple[Array, ...]:
-        return backward(self.fw, _ranks.find(self.axis_name), VENDORS, inputs, self.options, upstream)
+    def backward(self, operands: Operands, result: ResultAndGrad) -> Gradients:
+        return shared.backward(self.fw, communicator.find(self.axis_name), operands, self.spec, result)
 
 
-def run(inputs: Inputs, options: Options, axis_name: _ranks.AxisName | None, return_lse: bool) -> Any:
-    fw = framework_for(inputs.q)
-    validate.flag("return_lse", return_lse)
-    options = options._replace(backend=requested(options.backend, VENDORS.backends))
-    check(fw, inputs, options, _ranks.axis_size(axis_name))
-    inputs, too_large = with_signed_ids(inputs)
-    out, lse = _attention_jit(_Call(fw, options, axis_name), _ranks.vary_with_ranks(inputs, axis_name))
-    out, lse = spoiled(out, lse, too_large)
-    return (out, lse) if return_lse else out
+def _mappable(function: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
+    """Under `vmap` the mapped axis joins the batch, if every operand has one."""
+    batched = all(ROLES[name].axes[:1] == ("batch",) for name in operands.given())
+    return over_batch_axis(function) if batched else jax.custom_batching.sequential_vmap(function)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(call: _Call, inputs: Inputs) -> tuple[Array, Array]:
-    return over_batch_axis(call.forward)(inputs)
+def _attention(call: _Call, operands: Operands) -> Result:
+    return _mappable(call.forward, operands)(operands)
 
 
-def _forward(call: _Call, primals: Inputs) -> Any:
-    inputs = custom_vjp_primal_tree_values(primals)
-    results = _attention(call, inputs)
-    return results, (inputs, *results)
+def _forward(call: _Call, primals: Operands) -> Any:
+    if primals.scale_array is not None and primals.scale_array.perturbed:
+        raise NotImplementedError("scale needs a gradient, and xkern has none for it; use stop_gradient")
+    operands = custom_vjp_primal_tree_values(primals)
+    result = _attention(call, operands)
+    return result, (operands, result)
 
 
-def _backward(call: _Call, saved: Any, grads: tuple[Any, Any]) -> tuple[Inputs]:
-    inputs, out, lse = saved
-    grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads[0], SymbolicZero) else grads[0]
-    upstream = Upstream(out, lse, grad, None if isinstance(grads[1], SymbolicZero) else grads[1])
-    q_grad, k_grad, v_grad = over_batch_axis(call.backward)(inputs, upstream)
-    return (Inputs(q_grad, k_grad, v_grad, None, None, None),)
+def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tuple[Operands]:
+    operands, (out, lse) = saved
+    grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads.out, SymbolicZero) else grads.out
+    result = ResultAndGrad(out, lse, grad, None if isinstance(grads.lse, SymbolicZero) else grads.lse)
+    return (Operands(**_mappable(call.backward, operands)(operands, result)),)
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 from jax import Array
 
-from jax_api._framework import JaxFramework, framework_for
-from jax_api._transforms import over_batch_axis, vary_together
+from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.transforms import over_batch_axis, vary_together
 from xkern import validate
+from xkern.attention import estimate
 from xkern.backends import requested
 from xkern.density import DensityObserver, Observation, barriers, submit
-from xkern.ops import density, estimate
+from xkern.ops import density
 from xkern.scalars import plain_scalars
 
 barriers.append(jax.effects_barrier)

@@ -8,28 +8,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jax_api import _ranks
-from jax_api._framework import JaxFramework, framework_for
+from jax_api._runtime import communicator
+from jax_api._runtime.framework import JaxFramework, framework_for
 from xkern.backends import requested
-from xkern.ops import collectives as shared
+from xkern.parallel import collectives as shared
 from xkern.scalars import plain_scalars
 
 
 class _Call(NamedTuple):
     fw: JaxFramework
     options: shared.Options
-    axis_name: _ranks.AxisName | None
+    axis_name: communicator.AxisName | None
     world_size: int
 
     @property
     def transport(self) -> shared.Transport:
-        return shared.Transport(_ranks.find(self.axis_name))
+        return shared.Transport(communicator.find(self.axis_name))
 
 
-def _begin(x: Array, axis_name: _ranks.AxisName | None, format: str, op: str, backend: str | None) -> _Call:
-    _ranks.check_named(axis_name)
+def _begin(x: Array, axis_name: communicator.AxisName | None, format: str, op: str, backend: str | None) -> _Call:
+    communicator.check_named(axis_name)
     return _Call(
-        framework_for(x), shared.Options(format, op, requested(backend)), axis_name, _ranks.axis_size(axis_name)
+        framework_for(x), shared.Options(format, op, requested(backend)), axis_name, communicator.axis_size(axis_name)
     )
 
 
@@ -39,7 +39,7 @@ def quant_reduce_scatter(
     scales: Array,
     format: str,
     *,
-    axis_name: _ranks.AxisName | None = None,
+    axis_name: communicator.AxisName | None = None,
     op: str = "sum",
     out_dtype: DTypeLike = jnp.bfloat16,
     backend: str | None = None,
@@ -48,7 +48,7 @@ def quant_reduce_scatter(
     call = _begin(data, axis_name, format, op, backend)
     dtype = call.fw.dtype_name(out_dtype)
     shared.check_quantized(call.fw, data, scales, call.options, dtype, call.world_size)
-    data, scales = _ranks.vary_with_ranks(lax.stop_gradient((jnp.asarray(data), jnp.asarray(scales))), axis_name)
+    data, scales = communicator.vary_with_ranks(lax.stop_gradient((jnp.asarray(data), jnp.asarray(scales))), axis_name)
     return shared.quant_reduce_scatter(call.fw, call.transport, data, scales, call.options, dtype)
 
 
@@ -57,14 +57,14 @@ def reduce_scatter(
     x: Array,
     format: str = "int8",
     *,
-    axis_name: _ranks.AxisName | None = None,
+    axis_name: communicator.AxisName | None = None,
     op: str = "sum",
     backend: str | None = None,
 ) -> Array:
     """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once."""
     call = _begin(x, axis_name, format, op, backend)
     shared.check_floats(call.fw, x, call.options, call.world_size)
-    return _reduce_jit(call, True, _ranks.vary_with_ranks(x, axis_name))
+    return _reduce_jit(call, True, communicator.vary_with_ranks(x, axis_name))
 
 
 @plain_scalars
@@ -72,14 +72,14 @@ def all_reduce(
     x: Array,
     format: str = "int8",
     *,
-    axis_name: _ranks.AxisName | None = None,
+    axis_name: communicator.AxisName | None = None,
     op: str = "sum",
     backend: str | None = None,
 ) -> Array:
     """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum."""
     call = _begin(x, axis_name, format, op, backend)
     shared.check_floats(call.fw, x, call.options, None)
-    return _reduce_jit(call, False, _ranks.vary_with_ranks(x, axis_name))
+    return _reduce_jit(call, False, communicator.vary_with_ranks(x, axis_name))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

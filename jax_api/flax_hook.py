@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_api._framework import framework_for
-from jax_api._ranks import AxisName
+from jax_api._runtime.communicator import AxisName
+from jax_api._runtime.framework import framework_for
 from jax_api.sharded import ring_axes, sharded_attention
 from xkern import validate
+from xkern.attention.spec import LAYOUTS
 from xkern.extras import require
-from xkern.ring.layouts import LAYOUTS
 from xkern.scalars import plain_scalars
 
 _ALTERNATIVES = {
@@ -71,6 +71,6 @@ def flax_attention_fn(
             raise validate.wrong_shape("key", key, "as long as query under a causal mask, which Flax aligns top-left")
         q, k, v = (x.astype(dtype).reshape(math.prod(x.shape[:-3]), *x.shape[-3:]) for x in (query, key, value))
         out = sharded_attention(q, k, v, mesh=mesh, axis_name=axis_name, layout=layout, causal=causal or is_causal)
-        return out.reshape(query.shape)
+        return out.reshape(*query.shape[:-1], value.shape[-1])
 
     return attend

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jax_api._framework import JaxFramework, framework_for
-from jax_api._transforms import over_leading_axes, vary_together
+from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.transforms import over_leading_axes, vary_together
 from xkern.backends import requested
 from xkern.ops import lse_merge as shared
 from xkern.scalars import plain_scalars

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_api._framework import JaxFramework, framework_for
-from jax_api._transforms import vary_together
+from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.transforms import vary_together
 from xkern.backends import checks_enabled, requested
 from xkern.ops import mean_pool as shared
 from xkern.scalars import plain_scalars

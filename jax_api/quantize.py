@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_api._framework import JaxFramework, framework_for
-from jax_api._transforms import over_leading_axes
+from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.transforms import over_leading_axes
 from xkern import validate
 from xkern.backends import requested
 from xkern.formats import FORMATS

@@ -1,8 +1,9 @@
 """Ring attention for global arrays in natural order, `shard_map` included."""
 
+import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +11,51 @@ from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_api import _ranks
-from jax_api._framework import framework_for
-from jax_api._segments import spoiled, with_signed_ids
-from jax_api._vendors import VENDORS
-from jax_api.attention import SegmentIds, from_ring_order, run, to_ring_order
+from jax_api._runtime.communicator import AxisName
+from jax_api._runtime.framework import framework_for
+from jax_api._runtime.segments import spoiled, with_signed_ids
+from jax_api.attention import SegmentIds, attend, from_ring_order, parsed, to_ring_order
 from xkern import validate
-from xkern.backends import requested
+from xkern.attention.spec import ROLES, Operands, RingKeywords, Spec
 from xkern.launch.plan import cdiv
-from xkern.ops.attention.options import Inputs, Options, check, parse_segments, parse_window
-from xkern.ring.layouts import chunks_per_rank, pad_image_blocks
+from xkern.parallel.attention import check
+from xkern.parallel.layouts import chunks_per_rank, pad_image_blocks
 from xkern.scalars import plain_scalars
 
 
+@overload
+def sharded_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mesh: Mesh | AbstractMesh,
+    axis_name: AxisName,
+    return_lse: Literal[False] = False,
+    **_: Unpack[RingKeywords[Array]],
+) -> Array: ...
+@overload
+def sharded_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mesh: Mesh | AbstractMesh,
+    axis_name: AxisName,
+    return_lse: Literal[True],
+    **_: Unpack[RingKeywords[Array]],
+) -> tuple[Array, Array]: ...
+@overload
+def sharded_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    mesh: Mesh | AbstractMesh,
+    axis_name: AxisName,
+    return_lse: bool,
+    **_: Unpack[RingKeywords[Array]],
+) -> Array | tuple[Array, Array]: ...
 @plain_scalars
 def sharded_attention(
     q: Array,
@@ -30,40 +63,37 @@ def sharded_attention(
     v: Array,
     *,
     mesh: Mesh | AbstractMesh,
-    axis_name: _ranks.AxisName,
+    axis_name: AxisName,
     layout: str = "contiguous",
     seq_len: int | None = None,
     joint_len: int = 0,
     causal: bool = False,
-    scale: float | None = None,
+    scale: float | Array | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
     block_size: int = 128,
+    sinks: Array | None = None,
+    key_bias: Array | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`attention` with the sequence spread over the mesh axis `axis_name`. Any length will do.
 
     The last `joint_len` rows are text that every rank holds.
     """
+    operands, spec = parsed(locals())
     ring = ring_axes(mesh, axis_name)
-    validate.flag("return_lse", return_lse)
-    inputs = Inputs(q, k, v, *parse_segments(segment_ids), block_mask)
-    backend = requested(backend, VENDORS.backends)
-    options = Options(
-        causal, scale, *parse_window(window), softcap, block_size, layout, seq_len, joint_len, backend, deterministic
-    )
-    check(framework_for(q), inputs, options, 1)
-    inputs, too_large = with_signed_ids(inputs)
-    out, lse = _sharded(_Placement.of(q, k, mesh, ring), options, inputs)
+    check(framework_for(q), operands, spec, 1)
+    operands, too_large = with_signed_ids(operands)
+    out, lse = _sharded(_Placement.of(q, k, mesh, ring), spec, operands)
     out, lse = spoiled(out, lse, too_large)
     return (out, lse) if return_lse else out
 
 
-def ring_axes(mesh: Mesh | AbstractMesh, axis_name: _ranks.AxisName) -> tuple[Any, ...]:
+def ring_axes(mesh: Mesh | AbstractMesh, axis_name: AxisName) -> tuple[Any, ...]:
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise validate.wrong_type("mesh", mesh, "a Mesh")
     names = _names(axis_name)
@@ -110,35 +140,32 @@ class _Placement(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _sharded(place: _Placement, options: Options, inputs: Inputs) -> tuple[Array, Array]:
-    compute = functools.partial(_pad_run_and_crop, place, options)
+def _sharded(place: _Placement, spec: Spec, operands: Operands) -> tuple[Array, Array]:
+    compute = functools.partial(_pad_run_and_crop, place, spec)
     if not place.explicit:
-        return compute(inputs)
+        return compute(operands)
     # Padding and reordering move rows between devices, which only Auto axes allow.
-    spec = (*jax.typeof(inputs.q).sharding.spec, None, None, None)
-    shardings = tuple(NamedSharding(place.mesh.abstract_mesh, x) for x in (P(*spec[:3]), P(spec[0], spec[2], spec[1])))
+    axes = (*jax.typeof(operands.q).sharding.spec, None, None, None)
+    shardings = tuple(NamedSharding(place.mesh.abstract_mesh, x) for x in (P(*axes[:3]), P(axes[0], axes[2], axes[1])))
     with jax.sharding.use_abstract_mesh(place.mesh.abstract_mesh):
-        return jax.sharding.auto_axes(compute, axes=place.explicit, out_sharding=shardings)(inputs)
+        return jax.sharding.auto_axes(compute, axes=place.explicit, out_sharding=shardings)(operands)
 
 
-def _pad_run_and_crop(place: _Placement, options: Options, inputs: Inputs) -> tuple[Array, Array]:
-    size, text, layout = place.count(place.ring), options.joint_len, options.layout
-    q_length, k_length = (x.shape[1] - text for x in inputs[:2])
-    multiple = size * chunks_per_rank(layout) * (1 if inputs.block_mask is None else options.block_size)
+def _pad_run_and_crop(place: _Placement, spec: Spec, operands: Operands) -> tuple[Array, Array]:
+    size, text, layout = place.count(place.ring), spec.joint_len, spec.layout
+    q_length, k_length = (x.shape[1] - text for x in operands[:2])
+    multiple = size * chunks_per_rank(layout) * (1 if operands.block_mask is None else spec.block_size)
     q_padding, k_padding = -q_length % multiple, -k_length % multiple
-    if q_length == k_length and options.seq_len is None:
-        options = options._replace(seq_len=q_length)
+    if q_length == k_length and spec.seq_len is None:
+        spec = dataclasses.replace(spec, seq_len=q_length)
     elif q_length != k_length and (q_padding or k_padding):
-        inputs = _with_segment_ids(inputs, options, q_padding != k_padding)
-    if inputs.block_mask is not None:
-        inputs = inputs._replace(block_mask=_pad_mask(inputs.block_mask, options, (q_length, k_length), multiple))
-    if inputs.k.shape[2] % place.count(place.heads):
-        repeats = inputs.q.shape[2] // inputs.k.shape[2]
-        inputs = inputs._replace(k=jnp.repeat(inputs.k, repeats, 2), v=jnp.repeat(inputs.v, repeats, 2))
+        operands = _with_segment_ids(operands, spec, q_padding != k_padding)
+    if operands.block_mask is not None:
+        operands = operands._replace(block_mask=_pad_mask(operands.block_mask, spec, (q_length, k_length), multiple))
+    operands = _with_divisible_heads(operands, place.count(place.heads))
 
-    def shard(x: Array | None, pad_value: int) -> Any:
-        if x is None:
-            return None
+    def shard(x: Array, pad_value: int) -> Array:
+        """[B, ranks, rows, ...], with a copy of the text for each rank."""
         length = x.shape[1] - text
         padded = framework_for(x).pad(x[:, :length], 1, 0, -length % multiple, pad_value)
         image = to_ring_order(padded, size, layout).reshape(x.shape[0], size, padded.shape[1] // size, *x.shape[2:])
@@ -152,36 +179,53 @@ def _pad_run_and_crop(place: _Placement, options: Options, inputs: Inputs) -> tu
             [from_ring_order(flat, size, layout, seq_len=q_length), x[:, 0, image.shape[2] :]], axis=1
         )
 
-    def on_rank(shards: list[Any], mask: Array | None) -> tuple[Array, Array]:
-        q, k, v, q_ids, k_ids = jax.tree.map(lambda x: x[:, 0], shards)
-        out, lse = run(Inputs(q, k, v, q_ids, k_ids, mask), options, place.ring, True)
+    def on_rank(arrays: dict[str, Array]) -> tuple[Array, Array]:
+        mine = {name: x[:, 0] if ROLES[name].is_sharded else x for name, x in arrays.items()}
+        out, lse = attend(Operands(**mine), spec, place.ring)
         return out[:, None], lse.mT[:, None]
 
-    batch, heads, mask = place.batch or None, place.heads or None, inputs.block_mask
-    rows, ids = P(batch, place.ring, None, heads), P(batch, place.ring)
-    mask_spec = P() if mask is None else P(batch if mask.shape[0] > 1 else None, heads if mask.shape[1] > 1 else None)
+    given = operands.given()
+    specs = {name: _partition(place, ROLES[name].axes, x.shape) for name, x in given.items()}
     mesh = jax.sharding.get_abstract_mesh() if place.explicit else place.mesh
-    ring = jax.shard_map(on_rank, mesh=mesh, in_specs=([rows] * 3 + [ids] * 2, mask_spec), out_specs=rows)
-    out, lse = ring([shard(x, fill) for x, fill in zip(inputs[:5], (0, 0, 0, -1, -1), strict=True)], mask)
+    ring = jax.shard_map(on_rank, mesh=mesh, in_specs=(specs,), out_specs=P(*specs["q"][:4]))
+    out, lse = ring({name: shard(x, ROLES[name].padding) if ROLES[name].is_sharded else x for name, x in given.items()})
     return unshard(out), unshard(lse).mT
 
 
-def _with_segment_ids(inputs: Inputs, options: Options, diagonal_moves: bool) -> Inputs:
+def _partition(place: _Placement, axes: tuple[str, ...], shape: tuple[int, ...]) -> P:
+    """An axis of size 1 broadcasts. A token axis has become two, of which the first runs over the ranks."""
+    entries: list[Any] = []
+    for axis, size in zip(axes, shape, strict=True):
+        split = {"batch": place.batch, "heads": place.heads}.get(axis) if size != 1 else None
+        entries += (place.ring, None) if axis in ("queries", "keys") else (split or None,)
+    return P(*entries)
+
+
+def _with_divisible_heads(operands: Operands, parts: int) -> Operands:
+    """Key heads that cannot be split into `parts` are repeated for each query head."""
+    heads, kv_heads = operands.q.shape[2], operands.k.shape[2]
+    if kv_heads % parts == 0:
+        return operands
+    grouped = {name: x for name, x in operands.given().items() if ROLES[name].travels and x.shape[2:3] == (kv_heads,)}
+    return operands._replace(**{name: jnp.repeat(x, heads // kv_heads, 2) for name, x in grouped.items()})
+
+
+def _with_segment_ids(operands: Operands, spec: Spec, diagonal_moves: bool) -> Operands:
     """Where one `seq_len` cannot describe the padding of both q and k, segment ids do."""
-    if diagonal_moves and (options.causal or options.left >= 0 or options.right >= 0):
+    if diagonal_moves and (spec.causal or spec.left >= 0 or spec.right >= 0):
         must = "as far from a multiple of the ring's chunks as q, under causal or window"
-        raise validate.wrong_shape("k", inputs.k, must)
-    if inputs.q_ids is None:
-        inputs = inputs._replace(
-            q_ids=jnp.zeros(inputs.q.shape[:2], jnp.int32), k_ids=jnp.zeros(inputs.k.shape[:2], jnp.int32)
+        raise validate.wrong_shape("k", operands.k, must)
+    if operands.q_ids is None:
+        operands = operands._replace(
+            q_ids=jnp.zeros(operands.q.shape[:2], jnp.int32), k_ids=jnp.zeros(operands.k.shape[:2], jnp.int32)
         )
-    return inputs
+    return operands
 
 
-def _pad_mask(mask: Array, options: Options, lengths: tuple[int, int], multiple: int) -> Array:
-    text_blocks = cdiv(options.joint_len, options.block_size)
+def _pad_mask(mask: Array, spec: Spec, lengths: tuple[int, int], multiple: int) -> Array:
+    text_blocks = cdiv(spec.joint_len, spec.block_size)
     for axis, length in zip((2, 3), lengths, strict=True):
         mask = pad_image_blocks(
-            framework_for(mask), mask, axis, cdiv(length, multiple) * multiple // options.block_size, text_blocks
+            framework_for(mask), mask, axis, cdiv(length, multiple) * multiple // spec.block_size, text_blocks
         )
     return mask

@@ -5,13 +5,16 @@ import numpy as np
 from tests.oracles import assert_attention, normal, shard_positions, visibility, wide
 
 
-def make_qkv(rng, dtype, q_length, k_length=None, batch=1, heads=2, kv_heads=1, dim=32):
+def make_qkv(rng, dtype, q_length, k_length=None, batch=1, heads=2, kv_heads=1, dim=32, v_dim=None):
     k_shape = (batch, q_length if k_length is None else k_length, kv_heads, dim)
-    return (normal(rng, (batch, q_length, heads, dim), dtype), normal(rng, k_shape, dtype), normal(rng, k_shape, dtype))
+    shapes = (batch, q_length, heads, dim), k_shape, (*k_shape[:3], v_dim or dim)
+    return tuple(normal(rng, shape, dtype) for shape in shapes)
 
 
-def make_grads(rng, q):
-    return normal(rng, q.shape, q.dtype), normal(rng, (q.shape[0], q.shape[2], q.shape[1]))
+def make_grads(rng, q, v=None):
+    return normal(rng, q.shape if v is None else (*q.shape[:3], v.shape[3]), q.dtype), normal(
+        rng, (q.shape[0], q.shape[2], q.shape[1])
+    )
 
 
 def documents(rng, batch, length, count=4):
@@ -23,8 +26,8 @@ def documents(rng, batch, length, count=4):
 
 
 def check_attention(front, rng, qkv, lse_grad=True, **options):
-    q, k, _ = qkv
-    grads = make_grads(rng, q)[: 1 + lse_grad]
+    q, k, v = qkv
+    grads = make_grads(rng, q, v)[: 1 + lse_grad]
     results, gradients = front("attention", *qkv, return_lse=lse_grad, grads=grads if lse_grad else grads[0], **options)
     actual = [*(results if lse_grad else (results, None)), *gradients]
     assert_attention(actual, *qkv, visibility(q.shape, k.shape[1], **options), grads, **options)
@@ -50,20 +53,26 @@ def run_ring(front, size, qkv, grads, layout="contiguous", joint_len=0, segment_
         kwargs = dict(options, layout=layout, joint_len=joint_len, return_lse=True, grads=(out_grad, lse_grad))
         if segment_ids is not None:
             kwargs["segment_ids"] = segment_ids[:, q_rows[rank]]
+        if "key_bias" in options:
+            kwargs["key_bias"] = options["key_bias"][:, k_rows[rank]]
         calls.append(((qkv[0][:, q_rows[rank]], qkv[1][:, k_rows[rank]], qkv[2][:, k_rows[rank]]), kwargs))
-    out, lse = np.empty_like(qkv[0]), np.empty_like(grads[1])
-    gradients = [np.zeros(x.shape) for x in qkv]
+    out, lse = np.empty_like(grads[0]), np.empty_like(grads[1])
+    learned = [
+        (x, where) for x, where in ((options.get("sinks"), None), (options.get("key_bias"), k_rows)) if x is not None
+    ]
+    leaves = [*zip(qkv, (q_rows, k_rows, k_rows), strict=True), *learned]
+    gradients = [np.zeros(x.shape) for x, _ in leaves]
     for rank, ((my_out, my_lse), mine) in enumerate(front.on_ranks("ring_attention", calls)):
         out[:, q_rows[rank]], lse[:, :, q_rows[rank]] = my_out, my_lse
-        for total, part, where in zip(gradients, mine, (q_rows, k_rows, k_rows), strict=True):
-            assert part.dtype == out.dtype
-            total[:, where[rank]] += wide(part)
-    return [out, lse, *(x.astype(out.dtype) for x in gradients)]
+        for total, part, (leaf, where) in zip(gradients, mine, leaves, strict=True):
+            assert part.dtype == leaf.dtype
+            total[(slice(None), where[rank]) if where else ...] += wide(part)
+    return [out, lse, *(x.astype(leaf.dtype) for x, (leaf, _) in zip(gradients, leaves, strict=True))]
 
 
 def check_ring(front, rng, size, qkv, **options):
-    q, k, _ = qkv
-    grads = make_grads(rng, q)
+    q, k, v = qkv
+    grads = make_grads(rng, q, v)
     actual = run_ring(front, size, qkv, grads, **options)
     mask = visibility(q.shape, k.shape[1], **options)
     if options.get("seq_len") is not None:

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-import torch_api._framework
+import torch_api._runtime.framework
 import xkern.torch
 from tests.every_op import calls
 from xkern.formats import FORMATS
@@ -49,14 +49,15 @@ def array(shape, dtype):
 
 
 os.environ["XKERN_BACKEND"] = "triton"
-torch_api._framework.launch = compile_only
-torch_api._framework.device_target = lambda _: Target(True, ARCH)
+torch_api._runtime.framework.launch = compile_only
+torch_api._runtime.framework.device_target = lambda _: Target(True, ARCH)
 transposed = (lambda x: xkern.torch.addcmul(x, x.T, x), (array((256, 256), "bfloat16"),), False)
 long_walk = (lambda q: xkern.torch.attention(q, q, q), (array((1, 4096, 8, 128), "bfloat16"),), False)
 hungriest = [
     (lambda q: xkern.torch.attention(q, q, q, causal=True), (array((1, length, 1, dim), dtype),), True)
     for length, dim, dtype in (
         (512, 256, "bfloat16"),
+        (512, 512, "bfloat16"),
         (512, 256, "float32"),
         (512, 128, "float32"),
         (2**17, 128, "float16"),

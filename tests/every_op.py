@@ -9,16 +9,20 @@ def calls(api, array, formats):
         array((2, 4, 512), "float32"),
     )
     ids, mask = array((2, 512), "int32"), array((2, 4, 4, 4), "bool")
+    learned = {"sinks": array((4,), "float32"), "key_bias": array((2, 512, 2), "float32")}
     x, row, bounds = array((512, 1024), "bfloat16"), array((1, 1024), "bfloat16"), array((3,), "int32")
     yield lambda q, k, v: api.attention(q, k, v, causal=True), (q, k, k), True
     yield (
-        lambda q, k, v: api.ring_attention(q, k, v, softcap=9.0, segment_ids=ids, block_mask=mask, joint_len=128),
+        lambda q, k, v: api.ring_attention(
+            q, k, v, softcap=9.0, segment_ids=ids, block_mask=mask, joint_len=128, **learned
+        ),
         (q, k, k),
         True,
     )
     yield lambda *parts: api.lse_merge(*parts)[0], (array(q.shape, "float32"), lse, q, lse), True
     yield api.addcmul, (row, x, row), True
     yield lambda x: api.mean_pool(x, bounds, 300), (x,), True
+    yield lambda x: api.mean_pool(x, bounds, 300, kernel_size=300), (x,), True
     yield lambda x: api.nosa_mean_pooling(x, bounds, 300), (array((512, 64), "bfloat16"),), True
     yield lambda q, k: api.block_density(api.estimate_block_mask(q, k)), (q, k), False
     for name in formats:
@@ -31,6 +35,9 @@ def unit_calls(api, array):
     q, lse, bounds = array((1, 1, 1, 16), "bfloat16"), array((1, 1, 1), "float32"), array((2,), "int32")
     one, two = array((1, 1), "float32"), array((2, 2), "float32")
     masks = {"segment_ids": array((1, 1), "int32"), "block_mask": array((1, 1, 1, 1), "bool")}
+    masks |= {"sinks": array((1,), "float32"), "key_bias": lse}
+    yield lambda x: api.mean_pool(x, bounds, 1, kernel_size=257, stride=1, keep_tail=True, fill=1), (one,), True
+    yield lambda q: api.ring_attention(q, q, q, seq_len=1, sinks=masks["sinks"]), (q,), True
     yield lambda q: api.attention(q, q, q, scale=1, softcap=1, **masks), (q,), True
     yield lambda q: api.attention(q, q, q, scale=1), (array((1, 2, 1, 16), "float32"),), True
     yield lambda outs, lses: api.lse_merge_many(outs, lses, log_base=2)[0], (q, lse), True

@@ -11,12 +11,13 @@ import torch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-import jax_api._launch
-import torch_api._launch
+import jax_api._runtime.launch
+import torch_api._runtime.launch
 import xkern.jax
 import xkern.torch
 from tests import pools
 
+LEARNED = ("sinks", "key_bias")
 FLOATS = ["float16", "bfloat16", "float32"]
 
 
@@ -31,7 +32,7 @@ def poison_outputs():
     def for_jax(spec):
         return np.full(spec.size * spec.dtype.itemsize, 0xFF, np.uint8).view(spec.dtype).reshape(spec.shape)
 
-    torch_api._launch.allocate, jax_api._launch.allocate = for_torch, for_jax
+    torch_api._runtime.launch.allocate, jax_api._runtime.launch.allocate = for_torch, for_jax
 
 
 def to_torch(x, device=DEVICE):
@@ -57,7 +58,10 @@ def _is_float(x):
 
 
 class Front:
-    """With `grads`, the gradients of the outputs, a call also returns those of its float arguments."""
+    """With `grads`, the gradients of the outputs, a call also returns those of its float arguments.
+
+    Those of `sinks` and `key_bias` come last.
+    """
 
     def __repr__(self):
         return self.name
@@ -75,7 +79,9 @@ class TorchFront(Front):
     def __call__(self, function, *args, grads=None, **kwargs):
         tensors = _convert(to_torch, args)
         leaves = [t.requires_grad_(grads is not None) for t, x in zip(tensors, args, strict=True) if _is_float(x)]
-        results = getattr(self.api, function)(*tensors, **_convert(to_torch, kwargs))
+        kwargs = _convert(to_torch, kwargs)
+        leaves += [kwargs[name].requires_grad_(grads is not None) for name in LEARNED if name in kwargs]
+        results = getattr(self.api, function)(*tensors, **kwargs)
         if grads is None:
             return jax.tree.map(to_numpy, results)
         return jax.tree.map(to_numpy, (results, torch.autograd.grad(results, leaves, _convert(to_torch, grads))))
@@ -105,11 +111,13 @@ class JaxFront(Front):
             return function(*args, **kwargs)
         floats = [n for n, x in enumerate(args) if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)]
 
-        def of_floats(*values):
-            given = dict(zip(floats, values, strict=True))
-            return function(*(given.get(n, x) for n, x in enumerate(args)), **kwargs)
+        learned = [name for name in LEARNED if name in kwargs]
 
-        results, pullback = jax.vjp(of_floats, *(args[n] for n in floats))
+        def of_floats(*values):
+            given = dict(zip((*floats, *learned), values, strict=True))
+            return function(*(given.get(n, x) for n, x in enumerate(args)), **kwargs | {x: given[x] for x in learned})
+
+        results, pullback = jax.vjp(of_floats, *(args[n] for n in floats), *(kwargs[name] for name in learned))
         return results, pullback(grads)
 
     def on_ranks(self, function, calls):

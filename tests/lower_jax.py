@@ -14,8 +14,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-import jax_api._framework
-import jax_api._launch
+import jax_api._runtime.framework
+import jax_api._runtime.launch
 import xkern.jax
 from tests.every_op import calls, unit_calls
 from xkern.framework import Target
@@ -24,10 +24,10 @@ os.environ["XKERN_BACKEND"] = "triton"
 dumps = tempfile.TemporaryDirectory()
 os.environ["JAX_TRITON_DUMP_DIR"] = dumps.name
 arch = int(sys.argv[1])
-on_gpu = jax_api._framework.JaxFramework(Target(True, arch))
-jax_api._framework.device_framework = lambda _: on_gpu
-bind, kernels = jax_api._launch.bind, set()
-jax_api._launch.bind = lambda plan: kernels.add(plan.kernel) or bind(plan)
+on_gpu = jax_api._runtime.framework.JaxFramework(Target(True, arch))
+jax_api._runtime.framework.device_framework = lambda _: on_gpu
+bind, kernels = jax_api._runtime.launch.bind, set()
+jax_api._runtime.launch.bind = lambda plan: kernels.add(plan.kernel) or bind(plan)
 
 for function, arguments, differentiable in (*calls(xkern.jax, jnp.zeros, ["hif8"]), *unit_calls(xkern.jax, jnp.zeros)):
 

@@ -47,13 +47,29 @@ def visibility(q_shape, k_length, causal=False, window=None, segment_ids=None, b
     return mask
 
 
-def dense_attention(q, k, v, mask, dtype, grads=None, scale=None, softcap=None, **_):
-    """`out`, `lse` and, given `grads` for those, dq, dk and dv: the whole score matrix, all in `dtype`."""
-    q, k, v = leaves = [to_torch(x).to(getattr(torch, dtype)).requires_grad_() for x in (q, k, v)]
+def dense_attention(
+    q, k, v, mask, dtype, grads=None, scale=None, softcap=None, sinks=None, key_bias=None, slopes=None, **_
+):
+    """The whole score matrix, all in `dtype`. `slopes` are ALiBi's.
+
+    Returns `out`, `lse` and, given `grads` for those, the gradients of q, k, v and any sinks and bias.
+    """
+    given = [
+        x if x is None else to_torch(x).to(getattr(torch, dtype)).requires_grad_() for x in (q, k, v, sinks, key_bias)
+    ]
+    (q, k, v, sinks, key_bias), leaves = given, [x for x in given if x is not None]
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
-    logits = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
+    logits = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else float(scale))
     if softcap is not None:
         logits = torch.tanh(logits / softcap) * softcap
+    if key_bias is not None:
+        logits = logits + key_bias.repeat_interleave(q.shape[2] // key_bias.shape[2], 2).mT[:, :, None]
+    if slopes is not None:
+        distance = np.arange(k.shape[1]) - np.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
+        logits = logits + to_torch(slopes[:, None, None] * distance).to(logits.dtype)
+    if sinks is not None:  # one more key, which every query sees and whose value is zero
+        logits = torch.cat([logits, sinks[:, None, None].expand(*logits.shape[:3], 1)], -1)
+        v, mask = torch.cat([v, 0 * v[:, :1]], 1), np.pad(mask, [(0, 0)] * 3 + [(0, 1)], constant_values=True)
     mask = to_torch(mask)
     sees = mask.any(-1, keepdim=True)
     logits = logits.masked_fill(~mask & sees, -torch.inf)
@@ -69,16 +85,22 @@ def assert_attention(actual, q, k, v, mask, grads=None, **options):
     """`actual` is out, lse, then any gradients. Their error may be 2x (gradients 3x) that of plain attention."""
     dtype = q.dtype.name
     exact, plain = (dense_attention(q, k, v, mask, name, grads, **options) for name in ("float64", dtype))
-    for name, ours, truth, theirs in zip(("out", "lse", "dq", "dk", "dv"), actual, exact, plain, strict=False):
+    dtypes = {"out": dtype, "lse": "float32", "dq": dtype, "dk": dtype, "dv": dtype}
+    dtypes |= {name: options[name].dtype.name for name in ("sinks", "key_bias") if options.get(name) is not None}
+    for name, ours, truth, theirs in zip(dtypes, actual, exact, plain, strict=False):
         if ours is None:
             continue
-        assert (ours.shape, ours.dtype.name) == (truth.shape, "float32" if name == "lse" else dtype), name
+        assert (ours.shape, ours.dtype.name) == (truth.shape, dtypes[name]), name
         finite = np.isfinite(truth)
         np.testing.assert_array_equal(wide(ours)[~finite], truth[~finite], name)
         ours, truth, theirs = wide(ours)[finite], truth[finite], theirs[finite]
         error, plain_error = (np.abs(x - truth).max(initial=0) for x in (ours, theirs))
         # Plain attention is exact on some small inputs, where one rounding of the result must still pass.
         rounding = max(float(ml_dtypes.finfo(dtype).eps) / 2, 2.0**-21) * np.abs(truth).max(initial=1)
+        if name in ("sinks", "key_bias"):
+            # These sum weights that come from the fp32 LSE, so each term carries its rounding. A softmax's do not.
+            largest_lse = np.abs(exact[1][np.isfinite(exact[1])]).max(initial=0)
+            rounding += 2.0**-23 * largest_lse * np.abs(truth).max(initial=1)
         bound = max((2 if name in ("out", "lse") else 3) * plain_error, rounding)
         assert error <= bound, f"{name}: error {error:.3g}, plain attention's {plain_error:.3g}"
 

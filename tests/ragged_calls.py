@@ -1,9 +1,11 @@
 """Ragged shapes and wrong index values, for compute-sanitizer to watch."""
 
+import functools
+
 import torch
 
 import xkern.torch as xk
-from benchmarks.one_rank import EchoRanks, as_torch_groups
+from benchmarks.one_rank import EchoCommunicator, as_torch_groups
 
 
 def random(*shape):
@@ -20,9 +22,12 @@ mask = xk.estimate_block_mask(q, k, block_size=64)
 xk.block_density(mask)
 both_ways(xk.attention(q, k, v, causal=True, backend="triton"))
 both_ways(xk.attention(q, k, v, segment_ids=ids, block_mask=mask, block_size=64))
+learned = {"sinks": random(2), "key_bias": random(1, 331, 1), "scale": torch.tensor(0.1, device="cuda")}
+both_ways(xk.attention(q, k, random(1, 331, 1, 24), segment_ids=ids, **learned))
+both_ways(xk.ring_attention(q, q, q, seq_len=200, sinks=learned["sinks"]))
 with as_torch_groups():
     many_heads, keys = random(1, 203, 256, 72).detach(), random(1, 203, 1, 72).detach()
-    xk.ring_attention(many_heads, keys, keys, group=EchoRanks(1, 2), causal=True, backend="triton")
+    xk.ring_attention(many_heads, keys, keys, group=EchoCommunicator(1, 2), causal=True, backend="triton")
 long_keys = random(1, 4099, 1, 72).detach()
 xk.attention(many_heads[:, :101], long_keys, long_keys, backend="triton")
 both_ways(xk.attention(*(random(1, 131, 1, 128) for _ in range(3)), backend="triton"))
@@ -30,7 +35,7 @@ both_ways(xk.lse_merge(q, random(1, 2, 203).float(), q, random(1, 2, 203).float(
 both_ways(xk.addcmul(random(1, 77), random(77, 33).T, random(33, 1)))
 both_ways(xk.addcmul(random(1001), random(1001), random(1001)))
 for bounds in ([0, 67, 333], [0, 2**30, 5], [-(2**30), 90, 400], [300, 200, 100]):
-    for pool in (xk.mean_pool, xk.nosa_mean_pooling):
+    for pool in (xk.mean_pool, xk.nosa_mean_pooling, functools.partial(xk.mean_pool, kernel_size=257, keep_tail=True)):
         both_ways(pool(random(333, 3), torch.tensor(bounds, device="cuda"), 100))
 for name in ("int8", "mxfp4"):
     xk.all_reduce(random(5001).detach(), name)

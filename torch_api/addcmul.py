@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._framework import TORCH
-from torch_api._launch import launch
-from torch_api._library import define, is_direct
-from torch_api._memory import check_not_expanded, is_gapless, is_same_view, may_overlap
-from torch_api._replay import replayable
-from torch_api._scalars import plain_scalars
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.launch import launch
+from torch_api._runtime.library import define, is_direct
+from torch_api._runtime.memory import check_not_expanded, is_gapless, is_same_view, may_overlap
+from torch_api._runtime.replay import replayable
+from torch_api._runtime.scalars import plain_scalars
 from xkern import validate
 from xkern.ops import addcmul as shared
 

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._framework import TORCH
-from torch_api._library import define
-from torch_api._scalars import plain_scalars
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import define
+from torch_api._runtime.scalars import plain_scalars
 from xkern import validate
+from xkern.attention import estimate
 from xkern.density import DensityObserver, Observation, submit
-from xkern.ops import density, estimate
+from xkern.ops import density
 
 
 @plain_scalars

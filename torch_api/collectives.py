@@ -1,24 +1,32 @@
 """Quantized collectives for PyTorch."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api import _background, _peer, _ranks, _tape
-from torch_api._agreement import describe
-from torch_api._framework import TORCH
-from torch_api._library import define, needs_grad
-from torch_api._replay import replayable
-from torch_api._scalars import plain_scalars
+from torch_api._runtime import background, communicator, peer, recording
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.background import Pending
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import define, needs_grad
+from torch_api._runtime.replay import replayable
+from torch_api._runtime.scalars import plain_scalars
 from torch_api.quantize import as_bytes
 from xkern import validate
 from xkern.formats import FORMATS
-from xkern.ops import collectives as shared
+from xkern.parallel import collectives as shared
 
 TRANSPORTS = ("auto", "collective", "peer")
 _CALL = "str? group, SymInt world_size, str transport, str format, str op, str? backend, bool requires_grad=False"
+
+
+class _Keywords(TypedDict, total=False):
+    group: communicator.Group
+    op: str
+    transport: str
+    backend: str | None
 
 
 class _Call(NamedTuple):
@@ -35,60 +43,90 @@ class _Call(NamedTuple):
         return shared.Options(self.format, self.op, self.backend)
 
 
-@_ranks.refusing_together
+@overload
+def quant_reduce_scatter(
+    data: Tensor,
+    scales: Tensor,
+    format: str,
+    *,
+    out_dtype: torch.dtype = ...,
+    async_op: Literal[False] = False,
+    **_: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def quant_reduce_scatter(
+    data: Tensor,
+    scales: Tensor,
+    format: str,
+    *,
+    out_dtype: torch.dtype = ...,
+    async_op: Literal[True],
+    **_: Unpack[_Keywords],
+) -> Pending: ...
+@communicator.refusing_together
 @plain_scalars
 def quant_reduce_scatter(
     data: Tensor,
     scales: Tensor,
     format: str,
     *,
-    group: _ranks.Group = None,
+    group: communicator.Group = None,
     op: str = "sum",
     out_dtype: torch.dtype = torch.bfloat16,
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Pending:
     """This rank's rows [BS / N, H] of the sum over ranks of already quantized input. It has no gradient."""
-    call, dtype = _Call(*_ranks.identify(group), transport, format, op, backend), TORCH.dtype_name(out_dtype)
+    call, dtype = _Call(*communicator.identify(group), transport, format, op, backend), TORCH.dtype_name(out_dtype)
     shared.check_quantized(TORCH, data, scales, call.options, dtype, call.world_size)
     return _run(_quant_reduce_scatter, as_bytes(data, scales, format), (dtype,), call, async_op)
 
 
+@overload
+def reduce_scatter(
+    x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_Keywords]
+) -> Tensor: ...
+@overload
+def reduce_scatter(x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_Keywords]) -> Pending: ...
 @replayable(collective=True)
-@_ranks.refusing_together
+@communicator.refusing_together
 @plain_scalars
 def reduce_scatter(
     x: Tensor,
     format: str = "int8",
     *,
-    group: _ranks.Group = None,
+    group: communicator.Group = None,
     op: str = "sum",
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Pending:
     """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once."""
-    call = _Call(*_ranks.identify(group), transport, format, op, backend)
+    call = _Call(*communicator.identify(group), transport, format, op, backend)
     shared.check_floats(TORCH, x, call.options, call.world_size)
     return _run(_reduce_scatter, (x,), (), call, async_op)
 
 
+@overload
+def all_reduce(x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_Keywords]) -> Tensor: ...
+@overload
+def all_reduce(x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_Keywords]) -> Pending: ...
 @replayable(collective=True)
-@_ranks.refusing_together
+@communicator.refusing_together
 @plain_scalars
 def all_reduce(
     x: Tensor,
     format: str = "int8",
     *,
-    group: _ranks.Group = None,
+    group: communicator.Group = None,
     op: str = "sum",
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Any:
+) -> Tensor | Pending:
     """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum."""
-    call = _Call(*_ranks.identify(group), transport, format, op, backend)
+    call = _Call(*communicator.identify(group), transport, format, op, backend)
     shared.check_floats(TORCH, x, call.options, None)
     return _run(_all_reduce, (x,), (), call, async_op)
 
@@ -97,21 +135,21 @@ def _run(op: Any, tensors: tuple[Tensor, ...], extra: tuple[str, ...], call: _Ca
     validate.one_of("transport", call.transport, TRANSPORTS)
     validate.flag("async_op", async_op)
     arguments = *tensors, *extra, *call[:-1], needs_grad(*tensors)
-    return _background.start(lambda: op(*arguments), tensors) if async_op else op(*arguments)
+    return background.start(lambda: op(*arguments), tensors) if async_op else op(*arguments)
 
 
 def _connect(function: str, call: _Call, x: Tensor, /, **arguments: Any) -> shared.Transport:
-    ranks = _ranks.find(call.group)
+    comm = communicator.find(call.group)
     # "auto" keeps to the collective until the peer path has been timed on a real link.
-    if call.transport == "peer" and isinstance(ranks, _ranks.GroupRanks):
-        if reason := _peer.obstacle(x, call.backend):
+    if call.transport == "peer" and isinstance(comm, communicator.GroupCommunicator):
+        if reason := peer.obstacle(x, call.backend):
             raise ValueError(f"transport 'peer' cannot serve this call: {reason}")
-        transport: shared.Transport = _peer.PeerTransport(ranks, x)
+        transport: shared.Transport = peer.PeerTransport(comm, x)
     else:
-        transport = shared.Transport(_tape.recorded(ranks))
-    if ranks.size > 1:
+        transport = shared.Transport(recording.recorded(comm))
+    if comm.size > 1:
         arguments.update(zip(call._fields[1:], call[1:], strict=True))
-        transport.ranks.agree(describe(function, arguments))
+        transport.comm.agree(describe(function, arguments))
     return transport
 
 
@@ -140,13 +178,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: A
 
 def _exact_transpose(grad: Tensor, shape: list[int], group: str | None, gather: bool) -> Tensor:
     """An all-gather for the reduce-scatter, an all-reduce for the all-reduce. Neither is quantized."""
-    ranks = _ranks.find(group)
-    ranks.agree(describe("a collective's backward pass", {"the gradient": grad, "gathering": gather}))
+    comm = communicator.find(group)
+    comm.agree(describe("a collective's backward pass", {"the gradient": grad, "gathering": gather}))
     total = grad.clone(memory_format=torch.contiguous_format)
     if gather:
-        return ranks.all_gather(total.view(1, total.numel())).view(shape)
-    if isinstance(ranks, _ranks.GroupRanks):
-        dist.all_reduce(total, group=ranks.group)
+        return comm.all_gather(total.view(1, total.numel())).view(shape)
+    if isinstance(comm, communicator.GroupCommunicator):
+        dist.all_reduce(total, group=comm.group)
     return total
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._framework import TORCH
-from torch_api._library import define, is_direct, needs_grad
-from torch_api._memory import check_not_expanded, may_overlap
-from torch_api._replay import replayable
-from torch_api._scalars import plain_scalars
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import define, is_direct, needs_grad
+from torch_api._runtime.memory import check_not_expanded, may_overlap
+from torch_api._runtime.replay import replayable
+from torch_api._runtime.scalars import plain_scalars
 from xkern.backends import choose
 from xkern.ops import lse_merge as shared
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._framework import TORCH
-from torch_api._library import define
-from torch_api._replay import replayable
-from torch_api._scalars import plain_scalars
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import define
+from torch_api._runtime.replay import replayable
+from torch_api._runtime.scalars import plain_scalars
 from xkern import validate
 from xkern.formats import FORMATS
 from xkern.ops import quantize as shared

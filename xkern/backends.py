@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from xkern.framework import Target
 from xkern.validate import one_of
@@ -32,17 +32,20 @@ def requested(backend: str | None, offered: Sequence[str] = KERNEL_BACKENDS) -> 
     return default if default in offered else "auto"
 
 
-def first_able(backend: str, preference: Sequence[str], obstacle: Callable[[str], str | None]) -> str:
-    """Resolves "auto" to the first preferred backend that can serve. A named one serves or raises."""
-    if backend == "auto":
-        backend = next((name for name in preference if obstacle(name) is None), "portable")
-    elif backend != "portable" and (reason := obstacle(backend)):
-        raise ValueError(f"backend {backend!r} cannot serve this call: {reason}")
+def refusal(backend: str, reason: str) -> ValueError:
+    return ValueError(f"backend {backend!r} cannot serve this call: {reason}")
+
+
+def log_choice(backend: str) -> None:
     _log.debug("backend %s", backend)
-    return backend
 
 
 def choose(backend: str | None, target: Target, triton_obstacle: str | None = None) -> str:
-    """The backend for an op that has just the Triton kernel and the portable path."""
-    preference = ("triton",) if target.gpu else ()
-    return first_able(requested(backend), preference, lambda _: target.no_triton or triton_obstacle)
+    """The backend for an op that has just the Triton kernel and the portable path. A named one serves or raises."""
+    name, reason = requested(backend), target.no_triton or triton_obstacle
+    if name == "auto":
+        name = "triton" if target.gpu and not reason else "portable"
+    elif name == "triton" and reason:
+        raise refusal(name, reason)
+    log_choice(name)
+    return name

@@ -1,10 +1,10 @@
 """What shared code asks of PyTorch or JAX. Each front-end implements this once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xkern.launch.plan import Launch, Layout
+from xkern.launch.plan import ArraySpec, Launch
 
 Array = Any
 
@@ -24,22 +24,27 @@ class Framework(ABC):
     """
 
     xp: Any
+    vendor_kernels: Mapping[str, Callable[[], Any]]  # its attention kernels by backend, loaded when first considered
 
     @abstractmethod
     def is_array(self, x: object) -> bool: ...
 
     @abstractmethod
+    def is_unread(self, scalar: Array, beside: Array) -> bool:
+        """Whether a 0-d array is better left to the kernel, since the host could not read it, or would have to wait."""
+
+    @abstractmethod
     def dtype_name(self, dtype: Any) -> str: ...
 
     @abstractmethod
-    def device_name(self, x: Array) -> str | None:
+    def device(self, x: Array) -> object:
         """The device that the operands of one call must share; None where the framework checks that."""
 
     @abstractmethod
     def target(self, x: Array) -> Target: ...
 
     @abstractmethod
-    def layout(self, x: Array) -> Layout: ...
+    def describe(self, x: Array) -> ArraySpec: ...
 
     @abstractmethod
     def unit_stride(self, x: Array) -> Array:
@@ -94,6 +99,13 @@ class Framework(ABC):
     @abstractmethod
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
         """Runs `carry, outputs = step(carry, index)` `count` times, and stacks each of the outputs."""
+
+    def switched_off(self) -> Collection[str]:
+        """The vendor kernels that the user has turned off in the framework's own attention."""
+        return ()
+
+    def wants_determinism(self) -> bool:
+        return False
 
     def dtype(self, x: Array) -> str:
         return self.dtype_name(x.dtype)

@@ -82,8 +82,8 @@ def array(
         raise TypeError(f"{name} has dtype {fw.dtype(x)}; it must be {' or '.join(dtypes)}")
     if shape is not None and tuple(x.shape) != tuple(shape):
         raise wrong_shape(name, x, tuple(shape))
-    if beside is not None and fw.device_name(x) != fw.device_name(beside):
-        raise ValueError(f"{name} is on {fw.device_name(x)}; it must be on {fw.device_name(beside)}")
+    if beside is not None and fw.device(x) != fw.device(beside):
+        raise ValueError(f"{name} is on {fw.device(x)}; it must be on {fw.device(beside)}")
 
 
 def axes(name: str, x: Array, *labels: str) -> None:

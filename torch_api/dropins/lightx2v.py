@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._framework import TORCH
-from torch_api._ranks import Group, refusing_together
-from torch_api._scalars import plain_scalars
+from torch_api._runtime.communicator import Group, refusing_together
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import attention, ring_attention
-from torch_api.dropins.ring_flash_attn import check_unbatched, refuse_dropout_and_alibi
+from torch_api.dropins import alibi
+from torch_api.dropins.ring_flash_attn import check_unbatched, refuse_dropout
 from torch_api.lse_merge import lse_merge, lse_merge_
 from xkern import validate
 
@@ -156,10 +157,11 @@ class RingAttnWeight:
         backend: str | None = None,
     ) -> tuple[Tensor, Tensor]:
         """One block's output [B, S, H, D] and LSE [B, H, S]."""
-        refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+        refuse_dropout(dropout_p)
         validate.one_of("return_softmax", return_softmax, (False,))
         masks: dict[str, Any] = {"causal": causal, "window": window_size, "softcap": softcap or None}
-        return attention(q, k, v, scale=softmax_scale, return_lse=True, backend=backend, **masks)
+        keywords = masks | {"scale": softmax_scale, "return_lse": True, "backend": backend}
+        return alibi.attend(attention, q, k, v, alibi_slopes, keywords)
 
     def update_out_and_lse(
         self,

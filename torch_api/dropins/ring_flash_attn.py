@@ -9,25 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._agreement import describe
-from torch_api._framework import TORCH
-from torch_api._library import define
-from torch_api._ranks import Group, agree, identify, refusing_together, tell_others
-from torch_api._scalars import plain_scalars
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.communicator import Group, agree, identify, refusing_together, tell_others
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import define
+from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import ring_attention
+from torch_api.dropins import alibi
 from torch_api.mean_pool import can_check_values
 from xkern import validate
-from xkern.ops.attention.options import parse_window
+from xkern.attention.spec import parse_window
 from xkern.ops.mean_pool import check_bounds
 
 Function = Callable[..., Any]
 
 
-def refuse_dropout_and_alibi(dropout_p: float, alibi_slopes: Tensor | None) -> None:
+def refuse_dropout(dropout_p: float) -> None:
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p!r}; xkern has no attention dropout")
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes is given; xkern has no ALiBi")
 
 
 def check_unbatched(q: Tensor, k: Tensor, v: Tensor, first_axis: str) -> None:
@@ -57,9 +56,9 @@ def _dense(
     *,
     backend: str | None = None,
 ) -> Any:
-    refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    refuse_dropout(dropout_p)
     keywords = _keywords(layout, softmax_scale, causal, window_size, deterministic, group, backend)
-    out, lse = ring_attention(q, k, v, **keywords)
+    out, lse = alibi.attend(ring_attention, q, k, v, alibi_slopes, keywords)
     return (out, lse, None) if return_attn_probs else out
 
 
@@ -84,27 +83,32 @@ def _varlen(
     backend: str | None = None,
 ) -> Any:
     """Every rank holds a piece of every document, so ring order keeps each document's tokens in order."""
-    refuse_dropout_and_alibi(dropout_p, alibi_slopes)
+    refuse_dropout(dropout_p)
     _check_varlen(q, k, v, cu_seqlens, max_seqlen)
     keywords = _keywords(layout, softmax_scale, causal, window_size, deterministic, group, backend)
     zigzag = layout == "zigzag"
     if (name := identify(group)[0]) is not None:
         _agree_on_bounds(cu_seqlens, name)
+    slopes = None if alibi_slopes is None else alibi.checked(alibi_slopes, q, len(cu_seqlens) - 1, causal)
     if parse_window(window_size) != (-1, -1):
         # Ring order does not keep distances, so each document gets a ring of its own.
         bounds = _host_bounds(cu_seqlens, len(q), max_seqlen, zigzag)
-        pieces = (x[None].tensor_split(bounds[1:-1], 1) for x in (q, k, v))
-        outs, lses = zip(*(ring_attention(*qkv, **keywords) for qkv in zip(*pieces, strict=True)), strict=True)
-        out, lse = torch.cat(outs, 1), torch.cat(lses, 2)
-    elif zigzag:
-        ids, order = _documents(cu_seqlens, len(q), max_seqlen, zigzag)
-        q, k, v, ids = (x[None, order] for x in (q, k, v, ids))
-        out, lse = ring_attention(q, k, v, segment_ids=ids, **keywords)
-        back = order.argsort()
-        out, lse = out[:, back], lse[..., back]
+        documents = zip(*(x[None].tensor_split(bounds[1:-1], 1) for x in (q, k, v)), strict=True)
+        results = [
+            alibi.attend(ring_attention, queries, keys, values, None if slopes is None else slopes[n], keywords)
+            for n, (queries, keys, values) in enumerate(documents)
+        ]
+        out, lse = (torch.cat(column, axis) for column, axis in zip(zip(*results, strict=True), (1, 2), strict=True))
     else:
-        ids, _ = _documents(cu_seqlens, len(q), max_seqlen, zigzag)
-        out, lse = ring_attention(q[None], k[None], v[None], segment_ids=ids[None], **keywords)
+        ids, order = _documents(cu_seqlens, len(q), max_seqlen, zigzag)
+        bias = None if slopes is None else alibi.for_documents(slopes, cu_seqlens, ids, group, layout)
+        rows = (None, order) if zigzag else None
+        keywords |= {"segment_ids": ids[rows], "key_bias": None if bias is None else bias[rows]}
+        out, lse = ring_attention(q[rows], k[rows], v[rows], **keywords)
+        if zigzag:
+            back = order.argsort()
+            out, lse = out[:, back], lse[..., back]
+        lse = lse if bias is None else lse - bias.T[None]
     return (out[0], lse[0], None) if return_attn_probs else out[0]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torch_api._ranks import Group, identify
+from torch_api._runtime.communicator import Group, identify
 from torch_api.attention import ring_attention
 from torch_api.hooks.shards import check_same, gather, shard
 from xkern import validate

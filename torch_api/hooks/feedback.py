@@ -8,13 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api import _compat, _ranks
-from torch_api._agreement import describe
-from torch_api._framework import TORCH
+from torch_api._runtime import communicator, compat
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.framework import TORCH
 from xkern import validate
 from xkern.launch.plan import cdiv
-from xkern.ops import codecs, feedback
-from xkern.ops.collectives import Options, Transport
+from xkern.ops import codecs
+from xkern.parallel import feedback
+from xkern.parallel.collectives import Options, Transport
 
 _STATE_VERSION = 1
 
@@ -102,9 +103,9 @@ class ErrorFeedback:
         old = torch.cat(
             [self._residuals[k].to(x.device) if k in self._residuals else zeros(n) for k, n in sizes.items()]
         )
-        ranks = _ranks.find(_ranks.identify(group)[0])
-        ranks.agree(describe("a reduction with error feedback", {"x": x, **options._asdict()}))
-        result, lost = collective(Transport(ranks), x + old)
+        comm = communicator.find(communicator.identify(group)[0])
+        comm.agree(describe("a reduction with error feedback", {"x": x, **options._asdict()}))
+        result, lost = collective(Transport(comm), x + old)
         dtype = TORCH.dtype(x)
         result = codecs.narrow(TORCH, result, dtype, codecs.saturation(options.fmt, dtype, summed=True))
 
@@ -131,11 +132,11 @@ class FsdpFeedback(ErrorFeedback):
     def reduce_scatter(self, name: str, x: Tensor, group: Any, options: Options) -> Tensor:
         key = f"{name}/{len(x)}"
         if self._begin([key]):
-            self._note_earlier_gradients(x for m in self._modules.values() for x in _compat.fsdp_bucket(m).parameters)
+            self._note_earlier_gradients(x for m in self._modules.values() for x in compat.fsdp_bucket(m).parameters)
         for other in [other for other in self._residuals if other != key and _module_of(other) == name]:
             del self._residuals[other]  # a fresh hook would not know to ask a checkpoint for it
         # Only the owner of a slice sees its overflow, but the step is skipped on the whole mesh.
-        mesh = _compat.fsdp_bucket(self._modules[name]).parameters[0].device_mesh
+        mesh = compat.fsdp_bucket(self._modules[name]).parameters[0].device_mesh
 
         def collective(transport: Transport, total: Tensor) -> tuple[Tensor, Tensor]:
             return feedback.reduce_scatter(TORCH, transport, total, options)
@@ -147,7 +148,7 @@ class FsdpFeedback(ErrorFeedback):
         buckets = {
             id(x.parameters[0]): (name, x.size)
             for name, m in self._modules.items()
-            if (x := _compat.fsdp_bucket(m)).size
+            if (x := compat.fsdp_bucket(m)).size
         }
         present = set(map(_module_of, self._residuals))
         return {f"{name}/{size}": size for name, size in buckets.values() if name not in present}
@@ -187,7 +188,7 @@ class DdpFeedback(ErrorFeedback):
         width, lengths = options.fmt.group, list(sizes.values())
 
         def collective(transport: Transport, total: Tensor) -> tuple[Tensor, Tensor]:
-            order, back = self._deal(sizes, width, transport.ranks.size, total.device)
+            order, back = self._deal(sizes, width, transport.comm.size, total.device)
             zeros = total.new_zeros(width)
             pieces = [piece for x in total.split(lengths) for piece in (x, zeros[: -len(x) % width])]
             dealt = torch.cat([*pieces, zeros]).view(-1, width)[order].view(-1)

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api._agreement import describe
-from torch_api._library import define, needs_grad
-from torch_api._ranks import Group, find, identify
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.communicator import Group, find, identify
+from torch_api._runtime.library import define, needs_grad
 from torch_api.attention import from_ring_order, to_ring_order
 from torch_api.collectives import transpose
 
@@ -39,15 +39,15 @@ def check_same(x: Tensor, name: str, group: Group) -> None:
 
 
 def _compare(x: Tensor, name: str, group: str) -> None:
-    ranks = find(group)
-    ranks.agree(describe(f"a comparison of {name}", {name: x}))
+    comm = find(group)
+    comm.agree(describe(f"a comparison of {name}", {name: x}))
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return
     # A weighted sum of the rows keeps distances, and shows rows that have changed places.
     rows = x.flatten(0, -2)
     weights = torch.arange(len(rows), device=x.device).mul(2654435761).remainder(1021) / 1021 - 0.5
     with torch.autocast(x.device.type, enabled=False):
-        sketches = ranks.all_gather((weights.mul(len(rows) ** -0.5).to(x.dtype) @ rows)[None].float())
+        sketches = comm.all_gather((weights.mul(len(rows) ** -0.5).to(x.dtype) @ rows)[None].float())
     distances = (sketches - sketches[0]).norm(dim=1) / sketches[0].norm()
     if (far := (distances > _ROUNDING).tolist()).count(True):
         raise ValueError(
@@ -56,9 +56,9 @@ def _compare(x: Tensor, name: str, group: str) -> None:
 
 
 def _compute(x: Tensor, group: str, world_size: int, requires_grad: bool) -> Tensor:
-    ranks = find(group)
-    ranks.agree(describe("a gather of the shards", {"the shard": x, "requires_grad": requires_grad}))
-    return ranks.all_gather(x.contiguous().view(1, x.numel())).view(world_size, *x.shape)
+    comm = find(group)
+    comm.agree(describe("a gather of the shards", {"the shard": x, "requires_grad": requires_grad}))
+    return comm.all_gather(x.contiguous().view(1, x.numel())).view(world_size, *x.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api import _background, _compat
-from torch_api._framework import TORCH
-from torch_api._scalars import plain_scalars
+from torch_api._runtime import background, compat
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.scalars import plain_scalars
 from torch_api.collectives import all_reduce, reduce_scatter
 from torch_api.hooks.feedback import DdpFeedback, ErrorFeedback, FsdpFeedback
 from xkern import formats, validate
-from xkern.ops.collectives import Options
+from xkern.parallel.collectives import Options
 
 
 @plain_scalars
@@ -54,7 +54,7 @@ def enable_quantized_ddp(
                 return flat.copy_(all_reduce(flat, format, group=group, op="mean"))
             return flat.copy_(state.all_reduce(bucket, group, Options(format, "mean", None)))
 
-        return _background.start_future(average, flat)
+        return background.start_future(average, flat)
 
     model.register_comm_hook(model.process_group, hook)
     if state is not None:
@@ -105,7 +105,7 @@ class _ReduceScatter:
     ) -> None:
         validate.one_of("async_op", async_op, (False,))
         if op == dist.ReduceOp.PREMUL_SUM:
-            input_tensor = input_tensor * _compat.premultiplier(op)
+            input_tensor = input_tensor * compat.premultiplier(op)
         elif op != dist.ReduceOp.SUM and op != dist.ReduceOp.AVG:
             raise validate.invalid("op", op, "SUM, AVG or PREMUL_SUM")
         reduction = "mean" if op == dist.ReduceOp.AVG else "sum"

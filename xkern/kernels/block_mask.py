@@ -3,9 +3,16 @@
 import triton
 import triton.language as tl
 
+from xkern.kernels.attention.rows import Head
 from xkern.kernels.numerics import INF, as_bits, as_float, dot
 
 _NOTES_AT_ONCE = tl.constexpr(32)
+
+
+@triton.jit
+def _load_tokens(head, token, channel, size, cfg: tl.constexpr):
+    at = head.first + token.to(tl.int64) * head.stride * cfg.unit + channel
+    return tl.load(at, (token < size) & (channel < cfg.dim), 0.0)
 
 
 @triton.jit
@@ -17,13 +24,9 @@ def _cell_logits(q_head, k_head, row, column, q_size, k_size, to_logit, cfg: tl.
         channel = step % chunks * cfg.depth + tl.arange(0, cfg.depth)[None, :]
         q_token = (row * cfg.stride + cfg.stride - 1 - step // chunks)[:, None]
         k_token = (column * cfg.stride + step // chunks)[:, None]
-        query = tl.load(
-            q_head + q_token.to(tl.int64) * cfg.q_row + channel, (q_token < q_size) & (channel < cfg.dim), 0.0
-        )
-        key = tl.load(
-            k_head + k_token.to(tl.int64) * cfg.k_row + channel, (k_token < k_size) & (channel < cfg.dim), 0.0
-        )
-        acc = dot(query, tl.trans(key), acc, False)
+        query = _load_tokens(q_head, q_token, channel, q_size, cfg)
+        key = _load_tokens(k_head, k_token, channel, k_size, cfg)
+        acc = dot(query, tl.trans(key), acc, "ieee")
     return acc * to_logit
 
 
@@ -73,7 +76,7 @@ def _score_strip(q_head, k_head, scores, notes, tile, sizes, lengths, to_logit, 
 @triton.jit
 def score_blocks(
     q, k,
-    q_b, q_h, k_b, k_h, q_size, k_size, q_length, k_length, batch_heads, to_logit,
+    q_b, q_s, q_h, k_b, k_s, k_h, q_size, k_size, q_length, k_length, batch_heads, to_logit,
     scores, scratch,
     cfg: tl.constexpr,
 ):  # fmt: skip
@@ -92,11 +95,30 @@ def score_blocks(
             batch_head = (job % batch_heads).to(tl.int64)
             batch, head = batch_head // cfg.heads, batch_head % cfg.heads
             _score_strip(
-                q + (batch * q_b + head * q_h) * cfg.unit,
-                k + (batch * k_b + head // cfg.group * k_h) * cfg.unit,
+                Head(q + (batch * q_b + head * q_h) * cfg.unit, q_s),
+                Head(k + (batch * k_b + head // cfg.group * k_h) * cfg.unit, k_s),
                 scores + batch_head * q_blocks * k_blocks,
                 notes, strips - 1 - job // batch_heads, (q_size, k_size), (q_length, k_length), to_logit, cfg,
             )  # fmt: skip
+
+
+@triton.jit
+def _load_chunk(row, first, span, CHUNK: tl.constexpr):
+    """Some blocks of a row, their scores, and whether each is kept in any case. `span` counts in blocks."""
+    visible_end, diagonal_first, diagonal_end = span
+    block = first + tl.arange(0, CHUNK)
+    forced = (block == 0) | ((block >= diagonal_first) & (block < diagonal_end))
+    return block, tl.load(row + block, block < visible_end, 0.0), forced
+
+
+@triton.jit
+def _optional_weight(row, first_chunk, span, cut, CHUNK: tl.constexpr):
+    """The sum of the scores that are not forced, and whose bits are at least `cut`. Most rows have just one chunk."""
+    total = tl.where(as_bits(first_chunk) >= cut, first_chunk, 0.0)
+    for first in range(CHUNK, span[0], CHUNK):
+        _block, score, forced = _load_chunk(row, first, span, CHUNK)
+        total += tl.where(~forced & (as_bits(score) >= cut), score, 0.0)
+    return tl.sum(total)
 
 
 @triton.jit
@@ -104,29 +126,35 @@ def select_blocks(
     scores,
     q_length, k_length, threshold,
     mask,
-    BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """One program selects within one row of `scores`. Bisection finds the lightest block to keep, without a sort."""
-    program = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0)
     q_block, k_blocks = program % tl.cdiv(q_length, BLOCK_SIZE), tl.cdiv(k_length, BLOCK_SIZE)
-    block = tl.arange(0, WIDTH)
-    visible = block * BLOCK_SIZE <= _last_visible(q_block, q_length, k_length, BLOCK_SIZE, CAUSAL)
-    score = tl.load(scores + program * k_blocks + block, visible, 0.0)
-    first_own = q_block * BLOCK_SIZE + k_length - q_length
-    last_own = _last_visible(q_block, q_length, k_length, BLOCK_SIZE, True)
-    forced = (block == 0) | ((block * BLOCK_SIZE <= last_own) & (block * BLOCK_SIZE + BLOCK_SIZE > first_own))
-    missing = threshold * tl.sum(score) - tl.sum(tl.where(forced, score, 0.0))
-    score = tl.where(forced, 0.0, score)
-    cut = tl.zeros([], tl.int32)
+    row = scores + program.to(tl.int64) * k_blocks
+    visible_end = tl.cdiv(tl.maximum(_last_visible(q_block, q_length, k_length, BLOCK_SIZE, CAUSAL) + 1, 0), BLOCK_SIZE)
+    diagonal_end = tl.cdiv(tl.maximum(_last_visible(q_block, q_length, k_length, BLOCK_SIZE, True) + 1, 0), BLOCK_SIZE)
+    span = (visible_end, tl.maximum(q_block * BLOCK_SIZE + k_length - q_length, 0) // BLOCK_SIZE, diagonal_end)
+    every, kept = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    for start in range(0, visible_end, CHUNK):
+        _block, weight, is_forced = _load_chunk(row, start, span, CHUNK)
+        every, kept = every + weight, kept + tl.where(is_forced, weight, 0.0)
+    missing = threshold * tl.sum(every) - tl.sum(kept)
+    _first_blocks, first_scores, first_forced = _load_chunk(row, 0, span, CHUNK)
+    first_chunk, cut = tl.where(first_forced, 0.0, first_scores), tl.zeros([], tl.int32)
     for bit in range(31):
         trial = cut | (1 << (30 - bit))
-        cut = tl.where(tl.sum(tl.where(as_bits(score) >= trial, score, 0.0)) >= missing, trial, cut)
-    heavier, tied = as_bits(score) > cut, (as_bits(score) == cut) & ~forced
-    before = tl.sum(tl.where(heavier, score, 0.0)) + (tl.cumsum(tied.to(tl.int32)) - 1) * as_float(cut)
-    # Scores that are not finite say nothing, and dropping blocks would hide the NaN from the caller.
-    keep = forced | heavier | (tied & (before < missing))
-    keep = tl.where(missing != missing, visible, tl.where(threshold >= 1.0, visible, keep & visible))
-    tl.store(mask + program * k_blocks + block, keep.to(tl.uint8), block < k_blocks)
+        cut = tl.where(_optional_weight(row, first_chunk, span, trial, CHUNK) >= missing, trial, cut)
+    heavier, ties = _optional_weight(row, first_chunk, span, cut.to(tl.int64) + 1, CHUNK), tl.zeros([], tl.int32)
+    for first in range(0, k_blocks, CHUNK):
+        block, score, forced = _load_chunk(row, first, span, CHUNK)
+        tied = ((as_bits(score) == cut) & ~forced).to(tl.int32)
+        before = heavier + (ties + tl.cumsum(tied) - 1) * as_float(cut)
+        ties += tl.sum(tied)
+        keep, visible = forced | (as_bits(score) > cut) | ((tied != 0) & (before < missing)), block < visible_end
+        # Scores that are not finite say nothing, and dropping blocks would hide the NaN from the caller.
+        keep = tl.where(missing != missing, visible, tl.where(threshold >= 1.0, visible, keep & visible))
+        tl.store(mask + program.to(tl.int64) * k_blocks + block, keep.to(tl.uint8), block < k_blocks)
 
 
 @triton.jit

@@ -14,12 +14,12 @@ def _bounds(cu_seqlens, sequence, tokens):
 
 
 @triton.jit
-def _window_count(window, length, KERNEL: tl.constexpr, STRIDE: tl.constexpr, KEEP_TAIL: tl.constexpr):
+def _window_count(window, length, kernel_size, stride, KEEP_TAIL: tl.constexpr):
     """How many tokens a window averages; 0 if the sequence has no such window."""
-    remaining = length - window * STRIDE
-    count = tl.where(remaining >= KERNEL, KERNEL, 0)
+    remaining = length - window * stride
+    count = tl.where(remaining >= kernel_size, kernel_size, 0)
     if KEEP_TAIL:
-        is_tail = (remaining > 0) & (remaining < KERNEL) & ((window == 0) | (remaining + STRIDE > KERNEL))
+        is_tail = (remaining > 0) & (remaining < kernel_size) & ((window == 0) | (remaining + stride > kernel_size))
         count = tl.where(is_tail, remaining, count)
     return count.to(tl.int32)
 
@@ -38,9 +38,9 @@ def _find_sequence(cu_seqlens, sequences, search_steps, token):
 @triton.jit
 def forward(
     x, cu_seqlens,
-    tokens, windows, fill,
+    tokens, windows, fill, row_stride,
     means,
-    CHANNELS: tl.constexpr, ROW_STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr, DENSE: tl.constexpr, UNIT: tl.constexpr,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, KEEP_TAIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One program computes a [ROWS, COLUMNS] tile of `means` [B, windows, CHANNELS] from `x` [tokens, CHANNELS]."""
@@ -52,27 +52,56 @@ def forward(
     column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     start, length = _bounds(cu_seqlens, sequence, tokens)
     count = _window_count(window, length, KERNEL, STRIDE, KEEP_TAIL)
-    first = x + (start + window * STRIDE) * ROW_STRIDE + column
+    row = CHANNELS if DENSE else tl.cast(row_stride, tl.int64) * UNIT
+    first = x + (start + window * STRIDE) * row + column
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     # Overlapping windows read a token in consecutive iterations, while it is still in the L1 cache.
     overlaps: tl.constexpr = (KERNEL + STRIDE - 1) // STRIDE
     for step in tl.range(overlaps * min(KERNEL, STRIDE), loop_unroll_factor=8):
         token = step % overlaps * STRIDE + step // overlaps
-        total += load_wide(first + tl.cast(token, tl.int64) * ROW_STRIDE, (token < count) & (column < CHANNELS))
+        total += load_wide(first + tl.cast(token, tl.int64) * row, (token < count) & (column < CHANNELS))
     mean = tl.where(count > 0, tl.div_rn(total, tl.maximum(count, 1).to(tl.float32)), fill)
     destination = means + (sequence * windows + window) * CHANNELS + column
     store_narrow(destination, mean, (window < windows) & (column < CHANNELS))
 
 
 @triton.jit
+def forward_in_parts(
+    x, cu_seqlens,
+    tokens, windows, fill, row_stride, kernel_size, stride, parts,
+    shares,
+    CHANNELS: tl.constexpr, UNIT: tl.constexpr, KEEP_TAIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """For long windows. One program gives COLUMNS of `shares` [B * windows, parts, CHANNELS], which sum to means."""
+    column_tiles: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
+    share = tl.program_id(0).to(tl.int64) // column_tiles
+    part, window, sequence = share % parts, share // parts % windows, share // parts // windows
+    column = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
+    start, length = _bounds(cu_seqlens, sequence, tokens)
+    count = _window_count(window, length, kernel_size, stride, KEEP_TAIL)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(part.to(tl.int32) * ROWS, count, parts * ROWS):
+        token = first + tl.arange(0, ROWS)[:, None]
+        source = x + (start + window * stride + token) * row_stride * UNIT + column[None, :]
+        total += load_wide(source, (token < count) & (column[None, :] < CHANNELS))
+    mean = tl.div_rn(tl.sum(total, 0), tl.maximum(count, 1).to(tl.float32))
+    tl.store(shares + share * CHANNELS + column, tl.where((count == 0) & (part == 0), fill, mean), column < CHANNELS)
+
+
+@triton.jit
 def backward(
     grad, cu_seqlens,
-    tokens, windows, sequences, search_steps,
+    tokens, windows, sequences, search_steps, kernel_size, stride,
     x_grad,
     CHANNELS: tl.constexpr,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, KEEP_TAIL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One program computes a tile of `x_grad` [tokens, CHANNELS]. Each token gathers from its windows."""
+    """One program computes a tile of `x_grad` [tokens, CHANNELS]. Each token gathers from its windows.
+
+    KERNEL and STRIDE are 0 for long windows, whose sizes come as scalars.
+    """
+    if KERNEL:
+        kernel_size, stride = KERNEL, STRIDE
     program = tl.program_id(0)
     column_tiles: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
     token = (program // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -81,10 +110,11 @@ def backward(
     start, length = _bounds(cu_seqlens, sequence, tokens)
     position = token - start
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for earlier in range((KERNEL + STRIDE - 1) // STRIDE):
-        window = position // STRIDE - earlier
-        count = _window_count(window, length, KERNEL, STRIDE, KEEP_TAIL)
-        covers = (position >= 0) & (window >= 0) & (window < windows) & (position - window * STRIDE < count)
+    overlaps = tl.cdiv(kernel_size, stride)
+    for earlier in range(overlaps if KERNEL else tl.minimum(overlaps, windows)):
+        window = tl.minimum(position // stride, windows - 1) - earlier
+        count = _window_count(window, length, kernel_size, stride, KEEP_TAIL)
+        covers = (position >= 0) & (window >= 0) & (position - window * stride < count)
         source = grad + (sequence.to(tl.int64) * windows + window) * CHANNELS + column
         share = tl.div_rn(1.0, tl.maximum(count, 1).to(tl.float32))
         total += load_wide(source, covers & (column < CHANNELS)) * share

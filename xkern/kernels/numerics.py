@@ -70,11 +70,12 @@ def as_index(x, WIDE: tl.constexpr):
 
 
 @triton.jit
-def dot(a, b, acc, TF32: tl.constexpr):
+def dot(a, b, acc, PRODUCTS: tl.constexpr):
+    """PRODUCTS is how fp32 operands are multiplied: Triton's `input_precision`."""
     if INTERPRETING:
         product = tl.dot(widen(a), widen(b), acc, input_precision="ieee")
     else:
-        product = tl.dot(a, b, acc, input_precision="tf32" if TF32 else "ieee")
+        product = tl.dot(a, b, acc, input_precision=PRODUCTS)
     return product
 
 

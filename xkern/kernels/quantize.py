@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.codecs import INF_BITS, NAN_BITS, decode, encode, hifloat_values
-from xkern.kernels.numerics import INF, as_bits, as_float, divide_by_shared, load, load_wide, store_narrow
+from xkern.kernels.numerics import as_bits, as_float, divide_by_shared, load, load_wide, store_narrow
 
 
 @triton.jit
@@ -91,14 +91,13 @@ def quantize(
 
 
 @triton.jit
-def _scale_values(stored, fmt: tl.constexpr, TOP_CODE: tl.constexpr):
+def _scale_values(stored, fmt: tl.constexpr, OVERFLOWING: tl.constexpr):
     if fmt.power_of_two:
         exponent = stored.to(tl.int32)
         # Byte 0 is the subnormal 2^-127 and byte 255 a NaN: both have the top mantissa bit.
         stored = as_float((exponent << 23) | tl.where((exponent == 0) | (exponent == 255), 1 << 22, 0))
     # The largest floats round up to 2^128. With one last place less, their scale makes them finite.
-    smaller = stored * (1 - 2.0**-24)
-    return tl.where((stored * TOP_CODE == INF) & (smaller * TOP_CODE < INF), smaller, stored)
+    return tl.where(stored == OVERFLOWING, OVERFLOWING * (1 - 2.0**-24), stored)
 
 
 @triton.jit
@@ -108,12 +107,12 @@ def dequantize_sum(
     out,
     fmt: tl.constexpr, NATIVE: tl.constexpr, PACKED: tl.constexpr, UNIT: tl.constexpr, GROUPS: tl.constexpr,
     PIECES: tl.constexpr, MEAN: tl.constexpr, TRACED: tl.constexpr, REMOTE: tl.constexpr,
-    TOP_CODE: tl.constexpr, LARGEST: tl.constexpr, LIMIT: tl.constexpr,
+    OVERFLOWING: tl.constexpr, LARGEST: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
     """One program decodes GROUPS groups of one row, or sums them over PIECES rows, starting with `rank`.
 
     With REMOTE, row r lies `peers[r]` 16-byte units from `data`, in another GPU's memory.
-    Magnitudes from LARGEST to LIMIT become LARGEST.
+    OVERFLOWING is the least scale that makes a code infinite. Magnitudes from LARGEST to LIMIT become LARGEST.
     """
     group_bytes: tl.constexpr = fmt.group * fmt.bits // 8
     length = tl.cast(length, tl.int64) * UNIT
@@ -132,7 +131,7 @@ def dequantize_sum(
             piece_scales = _scale_pointer(piece_data + tl.cast(groups, tl.int64) * group_bytes, fmt)
         else:
             piece_scales = scales
-        scale = _scale_values(load(piece_scales + first + _grid(GROUPS, 1), present), fmt, TOP_CODE)
+        scale = _scale_values(load(piece_scales + first + _grid(GROUPS, 1), present), fmt, OVERFLOWING)
         byte = load(piece_data + first * group_bytes + _grid(GROUPS, group_bytes), present)
         low += decode(byte, table, False, fmt, NATIVE) * scale
         if fmt.bits == 4:

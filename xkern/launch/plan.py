@@ -11,7 +11,9 @@ P = ParamSpec("P")
 ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
-class Layout(NamedTuple):
+class ArraySpec(NamedTuple):
+    """An array without its data."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
@@ -61,13 +63,13 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def dense_layout(shape: tuple[int, ...], dtype: str) -> Layout:
-    return Layout(shape, dense_strides(shape), dtype)
+def dense_spec(shape: tuple[int, ...], dtype: str) -> ArraySpec:
+    return ArraySpec(shape, dense_strides(shape), dtype)
 
 
-def live_strides(layout: Layout) -> tuple[int, ...]:
+def live_strides(array: ArraySpec) -> tuple[int, ...]:
     """The strides, with 0 for axes of one element, whose stride may be anything."""
-    return tuple(0 if size == 1 else s for size, s in zip(layout.shape, layout.strides, strict=True))
+    return tuple([0 if size == 1 else s for size, s in zip(array.shape, array.strides, strict=True)])
 
 
 def stride_unit(values: Iterable[int]) -> int:

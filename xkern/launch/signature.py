@@ -5,6 +5,8 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +25,15 @@ TRITON_TYPES = {
 }
 
 
+class Signature(NamedTuple):
+    kernel: Any
+    scalars: Callable[[Mapping[str, Any]], tuple[Any, ...]]  # picks them from a plan's arguments, in order
+    constants: Callable[[Mapping[str, Any]], tuple[Any, ...]]
+    constant_names: tuple[str, ...]
+
+
 class Bound(NamedTuple):
     kernel: Any
-    names: tuple[str, ...]  # every parameter, in order
     scalars: tuple[Any, ...]
     constants: dict[str, Any]
 
@@ -43,13 +51,39 @@ def triton_obstacle(gpu: bool, arch: int) -> str | None:
     return None if arch >= 80 else f"it needs compute capability 80 or later, and this GPU has {arch}"
 
 
+_signatures: dict[str, Signature] = {}
+
+
+def signature_of(plan: Launch) -> Signature:
+    if plan.kernel not in _signatures:
+        module, name = f"xkern.kernels.{plan.kernel}".rsplit(".", 1)
+        kernel = getattr(_import_hashed(module), name)
+        given = [x for x in inspect.signature(kernel.fn).parameters.values() if x.name in plan.arguments]
+        scalars, constants = ([x.name for x in given if (x.annotation is x.empty) == kind] for kind in (True, False))
+        _signatures[plan.kernel] = Signature(kernel, _picker(scalars), _picker(constants), tuple(constants))
+    return _signatures[plan.kernel]
+
+
+def _picker(names: list[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    return operator.itemgetter(*names) if len(names) > 1 else lambda arguments: tuple(arguments[x] for x in names)
+
+
 @functools.cache
-def _load(path: str) -> tuple[Any, tuple[str, ...], frozenset[str]]:
-    module, name = path.rsplit(".", 1)
-    kernel = getattr(importlib.import_module(f"xkern.kernels.{module}"), name)
-    parameters = inspect.signature(kernel.fn).parameters
-    constexprs = frozenset(key for key, value in parameters.items() if value.annotation is not value.empty)
-    return kernel, tuple(parameters), constexprs
+def _import_hashed(name: str) -> Any:
+    """Imports a module of kernels, and has Triton hash each helper before the functions that call it.
+
+    A function's hash depends on which of its helpers were hashed before. Left to the order of the calls, it would
+    differ between processes, and they would miss each other's kernels in the disk cache.
+    """
+    from triton.runtime.jit import JITFunction
+
+    module = importlib.import_module(name)
+    for function in [x for x in vars(module).values() if isinstance(x, JITFunction)]:
+        if function.__module__ == name:
+            _ = function.cache_key
+        else:
+            _import_hashed(function.__module__)
+    return module
 
 
 def _constant(value: Any) -> Any:
@@ -63,11 +97,9 @@ def _constant(value: Any) -> Any:
 
 
 def bind(plan: Launch) -> Bound:
-    kernel, names, constexprs = _load(plan.kernel)
-    ordered = sorted(plan.arguments, key=names.index)
-    scalars = tuple(plan.arguments[name] for name in ordered if name not in constexprs)
-    constants = {name: _constant(plan.arguments[name]) for name in ordered if name in constexprs}
-    return Bound(kernel, names, scalars, constants)
+    signature = signature_of(plan)
+    constants = zip(signature.constant_names, map(_constant, signature.constants(plan.arguments)), strict=True)
+    return Bound(signature.kernel, signature.scalars(plan.arguments), dict(constants))
 
 
 def scalar_dtype(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Tile sizes. `python -m benchmarks.tune` measures the candidates; the winners are copied here."""
 
+import enum
 from typing import NamedTuple
 
 
@@ -11,15 +12,37 @@ class StreamingTile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    """A program keeps `own` rows of one side and walks over the other side `step` rows at a time."""
+    """A program keeps `block_m` rows of one side and walks over the other side `block_n` rows at a time."""
 
-    own: int
-    step: int
+    block_m: int
+    block_n: int
     warps: int
     stages: int
-    in_registers: bool = False  # where the own rows stay; else in shared memory
+    in_registers: bool = False  # where the kept rows stay; else in shared memory
     registers: int = 0  # a limit for each thread, so that more programs fit a multiprocessor; 0 for none
     l2_mebibytes: int = 32  # how much of the cache the heads that run side by side may fill
+
+
+class Kernel(enum.Enum):
+    FORWARD = "attention.forward.forward"
+    QUERY_GRAD = "attention.backward.query_grad"
+    KEY_GRAD = "attention.backward.key_grad"
+
+    __hash__ = object.__hash__  # an enum's own is slow, and every call hashes a few
+
+
+class Case(enum.Enum):
+    """Situations that may have a tile of their own."""
+
+    USUAL = enum.auto()
+    SHORT = enum.auto()  # too few rows to fill the GPU with larger tiles
+    SHORT_BANDED = enum.auto()
+    LONG = enum.auto()  # walks far enough to repay a slower start
+    BIASED = enum.auto()
+    FAINT = enum.auto()  # holds a second accumulator, and rounds once a tile
+    FEW_REGISTERS = enum.auto()  # extra work leaves none to spare
+
+    __hash__ = object.__hash__
 
 
 STREAMING = {
@@ -31,6 +54,7 @@ STREAMING = {
     "addcmul_transposed": StreamingTile(4096, 4),
     "addcmul_backward": StreamingTile(2048, 4),
     "mean_pool": StreamingTile(1024, 4),
+    "long_mean_pool": StreamingTile(4096, 4),
     "nosa_spread": StreamingTile(4096, 4),
     "quantize_8_bits": StreamingTile(4096, 4),
     "quantize_4_bits": StreamingTile(4096, 4),
@@ -40,50 +64,64 @@ STREAMING = {
     "dequantize_hifloat": StreamingTile(4096, 4),
 }
 
-# By kernel and padded head size, for 16-bit inputs on compute capability 90. Some cases have tiles of their own:
-# "short" has too few rows to fill the GPU with larger tiles, "long" walks far enough to repay a slower start, and
-# "crowded" has no registers to spare.
+# By kernel, case and padded head size, for 16-bit inputs on compute capability 90. A case without an entry is usual.
 HOPPER = {
-    ("forward", 64): AttentionTile(128, 64, 8, 3, registers=128),
-    ("forward", 128): AttentionTile(128, 32, 8, 3, registers=128),
-    ("short forward", 128): AttentionTile(64, 32, 4, 3, registers=168),
-    ("short banded forward", 128): AttentionTile(64, 64, 4, 3),
-    ("long forward", 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
-    ("forward", 256): AttentionTile(128, 32, 8, 3),
-    ("query_grad", 64): AttentionTile(64, 64, 4, 3),
-    ("query_grad", 128): AttentionTile(64, 64, 4, 3, in_registers=True),
-    ("query_grad", 256): AttentionTile(128, 32, 8, 3),
-    ("key_grad", 64): AttentionTile(64, 64, 4, 3),
-    ("key_grad", 128): AttentionTile(64, 32, 4, 3, in_registers=True),
-    ("crowded key_grad", 128): AttentionTile(64, 32, 4, 3),
-    ("key_grad", 256): AttentionTile(128, 32, 8, 3),
-    ("estimate", 128): AttentionTile(128, 128, 8, 3),
+    (Kernel.FORWARD, Case.USUAL, 64): AttentionTile(128, 64, 8, 3, registers=128),
+    (Kernel.FORWARD, Case.USUAL, 128): AttentionTile(128, 32, 8, 3, registers=128),
+    (Kernel.FORWARD, Case.SHORT, 128): AttentionTile(64, 32, 4, 3, registers=168),
+    (Kernel.FORWARD, Case.SHORT_BANDED, 128): AttentionTile(64, 64, 4, 3),
+    (Kernel.FORWARD, Case.LONG, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
+    (Kernel.FORWARD, Case.BIASED, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
+    (Kernel.FORWARD, Case.FAINT, 128): AttentionTile(64, 64, 4, 3, l2_mebibytes=16),
+    (Kernel.FORWARD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
+    (Kernel.FORWARD, Case.USUAL, 512): AttentionTile(64, 32, 8, 2),
+    (Kernel.QUERY_GRAD, Case.USUAL, 64): AttentionTile(64, 64, 4, 3),
+    (Kernel.QUERY_GRAD, Case.USUAL, 128): AttentionTile(64, 64, 4, 3, in_registers=True),
+    (Kernel.QUERY_GRAD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
+    (Kernel.QUERY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
+    (Kernel.KEY_GRAD, Case.USUAL, 64): AttentionTile(64, 64, 4, 3),
+    (Kernel.KEY_GRAD, Case.USUAL, 128): AttentionTile(64, 32, 4, 3, in_registers=True),
+    (Kernel.KEY_GRAD, Case.FEW_REGISTERS, 128): AttentionTile(64, 32, 4, 3),
+    (Kernel.KEY_GRAD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
+    (Kernel.KEY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
 }
+
+# The same for fp32 heads of up to 128, whose products are sums of several on the tensor cores.
+FP32_PRODUCTS = "bf16x6"
+HOPPER_FP32 = {
+    Kernel.FORWARD: AttentionTile(128, 64, 8, 1),
+    Kernel.QUERY_GRAD: AttentionTile(128, 32, 8, 1),
+    Kernel.KEY_GRAD: AttentionTile(128, 32, 8, 1),
+}
+HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
 
 
 def attention_tile(
-    kernel: str, case: str, arch: int, dtype: str, padded_dim: int, largest: int | None
+    kernel: Kernel, case: Case, arch: int, dtype: str, padded_dim: int, largest: int | None
 ) -> AttentionTile:
     """`largest` caps both sides, so that a tile never straddles two blocks of a block mask."""
     if arch == 0:
         # The interpreter's time goes by the tile, and unequal sides exercise more of the index logic.
         tile = AttentionTile(64, 32, 4, 1, in_registers=padded_dim == 128)
+    elif dtype == "float32" and padded_dim > 128:
+        tile = AttentionTile(16, 16, 8 if padded_dim > 256 else 4, 1)
     elif dtype == "float32":
-        tile = AttentionTile(32, 32, 4, 1) if padded_dim <= 128 else AttentionTile(16, 16, 4, 1)
+        tile = HOPPER_FP32[kernel] if arch == 90 else AttentionTile(32, 32, 4, 1)
     elif arch == 90:
-        tile = HOPPER.get((f"{case} {kernel}", padded_dim)) or HOPPER[kernel, max(padded_dim, 64)]
+        tile = HOPPER.get((kernel, case, padded_dim)) or HOPPER[kernel, Case.USUAL, max(padded_dim, 64)]
     else:
         # These fit the 99 KiB of shared memory that every GPU since Ampere has.
-        tile = AttentionTile(64, 64, 4, 2) if padded_dim <= 128 else AttentionTile(32, 32, 4, 1)
-    if largest is None or max(tile.own, tile.step) <= largest:
+        size = min(64, 2**13 // padded_dim)
+        tile = AttentionTile(size, size, 4, 2 if size == 64 else 1)
+    if largest is None or max(tile.block_m, tile.block_n) <= largest:
         return tile
-    return tile._replace(own=min(tile.own, largest), step=min(tile.step, largest), warps=4)
+    return tile._replace(block_m=min(tile.block_m, largest), block_n=min(tile.block_n, largest), warps=4)
 
 
 def estimate_tile(arch: int, dtype: str) -> AttentionTile:
-    """`own` cells on each side, and `step` channels at a time."""
+    """`block_m` cells on each side, and `block_n` channels at a time."""
     if arch == 0:
         return AttentionTile(32, 64, 4, 1)
     if dtype == "float32":
         return AttentionTile(32, 32, 4, 2)
-    return HOPPER["estimate", 128] if arch == 90 else AttentionTile(128, 64, 8, 3)
+    return HOPPER_ESTIMATE[128] if arch == 90 else AttentionTile(128, 64, 8, 3)

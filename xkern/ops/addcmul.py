@@ -6,7 +6,7 @@ from typing import Any
 from xkern import validate
 from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
-from xkern.launch.plan import ITEM_SIZE, Launch, dense_layout
+from xkern.launch.plan import ITEM_SIZE, Launch, dense_spec
 from xkern.ops.addcmul_plans import backward_axes, plan_backward, plan_forward
 
 NAMES = ("input", "tensor1", "tensor2")
@@ -54,8 +54,8 @@ def plan(
     """The Triton launch, or None where the portable path serves."""
     if not _uses_triton(fw, operands, backend):
         return None
-    a, b, c = map(fw.layout, operands)
-    result = dense_layout(broadcast_shape(operands), dtype) if out is None else fw.layout(out)
+    a, b, c = map(fw.describe, operands)
+    result = dense_spec(broadcast_shape(operands), dtype) if out is None else fw.describe(out)
     return plan_forward(a, b, c, result, value)
 
 
@@ -85,10 +85,10 @@ def backward(
 ) -> list[Array | None]:
     """The wanted gradients. Those of broadcast operands are summed in fp32 and rounded once."""
     if _uses_triton(fw, operands, backend) and 0 not in grad.shape:
-        a, b, c = layouts = [fw.layout(x) for x in operands]
-        launch = plan_backward(a, b, c, fw.layout(grad), value, tuple(wanted))
+        a, b, c = arrays = [fw.describe(x) for x in operands]
+        launch = plan_backward(a, b, c, fw.describe(grad), value, tuple(wanted))
         terms = fw.launch(launch, [operands[1], operands[2], grad])
-        axes = backward_axes(layouts, fw.layout(grad))[::-1]
+        axes = backward_axes(arrays, fw.describe(grad))[::-1]
         summed = [tuple(n for n, axis in enumerate(axes) if axis.strides[4 + operand] == 0) for operand in range(3)]
     else:
         working = _working_dtype(fw.dtype(grad))

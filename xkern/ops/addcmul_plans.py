@@ -9,11 +9,11 @@ import numpy as np
 
 from xkern.launch import tiles
 from xkern.launch.plan import (
+    ArraySpec,
     Launch,
-    Layout,
     Output,
     cdiv,
-    dense_layout,
+    dense_spec,
     live_strides,
     needs_int64,
     next_power_of_2,
@@ -53,9 +53,9 @@ class KernelConfig:
     sums_columns: tuple[bool, ...] = (False,)
 
 
-def collapse(shape: tuple[int, ...], layouts: Sequence[Layout]) -> list[Axis]:
+def collapse(shape: tuple[int, ...], arrays: Sequence[ArraySpec]) -> list[Axis]:
     """The axes, innermost first by the last array's strides, with neighbours joined where all arrays allow."""
-    strides = [(0,) * (len(shape) - len(x.shape)) + live_strides(x) for x in layouts]
+    strides = [(0,) * (len(shape) - len(x.shape)) + live_strides(x) for x in arrays]
     axes = [Axis(size, tuple(column)) for size, *column in zip(shape, *strides, strict=True) if size != 1]
     joined: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: axis.strides[-1]):
@@ -63,11 +63,11 @@ def collapse(shape: tuple[int, ...], layouts: Sequence[Layout]) -> list[Axis]:
             joined[-1] = Axis(joined[-1].size * axis.size, joined[-1].strides)
         else:
             joined.append(axis)
-    return joined or [Axis(1, (1,) * len(layouts))]
+    return joined or [Axis(1, (1,) * len(arrays))]
 
 
 def _describe(
-    axes: Sequence[Axis], layouts: Sequence[Layout], dtype: str, value: float
+    axes: Sequence[Axis], arrays: Sequence[ArraySpec], dtype: str, value: float
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scalars and the config fields that all three kernels share."""
     scalars: dict[str, Any] = {"value": float(value) if dtype == "float64" else np.float32(value)}
@@ -77,23 +77,23 @@ def _describe(
     fields = {
         "rank": len(axes),
         "outer": (*(number for axis in axes[_SCALAR_AXES:] for number in (axis.size, *axis.strides)), 0),
-        "wide": needs_int64(math.prod(layouts[3].shape), *(x.extent for x in layouts)),
+        "wide": needs_int64(math.prod(arrays[3].shape), *(x.extent for x in arrays)),
         "double": dtype == "float64",
     }
     return scalars, fields
 
 
 @planner
-def plan_forward(a: Layout, b: Layout, c: Layout, out: Layout, value: float) -> Launch:
-    layouts = (a, b, c, out)
-    axes = collapse(out.shape, layouts)
+def plan_forward(a: ArraySpec, b: ArraySpec, c: ArraySpec, out: ArraySpec, value: float) -> Launch:
+    arrays = (a, b, c, out)
+    axes = collapse(out.shape, arrays)
     outputs = (Output(out.shape, out.dtype),)
     across = _transposed_axis(axes)
     if across:
         axes.insert(1, axes.pop(across))
         tile = tiles.STREAMING["addcmul_transposed"]
         columns = min(next_power_of_2(axes[0].size), next_power_of_2(math.isqrt(tile.elements)))
-        scalars, config = _tiled(axes, layouts, value, tile.elements // columns, columns)
+        scalars, config = _tiled(axes, arrays, value, tile.elements // columns, columns)
         planes = math.prod(axis.size for axis in axes[2:])
         programs = planes * cdiv(axes[1].size, config.rows) * cdiv(axes[0].size, columns)
         return Launch("addcmul.tiled", programs, {**scalars, "cfg": config}, outputs, tile.warps)
@@ -104,7 +104,7 @@ def plan_forward(a: Layout, b: Layout, c: Layout, out: Layout, value: float) -> 
     along = tuple(_flat_kind(axes, operand, vector) for operand in range(4))
     units = [vector if kind == ADJACENT else 1 for kind in along]
     axes[0] = Axis(axes[0].size // vector, tuple(stride * vector for stride in axes[0].strides))
-    scalars, fields = _describe([_in_units(axis, units) for axis in axes], layouts, out.dtype, value)
+    scalars, fields = _describe([_in_units(axis, units) for axis in axes], arrays, out.dtype, value)
     config = KernelConfig(**fields, columns=tile.elements, vector=vector, along_0=along)
     arguments = {**scalars, "count": count, "cfg": config}
     programs = count // tile.elements + cdiv(count % tile.elements, config.remnant)
@@ -131,7 +131,7 @@ def _in_units(axis: Axis, units: Sequence[int]) -> Axis:
 
 
 def _tiled(
-    axes: Sequence[Axis], layouts: Sequence[Layout], value: float, rows: int, columns: int
+    axes: Sequence[Axis], arrays: Sequence[ArraySpec], value: float, rows: int, columns: int
 ) -> tuple[dict[str, Any], KernelConfig]:
     along_0, along_1 = (tuple(s if s in (STILL, ADJACENT) else STRIDED for s in axis.strides[:4]) for axis in axes[:2])
     units = tuple(
@@ -140,7 +140,7 @@ def _tiled(
     )
     vector = stride_unit([axes[0].size])
     row_unit = stride_unit([axes[1].size]) if ADJACENT in along_1 else 1
-    scalars, fields = _describe([_in_units(axis, units) for axis in axes], layouts, layouts[3].dtype, value)
+    scalars, fields = _describe([_in_units(axis, units) for axis in axes], arrays, arrays[3].dtype, value)
     scalars.update(size_0=axes[0].size // vector, size_1=axes[1].size // row_unit)
     return scalars, KernelConfig(
         **fields,
@@ -154,15 +154,17 @@ def _tiled(
     )
 
 
-def backward_axes(operands: Sequence[Layout], grad: Layout) -> list[Axis]:
+def backward_axes(operands: Sequence[ArraySpec], grad: ArraySpec) -> list[Axis]:
     """Strides 0 to 3 are those that the kernel reads; 4 to 6 those of each operand's dense gradient."""
-    dense = [dense_layout(x.shape, x.dtype) for x in (*operands, grad)]
+    dense = [dense_spec(x.shape, x.dtype) for x in (*operands, grad)]
     axes = collapse(grad.shape, [dense[0], *operands[1:], grad, *dense])
     return axes if len(axes) > 1 else [*axes, Axis(1, (axes[0].size,) * 8)]
 
 
 @planner
-def plan_backward(a: Layout, b: Layout, c: Layout, grad: Layout, value: float, wanted: tuple[bool, ...]) -> Launch:
+def plan_backward(
+    a: ArraySpec, b: ArraySpec, c: ArraySpec, grad: ArraySpec, value: float, wanted: tuple[bool, ...]
+) -> Launch:
     axes = backward_axes((a, b, c), grad)
     width, height, planes = axes[0].size, axes[1].size, [axis.size for axis in axes[:1:-1]]
     tile = tiles.STREAMING["addcmul_backward"]

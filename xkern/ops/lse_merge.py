@@ -11,11 +11,11 @@ from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
 from xkern.launch.plan import (
+    ArraySpec,
     Launch,
-    Layout,
     Output,
     cdiv,
-    dense_layout,
+    dense_spec,
     dense_strides,
     live_strides,
     needs_int64,
@@ -134,14 +134,12 @@ def _merge_triton(
             lse = lse.reshape((*lse.shape[:kept], batch, *lse.shape[-2:]))
         return fw.unit_stride(out), lse
 
-    def layouts(part: Part) -> tuple[Layout, Layout]:
-        return fw.layout(part[0]), fw.layout(part[1])
+    def specs(part: Part) -> tuple[ArraySpec, ArraySpec]:
+        return fw.describe(part[0]), fw.describe(part[1])
 
     lead, into = lead and flatten(lead), into and flatten(into)
     others = [flatten(part, stacked) for part in others]
-    plan = _plan(
-        lead and layouts(lead), layouts(others[0]), into and layouts(into), len(others), shape, dtype, *options[:2]
-    )
+    plan = _plan(lead and specs(lead), specs(others[0]), into and specs(into), len(others), shape, dtype, *options[:2])
     slots = [lead, *others, *[None] * (MAX_LOOSE_PARTS - len(others))]
     out, lse = fw.launch(plan, [x for part in slots for x in part or (None, None)], into)
     return out, lse
@@ -167,9 +165,9 @@ def _lse_strides(prefix: str, strides: Sequence[int], lse_layout: str) -> dict[s
 
 @planner
 def _plan(
-    lead: tuple[Layout, Layout] | None,
-    other: tuple[Layout, Layout],
-    into: tuple[Layout, Layout] | None,
+    lead: tuple[ArraySpec, ArraySpec] | None,
+    other: tuple[ArraySpec, ArraySpec],
+    into: tuple[ArraySpec, ArraySpec] | None,
     other_count: int,
     shape: tuple[int, ...],
     dtype: str,
@@ -178,7 +176,7 @@ def _plan(
 ) -> Launch:
     flat = other[0].shape[-4:]
     stacked = len(other[0].shape) == 5
-    result = into or (dense_layout(flat, dtype), dense_layout(_lse_shape(flat, lse_layout), "float32"))
+    result = into or (dense_spec(flat, dtype), dense_spec(_lse_shape(flat, lse_layout), "float32"))
     parts = {("lead", "lead_lse"): lead or result, ("stack", "stack_lse"): other, ("out", "lse"): result}
     unit = stride_unit(stride for out, _ in parts.values() for stride in live_strides(out)[:-1])
     tile = tiles.STREAMING["lse_merge"]
@@ -196,7 +194,7 @@ def _plan(
         STACKED=stacked,
         LOOSE=other_count - 1,
         UNIT=unit,
-        WIDE=needs_int64(math.prod(shape), *(layout.extent for part in parts.values() for layout in part)),
+        WIDE=needs_int64(math.prod(shape), *(x.extent for part in parts.values() for x in part)),
     )
     outputs = (Output(shape, dtype), Output(_lse_shape(shape, lse_layout), "float32"))
     programs = cdiv(math.prod(shape[:-1]), int(arguments["ROWS"]))

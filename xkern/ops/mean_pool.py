@@ -9,7 +9,12 @@ from xkern import validate
 from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Layout, Output, cdiv, next_power_of_2, planner
+from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, next_power_of_2, planner, stride_unit
+from xkern.ops.sum_rows import sum_rows
+
+_LONG_WINDOW = 256  # a longer one is summed in parts, and its size is no constant of the kernels
+_PROGRAMS = 1056  # eight on each of an H100's multiprocessors
+_GATHERED = 2**22  # elements that the portable path reads in one step
 
 
 class Options(NamedTuple):
@@ -69,8 +74,11 @@ def forward(fw: Framework, x: Array, cu_seqlens: Array, options: Options, dtype:
     if 0 in (*x.shape, sequences, options.windows):
         return fw.full(shape, options.fill, dtype, x)
     rows = fw.unit_stride(x if x.ndim == 2 else x.reshape((tokens, -1)))
-    if triton:
-        (means,) = fw.launch(_plan_forward(fw.layout(rows), sequences, options, dtype), [rows, cu_seqlens])
+    if triton and options.kernel_size > _LONG_WINDOW:
+        (shares,) = fw.launch(_plan_parts(fw.describe(rows), sequences, options), [rows, cu_seqlens])
+        means = sum_rows(fw, shares, (sequences, options.windows, rows.shape[1]), dtype)
+    elif triton:
+        (means,) = fw.launch(_plan_forward(fw.describe(rows), sequences, options, dtype), [rows, cu_seqlens])
     else:
         means = fw.cast(_forward_portable(fw, rows, cu_seqlens, options), dtype)
     if not options.nosa:
@@ -120,11 +128,39 @@ def _search(sequences: int) -> dict[str, int]:
     return {"sequences": sequences, "search_steps": (sequences - 1).bit_length()}
 
 
+def _row_stride(x: ArraySpec) -> dict[str, int]:
+    unit = stride_unit(x.strides[:1])
+    return {"row_stride": x.strides[0] // unit, "UNIT": unit}
+
+
 @planner
-def _plan_forward(x: Layout, sequences: int, options: Options, dtype: str) -> Launch:
+def _plan_parts(x: ArraySpec, sequences: int, options: Options) -> Launch:
+    (tokens, channels), tile = x.shape, tiles.STREAMING["long_mean_pool"]
+    columns = min(next_power_of_2(channels), 128)
+    rows, programs = tile.elements // columns, sequences * options.windows * cdiv(channels, columns)
+    parts = max(min(_PROGRAMS // programs, cdiv(options.kernel_size, rows)), 1)
+    arguments = {
+        **_row_stride(x),
+        "tokens": tokens,
+        "windows": options.windows,
+        "fill": np.float32(options.fill),
+        "kernel_size": options.kernel_size,
+        "stride": options.stride,
+        "parts": parts,
+        "CHANNELS": channels,
+        "KEEP_TAIL": options.keep_tail,
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    outputs = (Output((sequences * options.windows, parts, channels), "float32"),)
+    return Launch("mean_pool.forward_in_parts", programs * parts, arguments, outputs, tile.warps)
+
+
+@planner
+def _plan_forward(x: ArraySpec, sequences: int, options: Options, dtype: str) -> Launch:
     tokens, channels = x.shape
     arguments, warps = _tiling(channels, options)
-    arguments.update(tokens=tokens, fill=np.float32(options.fill), ROW_STRIDE=x.strides[0])
+    arguments.update(tokens=tokens, fill=np.float32(options.fill), **_row_stride(x), DENSE=x.strides[0] == channels)
     programs = sequences * cdiv(options.windows, arguments["ROWS"]) * cdiv(channels, arguments["COLUMNS"])
     outputs = (Output((sequences, options.windows, channels), dtype),)
     return Launch("mean_pool.forward", programs, arguments, outputs, warps)
@@ -134,7 +170,9 @@ def _plan_forward(x: Layout, sequences: int, options: Options, dtype: str) -> La
 def _plan_backward(shape: tuple[int, ...], sequences: int, options: Options, dtype: str) -> Launch:
     tokens, channels = shape[0], math.prod(shape[1:])
     arguments, warps = _tiling(channels, options)
-    arguments.update(_search(sequences), tokens=tokens)
+    arguments.update(_search(sequences), tokens=tokens, kernel_size=options.kernel_size, stride=options.stride)
+    if options.kernel_size > _LONG_WINDOW:
+        arguments.update(KERNEL=0, STRIDE=0)
     programs = cdiv(tokens, arguments["ROWS"]) * cdiv(channels, arguments["COLUMNS"])
     return Launch("mean_pool.backward", programs, arguments, (Output(shape, dtype),), warps)
 
@@ -187,13 +225,16 @@ def _counts(fw: Framework, cu_seqlens: Array, tokens: int, options: Options) -> 
 def _forward_portable(fw: Framework, x: Array, cu_seqlens: Array, options: Options) -> Array:
     xp = fw.xp
     first, count = _counts(fw, cu_seqlens, x.shape[0], options)
-    count = count[..., None]
+    count, shape = count[..., None], (*first.shape, x.shape[1])
+    is_long = options.kernel_size > _LONG_WINDOW
+    width = min(max(_GATHERED // math.prod(shape), 1), options.kernel_size) if is_long else 1
 
-    def step(total: Array, token: Any) -> tuple[Array, tuple[()]]:
-        rows = fw.cast(x[xp.clip(first + token, 0, x.shape[0] - 1)], "float32")
-        return total + xp.where(token < count, rows, 0.0), ()
+    def step(total: Array, number: Any) -> tuple[Array, tuple[()]]:
+        token = (number * width + fw.arange(width, x))[None, None]
+        rows = fw.cast(x[xp.clip(first[..., None] + token, 0, x.shape[0] - 1)], "float32")
+        return total + xp.sum(xp.where((token < count)[..., None], rows, 0.0), axis=2), ()
 
-    total, _ = fw.scan(step, fw.full((*first.shape, x.shape[1]), 0, "float32", x), options.kernel_size)
+    total, _ = fw.scan(step, fw.full(shape, 0, "float32", x), cdiv(options.kernel_size, width))
     return xp.where(count > 0, total / fw.cast(count, "float32"), options.fill)
 
 
@@ -203,7 +244,7 @@ def _backward_portable(fw: Framework, grad: Array, cu_seqlens: Array, tokens: in
     sequence, position, packed = _locate(fw, cu_seqlens, tokens)
 
     def step(total: Array, earlier: Any) -> tuple[Array, tuple[()]]:
-        window = position // stride - earlier
+        window = xp.clip(position // stride, None, options.windows - 1) - earlier
         safe = xp.clip(window, 0, options.windows - 1)
         count = counts[sequence, safe]
         covers = packed & (window == safe) & (position - window * stride < count)
@@ -211,4 +252,4 @@ def _backward_portable(fw: Framework, grad: Array, cu_seqlens: Array, tokens: in
         return total + xp.where(covers[:, None], share, 0.0), ()
 
     zeros = fw.full((tokens, grad.shape[2]), 0, "float32", grad)
-    return fw.scan(step, zeros, cdiv(options.kernel_size, stride))[0]
+    return fw.scan(step, zeros, min(cdiv(options.kernel_size, stride), options.windows))[0]

@@ -6,6 +6,8 @@ A message is one row of bytes: the data of whole groups, then their scales (`For
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xkern import formats, validate
 from xkern.backends import check_backend, choose
 from xkern.formats import MINIFLOAT, Format
@@ -195,8 +197,14 @@ def _plan_decode(
         rank=rank or 0, PIECES=pieces.rows if summing else 1, MEAN=mean, TRACED=rank is None, REMOTE=remote
     )
     largest, limit = codecs.saturation(fmt, result.dtype, packed)
-    arguments.update(TOP_CODE=fmt.top_code, LARGEST=largest, LIMIT=limit)
+    arguments.update(OVERFLOWING=_least_overflowing_scale(fmt.top_code), LARGEST=largest, LIMIT=limit)
     if summing:
         arguments["count"] = pieces.length
     programs = (1 if summing else pieces.rows) * cdiv(arguments["groups"], arguments["GROUPS"])
     return Launch("quantize.dequantize_sum", programs, arguments, (result,), warps)
+
+
+def _least_overflowing_scale(code: float) -> float:
+    least = (2.0**128 - 2.0**103) / code  # from this product on, fp32 rounds to infinity
+    nearest = np.float32(least)
+    return float(nearest if float(nearest) >= least else np.nextafter(nearest, np.float32(np.inf)))

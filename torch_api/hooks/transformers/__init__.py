@@ -2,12 +2,12 @@
 
 import functools
 
-from torch_api._ranks import Group, identify
+from torch_api._runtime.communicator import Group, identify
 from torch_api.hooks.transformers import attention, guard, masks
 from torch_api.hooks.transformers.rings import RINGS, Ring
 from xkern import validate
+from xkern.attention.spec import LAYOUTS
 from xkern.extras import require
-from xkern.ring.layouts import LAYOUTS
 
 
 def register_transformers(name: str = "xkern", *, group: Group = None, layout: str = "contiguous") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._ranks import Group
+from torch_api._runtime.communicator import Group
 from torch_api.attention import ring_attention, to_ring_order
 from torch_api.hooks.shards import gather, shard
 from torch_api.hooks.transformers.masks import Mask
@@ -48,6 +48,7 @@ def attend(
     sliding_window: int | None = None,
     is_causal: bool | None = None,
     position_ids: Tensor | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     for name, given in {"dropout": dropout or None, **others}.items():
@@ -75,7 +76,9 @@ def attend(
     if "ids" not in mask.found:
         mask.found["ids"] = _segment_ids(mask.real, position_ids, q.shape[:2], group, layout)
     masks: dict[str, Any] = {"causal": mask.causal, "window": mask.window, "segment_ids": mask.found["ids"]}
-    return ring_attention(q, k, v, group=group, layout=layout, scale=scaling, softcap=softcap, **masks), None
+    return ring_attention(
+        q, k, v, group=group, layout=layout, scale=scaling, softcap=softcap, sinks=s_aux, **masks
+    ), None
 
 
 def _segment_ids(

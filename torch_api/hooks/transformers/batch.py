@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_api._framework import TORCH
-from torch_api._ranks import Group
+from torch_api._runtime.communicator import Group
+from torch_api._runtime.framework import TORCH
 from torch_api.hooks.shards import shard
 from torch_api.hooks.transformers.rings import Ring
 from xkern import validate
-from xkern.ring.layouts import LAYOUTS
+from xkern.attention.spec import LAYOUTS
 
 IGNORED_LABEL = -100
 _COPIES = ("to", "cuda", "cpu", "long", "clone", "contiguous", "detach", "pin_memory", "__getitem__", "split", "chunk")

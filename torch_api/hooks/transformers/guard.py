@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._agreement import describe
-from torch_api._ranks import agree, identify, tell_others
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.communicator import agree, identify, tell_others
 from torch_api.hooks.transformers import rotary
 from torch_api.hooks.transformers.attention import outside_graphs
 from torch_api.hooks.transformers.batch import Origin, ShardPositions

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from torch_api._ranks import Group, identify
+from torch_api._runtime.communicator import Group, identify
 
 
 class Ring(NamedTuple):

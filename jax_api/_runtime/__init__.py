@@ -1,0 +1,1 @@
+"""How JAX launches, communicates and transforms for the shared code."""

@@ -1,0 +1,94 @@
+"""A `shard_map` axis as the ring and the collectives use it."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_api._runtime.transforms import vary_over, varying_axes
+from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer
+
+AxisName = Hashable  # one mesh axis, or a tuple of them
+
+
+def check_named(axis_name: AxisName | None) -> None:
+    """A forgotten `axis_name` inside `shard_map` would silently treat one shard as the whole."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if axis_name is None and axes:
+        raise ValueError(f"axis_name is None; inside shard_map it must name the ranks' axis, out of {axes}")
+
+
+def axis_size(axis_name: AxisName | None) -> int:
+    if axis_name is None:
+        return 1
+    try:
+        return lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(f"axis_name is {axis_name!r}; it must name an axis of an enclosing shard_map") from None
+
+
+def vary_with_ranks(tree: Any, axis_name: AxisName | None) -> Any:
+    """As `vary_together`, and over the ranks too."""
+    return vary_over(tree, varying_axes(tree, None if axis_name is None else lax.axis_index(axis_name)))
+
+
+def find(axis_name: AxisName | None) -> Communicator:
+    return ALONE if axis_name is None else AxisCommunicator(axis_name)
+
+
+class AxisCommunicator(Communicator):
+    def __init__(self, axis_name: AxisName) -> None:
+        self.axis_name, self.size, self.rank = axis_name, lax.axis_size(axis_name), lax.axis_index(axis_name)
+
+    def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
+        axes, places = _in_mesh_order(self.axis_name)
+        pairs = [(places[rank], places[(rank + hops) % self.size]) for rank in range(self.size)]
+        received = lax.ppermute(list(arrays), axes, pairs)
+        # Without the barrier XLA may run every transfer first, and hold the whole sequence.
+        return lambda work: lax.optimization_barrier((received, work))[0]
+
+    def all_to_all(self, pieces: Array) -> Array:
+        return lax.all_to_all(pieces, self.axis_name, 0, 0, tiled=True)
+
+    def all_gather(self, piece: Array) -> Array:
+        return lax.all_gather(piece, self.axis_name, tiled=True, to="invarying")
+
+    def mine(self, values: Sequence[int]) -> int | Array:
+        return values[0] if len(set(values)) == 1 else jnp.asarray(values, jnp.int32)[self.rank]
+
+    def run_mine(self, branches: Sequence[Branch], work: Callable[..., Any]) -> list[Any]:
+        if len(branches) == 1 or len({jax.tree.structure(branch.operands) for branch in branches}) > 1:
+            return [_switch(self, branch, work) for branch in branches]
+        # On a GPU each switch makes the host wait for its index. Selecting operands and results costs less.
+        owners = [next((n for n, branch in enumerate(branches) if branch.bands[rank]), 0) for rank in range(self.size)]
+        bands, mine = [branches[n].bands[rank] for rank, n in enumerate(owners)], self.mine(owners)
+        operands = jax.tree.map(functools.partial(lax.select_n, mine), *(branch.operands for branch in branches))
+        result = _switch(self, Branch(bands, operands, branches[0].idle), work)
+        return [
+            jax.tree.map(functools.partial(jnp.where, mine == n), result, branch.idle())
+            for n, branch in enumerate(branches)
+        ]
+
+
+def _in_mesh_order(axis_name: AxisName) -> tuple[tuple[Hashable, ...], list[int]]:
+    """The axes in the mesh's order, and each rank's place in that order.
+
+    `axis_index` counts through the axes in the order that they are named, but `ppermute` in the mesh's.
+    """
+    named = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    mesh = [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in named]
+    axes = (*mesh, *(axis for axis in named if axis not in mesh))  # the rest are vmap's
+    places = np.arange(lax.axis_size(axes)).reshape([lax.axis_size(axis) for axis in axes])
+    return axes, places.transpose([axes.index(axis) for axis in named]).ravel().tolist()
+
+
+def _switch(comm: Communicator, branch: Branch, work: Callable[..., Any]) -> Any:
+    distinct = list(dict.fromkeys(branch.bands))
+    cases = [branch.idle if band is None else functools.partial(work, band, *branch.operands) for band in distinct]
+    if len(distinct) == 1:
+        return cases[0]()
+    return lax.switch(comm.mine([distinct.index(band) for band in branch.bands]), cases)

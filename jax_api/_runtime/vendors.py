@@ -1,0 +1,27 @@
+"""cuDNN attention."""
+
+from jax import Array
+
+from jax_api._runtime import compat
+from jax_api._runtime.transforms import vary_like
+from xkern.attention.backends.vendor import CAUSAL, Scores, Window
+from xkern.attention.block import Problem, ResultAndGrad
+
+
+class Cudnn:
+    def admits(self, problem: Problem) -> bool:  # noqa: ARG002  (a new size is a new compilation in any case)
+        return True
+
+    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+        return None if compat.has_cudnn() else "this JAX has no cuDNN attention that returns an fp32 LSE"
+
+    def forward(self, q: Array, k: Array, v: Array, window: Window, scores: Scores) -> tuple[Array, Array]:
+        out, lse = vary_like(compat.cudnn_attention((q, k, v), (), scores.scale, window == CAUSAL), q, k, v)
+        return out, lse
+
+    def backward(
+        self, q: Array, k: Array, v: Array, result: ResultAndGrad, window: Window, scores: Scores
+    ) -> tuple[Array, Array, Array]:
+        saved = result.lse, result.out, result.grad
+        grads = vary_like(compat.cudnn_attention((q, k, v), saved, scores.scale, window == CAUSAL), q, k, v)
+        return grads[0], grads[1], grads[2]

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+
+from tests.fronts import JAX, TORCH
+
+Q, LSE, X = (np.zeros((1, 4, 2, 8), np.float16), np.zeros((1, 2, 4), np.float32), np.zeros((4, 128), np.float32))
+BOUNDS, MASK = np.array([0, 4], np.int32), np.ones((1, 1, 1, 1), bool)
+QKV = (Q, Q, Q)
+
+BAD_CALLS = [
+    ("attention", (Q[0], Q, Q), {}, "q has shape (4, 2, 8); it must be [B, Sq, Hq, D]"),
+    ("attention", (Q, Q.astype(np.float32), Q), {}, "k has dtype float32; it must be float16"),
+    ("attention", (Q, Q, Q[:, :3]), {}, "v has shape (1, 3, 2, 8); it must be [1, 4, 2, Dv] with Dv from 1 to 512"),
+    ("attention", (Q, Q, Q[..., :1].repeat(513, 3)), {}, "with Dv from 1 to 512"),
+    ("attention", (Q[..., :1].repeat(513, 3),) * 3, {}, "with D from 1 to 512"),
+    ("attention", QKV, {"sinks": LSE[0, 0]}, "sinks has shape (4,); it must be (2,)"),
+    ("attention", QKV, {"sinks": BOUNDS}, "sinks has dtype int32; it must be float16 or bfloat16 or float32"),
+    (
+        "attention",
+        QKV,
+        {"key_bias": LSE},
+        "key_bias has shape (1, 2, 4); it must be [1, 4, Hb] with Hb one of 1, 2 and 2",
+    ),
+    ("attention", QKV, {"key_bias": Q[..., 0, 0]}, "key_bias has shape (1, 4); it must be [1, 4, Hb]"),
+    ("attention", QKV, {"key_bias": Q[..., 0] > 0}, "key_bias has dtype bool"),
+    (
+        "attention",
+        QKV,
+        {"key_bias": Q[..., 0], "backend": "cudnn"},
+        "'cudnn' cannot serve this call: it takes no key_bias",
+    ),
+    ("attention", QKV, {"deterministic": True, "backend": "cudnn"}, "its backward pass does not repeat bit for bit"),
+    ("attention", QKV, {"deterministic": 1}, "deterministic is of type int; it must be a bool"),
+    ("attention", QKV, {"scale": LSE[0, 0]}, "scale has shape (4,); it must be ()"),
+    ("attention", (Q[:, :, :1], Q, Q), {}, "with Hkv a divisor of 1"),
+    ("attention", (Q, [1], Q), {}, "k is of type list; it must be an array"),
+    ("attention", QKV, {"window": (-2, 0)}, "window[0] is -2; it must be at least -1"),
+    ("attention", QKV, {"softcap": 0}, "softcap is 0; it must be positive, or None"),
+    ("attention", QKV, {"scale": np.nan}, "scale is nan; it must be finite"),
+    ("attention", QKV, {"causal": 1}, "causal is of type int; it must be a bool"),
+    ("attention", QKV, {"segment_ids": BOUNDS}, "segment_ids has shape (2,); it must be (1, 4)"),
+    ("attention", QKV, {"block_mask": MASK.repeat(2, 3)}, "it must be [1 or 1, 2 or 1, 1, 1]"),
+    ("attention", QKV, {"block_size": 32}, "block_size is 32; it must be one of 64, 128"),
+    ("attention", (Q.astype(np.float32),) * 3, {"backend": "cudnn"}, "backend 'cudnn' cannot serve this call"),
+    ("ring_attention", QKV, {"layout": "spiral"}, "layout is 'spiral'"),
+    ("ring_attention", QKV, {"joint_len": 1, "causal": True}, "0 when causal or window is given"),
+    ("ring_attention", QKV, {"seq_len": 5}, "seq_len is 5; it must be at most 4"),
+    ("from_ring_order", (Q, 3, "zigzag"), {}, "a multiple of 6 long on axis 1"),
+    ("lse_merge", (Q, LSE, Q, LSE), {"lse_layout": "sh"}, "lse_a has shape (1, 2, 4); it must be (1, 4, 2)"),
+    ("lse_merge", (Q, LSE, Q, LSE.astype(np.float16)), {}, "lse_b has dtype float16; it must be float32"),
+    ("addcmul", (X, X[:3], X), {}, "tensor1 has shape (3, 128); it must be broadcastable with (4, 128)"),
+    ("addcmul", (X, X, X), {"backend": "cudnn"}, "it must be one of 'auto', 'triton', 'portable'"),
+    ("addcmul", (BOUNDS,) * 3, {"backend": "triton"}, "backend 'triton' cannot serve this call"),
+    ("mean_pool", (X, BOUNDS, 4), {"stride": 0}, "stride is 0; it must be at least 1"),
+    ("nosa_mean_pooling", (Q, BOUNDS, 4), {}, "cis_score has shape (1, 4, 2, 8); it must be [N, H]"),
+    ("quantize", (X[:, :100],), {}, "with H a multiple of 128 for int8"),
+    ("quantize", (X, "int3"), {}, "format is 'int3'"),
+    ("quantize", (X,), {"scale_rounding": "floor"}, "'ceil' for int8"),
+    ("dequantize", (X.astype(np.int8), X, "int8"), {}, "scales has shape (4, 128); it must be (4, 1)"),
+    ("reduce_scatter", (X,), {"op": "max"}, "op is 'max'; it must be one of 'sum', 'mean'"),
+    ("estimate_block_mask", (Q, Q), {"threshold": 1.5}, "threshold is 1.5; it must be from 0 to 1"),
+    ("block_density", (Q,), {}, "mask has dtype float16; it must be bool"),
+]
+
+
+@pytest.mark.parametrize(("function", "arguments", "keywords", "text"), BAD_CALLS, ids=range(len(BAD_CALLS)))
+def test_both_frameworks_say_the_same(function, arguments, keywords, text):
+    errors = []
+    for front in (TORCH, JAX):
+        with pytest.raises((ValueError, TypeError)) as caught:
+            front(function, *arguments, **keywords)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[0] == errors[1] and text in errors[0][1]
+
+
+def test_the_default_backend_applies_where_an_op_has_it(front, monkeypatch):
+    monkeypatch.setenv("XKERN_BACKEND", "cudnn")
+    assert (front("addcmul", X + 1, X + 2, X + 3) == 7).all()
+    with pytest.raises(ValueError, match="'cudnn' cannot serve"):
+        front("attention", *[Q.astype(np.float32)] * 3)
+    monkeypatch.setenv("XKERN_BACKEND", "cuda")
+    with pytest.raises(ValueError, match="XKERN_BACKEND is 'cuda'"):
+        front("addcmul", X, X, X)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("function", "arguments", "keywords", "text"),
+    [
+        ("ring_attention", QKV, {"layout": "striped", "block_mask": MASK}, "'contiguous' or 'zigzag' when"),
+        ("ring_attention", QKV, {"block_mask": MASK}, "a multiple of 128 sharded rows, such as 128"),
+        ("ring_attention", (Q[:, :3],) * 3, {"layout": "zigzag"}, "an even number of sharded rows"),
+        ("reduce_scatter", (X[:3],), {}, "a multiple of 2, the rank count"),
+        ("quant_reduce_scatter", (X[:3].astype(np.int8), X[:3, :1], "int8"), {}, "BS a multiple of 2"),
+    ],
+)
+def test_shards_that_do_not_fit_the_ranks(function, arguments, keywords, text):
+    with pytest.raises(ValueError, match=text):
+        JAX.on_ranks(function, [(arguments, keywords)] * 2)

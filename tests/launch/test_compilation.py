@@ -1,0 +1,53 @@
+"""Without a GPU: compiles every kernel for real GPUs, and lowers the JAX calls for CUDA."""
+
+import importlib.util
+import json
+import re
+
+import pytest
+
+from tests.commands import ROOT, python
+from xkern.launch.tiles import Kernel
+
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}  # 80 serves sm_86 too
+MATRIX = {90: "wgmma", 100: "tcgen05"}
+# These move a few bytes for each program, or gather rows of odd length.
+NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect", "pack_bias", "sum_rows"}
+
+
+def without_interpreter(*arguments):
+    return json.loads(python("-m", *arguments).splitlines()[-1])
+
+
+def launched_kernels():
+    sources = "".join(
+        path.read_text() for folder in ("ops", "attention") for path in (ROOT / "xkern" / folder).rglob("*.py")
+    )
+    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) | {kernel.value for kernel in Kernel}
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel_compiles_with_wide_loads(arch):
+    reports = without_interpreter("tests.compile_kernels", str(arch))
+    assert {report["kernel"] for report in reports} == launched_kernels()
+    assert any(report["registers_wanted"] for report in reports) == (arch == 90)
+    for report in reports:
+        assert report["registers_allowed"] == report["registers_wanted"], report
+        name = report["kernel"].split(".")[-1]
+        assert report["shared"] <= SHARED_MEMORY[arch], report
+        assert set(report["fp8_from"]) <= {"f32"}, report  # through fp16, it would round twice
+        if not report["usual"]:
+            continue
+        assert name in NARROW or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
+        assert name != "spread" or report["widest_store"] == 16, report
+        if report["kernel"] in {kernel.value for kernel in Kernel}:
+            assert report["matrix"] == MATRIX.get(arch, "mma"), report
+
+
+@pytest.mark.parametrize("arch", [90, 120])
+def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
+    # JAX has no transposed views for the tiled addcmul to read.
+    assert set(without_interpreter("tests.lower_jax", str(arch))) == launched_kernels() - {"addcmul.tiled"}

@@ -1,0 +1,131 @@
+"""Fails, and says where, when a release of PyTorch, JAX or jax-triton changes something private that xkern uses."""
+
+import inspect
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import jax
+import pytest
+import torch
+import torch.distributed as dist
+from jax.sharding import PartitionSpec as P
+from torch.utils.flop_counter import FlopCounterMode
+
+import jax_api._runtime.compat
+from tests import pools
+from tests.commands import ROOT
+from tests.machine import DEVICE, GPU
+from torch_api._runtime import compat
+
+PRIVATE = re.compile(r"\b(?:torch|dist|jax|aten|forward_ad|jax_triton)(?:\.\w+)*(?:\._[a-zA-Z]| import _[a-z])")
+VENDOR_ARGUMENTS = {
+    "cudnn_forward": "query key value attn_bias compute_log_sumexp dropout_p is_causal return_debug_mask",
+    "cudnn_backward": "grad_out query key value out logsumexp philox_seed philox_offset attn_bias cum_seq_q cum_seq_k "
+    "max_q max_k dropout_p is_causal",
+    "flash_forward": "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal return_debug_mask",
+    "flash_backward": "grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k dropout_p is_causal "
+    "rng_state unused",
+}
+
+
+def test_private_names_stay_in_the_two_files():
+    sources = [path for folder in ("xkern", "torch_api", "jax_api") for path in (ROOT / folder).rglob("*.py")]
+    found = {str(path.relative_to(ROOT)) for path in sources if PRIVATE.search(path.read_text())}
+    assert found == {"torch_api/_runtime/compat.py", "jax_api/_runtime/compat.py"}
+
+
+@pytest.mark.parametrize("name", VENDOR_ARGUMENTS)
+def test_the_vendor_kernels_take_their_arguments_in_this_order(name):
+    arguments = getattr(compat, name)._schema.arguments
+    assert " ".join(x.name for x in arguments if not x.kwarg_only) == VENDOR_ARGUMENTS[name]
+    keywords = {"scale", "window_size_left", "window_size_right"} if "flash" in name else {"scale"}
+    assert keywords <= {x.name for x in arguments}
+
+
+def test_the_quick_cuda_calls():
+    if GPU:
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            assert compat.current_raw_stream(compat.current_device()) == stream.cuda_stream
+        assert compat.empty_cuda((2, 3), (1, 2), torch.int8).stride() == (1, 2)
+    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+    assert "def _cuda_getDevice(" in stubs and "def _cuda_getCurrentRawStream(" in stubs
+
+
+def test_the_signs_of_tracing():
+    def signs(x):
+        seen.append((compat.is_traced(), compat.transforms_active(), compat.in_forward_mode()))
+        return x.sum()
+
+    seen, x = [], torch.ones(1)
+    signs(x), torch.func.grad(signs)(x), torch.func.jvp(signs, (x,), (x,))
+    with FlopCounterMode(display=False):
+        signs(x)
+    assert seen == [(False, False, False), (True, True, False), (True, True, True), (True, False, False)]
+    with torch.autocast("cpu"):
+        assert compat.any_autocast()
+
+
+def test_the_compiler_knows_ordered_ops():
+    from torch._functorch import partitioners
+    from torch._higher_order_ops.effects import has_effects
+
+    assert has_effects(torch.ops.xkern.all_reduce.default) and not has_effects(torch.ops.xkern.attention.default)
+    assert "force_save_effectful_ops(joint_module)" in inspect.getsource(
+        partitioners.min_cut_rematerialization_partition
+    )
+
+
+def _about_groups(_rank, size):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    group = pools.GROUPS[size]
+    assert compat.group_named(group.group_name) is group
+    assert compat.group_timeout(group) == timedelta(seconds=pools.ANSWER_SECONDS)
+    bucket = compat.fsdp_bucket(fully_shard(torch.nn.Linear(2, 5), mesh=DeviceMesh.from_group(group, DEVICE)))
+    return [tuple(x.shape) for x in bucket.parameters], bucket.size
+
+
+def test_groups_and_fsdp_buckets(torch_ranks):
+    assert torch_ranks.run(4, _about_groups) == [([(5, 2), (5,)], 8 * 2 + 8)] * 4
+    assert compat.premultiplier(dist._make_nccl_premul_sum(0.5)) == 0.5
+
+
+def test_symmetric_memory():
+    from torch.distributed import _symmetric_memory
+
+    assert all(hasattr(_symmetric_memory, name) for name in ("empty", "rendezvous", "get_backend"))
+    assert all(hasattr(_symmetric_memory._SymmetricMemory, name) for name in ("buffer_ptrs", "barrier"))
+    assert not GPU or compat.symmetric_backend(torch.device("cuda")) == "CUDA"
+
+
+def test_jaxs_varying_axes():
+    seen, mesh = [], jax.sharding.Mesh(jax.devices()[:1], ("ring",))
+    note = jax.shard_map(
+        lambda x: seen.append(jax_api._runtime.compat.varying(x)) or x,
+        mesh=mesh,
+        in_specs=P("ring"),
+        out_specs=P("ring"),
+    )
+    jax.eval_shape(note, jax.numpy.ones(1))
+    assert seen == [{"ring"}]
+
+
+def test_jaxs_cudnn_primitives():
+    q = jax.ShapeDtypeStruct((1, 8, 2, 64), "bfloat16")
+    out, lse = jax.eval_shape(lambda q: jax_api._runtime.compat.cudnn_attention((q, q, q), (), 1.0, True), q)
+    assert (out.shape, lse.shape, lse.dtype) == (q.shape, (1, 2, 8), "float32")
+    grads = jax.eval_shape(
+        lambda q, lse: jax_api._runtime.compat.cudnn_attention((q, q, q), (lse, q, q), 1.0, True), q, lse
+    )
+    assert [x.shape for x in grads] == [q.shape] * 3 and jax_api._runtime.compat.has_cudnn() == GPU
+
+
+def test_jaxs_cpu_collectives():
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    assert hasattr(distributed.global_state, "client") and "hostname" in _jax.make_gloo_tcp_collectives.__doc__
+    assert next(iter(inspect.signature(xla_bridge.make_cpu_client).parameters)) == "collectives"
+    assert {"priority", "fail_quietly"} <= set(inspect.signature(xla_bridge.register_backend_factory).parameters)

@@ -1,0 +1,1 @@
+"""How PyTorch allocates, launches, communicates and registers ops for the shared code."""

@@ -1,0 +1,153 @@
+"""Attention as `torch.library` ops. Their schemas, gradients and agreement follow from `Spec` and `Operands`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_api._runtime import communicator, recording
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import define, is_direct, needs_grad
+from torch_api._runtime.replay import replayable
+from xkern.attention.block import ResultAndGrad
+from xkern.attention.spec import OPTIONS, ROLES, Operands, Spec
+from xkern.parallel import attention
+from xkern.parallel.communicator import ALONE, Communicator
+
+# Exported programs hold their arguments by position, so new ones go last, with defaults.
+_RELEASED = (
+    *("q", "k", "v", "q_ids", "k_ids", "block_mask", "group", "causal", "scale", "left", "right", "softcap"),
+    *("block_size", "layout", "seq_len", "joint_len", "backend"),
+)
+_NAMES = (*_RELEASED, *(name for name in (*ROLES, *OPTIONS) if name not in _RELEASED))
+_SCHEMA_TYPES: dict[object, str] = {
+    bool: "bool",
+    int: "SymInt",
+    str: "str",
+    int | None: "SymInt?",
+    float | None: "float?",
+    str | None: "str?",
+}
+_AS_USERS_SAY = {"q_ids": "segment_ids", "k_ids": "the keys' segment_ids", "left": "window[0]", "right": "window[1]"}
+
+
+def _parameter(name: str) -> str:
+    if name == "group":
+        return "str? group"
+    if name in ROLES:
+        kind, default = "Tensor?" if name in Operands._field_defaults else "Tensor", None
+    else:
+        (field,) = (field for field in dataclasses.fields(Spec) if field.name == name)
+        kind, default = _SCHEMA_TYPES[field.type], field.default
+    return f"{kind} {name}" if name in _RELEASED else f"{kind} {name}={default!r}"
+
+
+_PARAMETERS = ", ".join(map(_parameter, _NAMES))
+_RESULT_AND_GRAD = "Tensor out, Tensor lse, Tensor grad, Tensor? lse_grad"
+
+
+def settings(q: Tensor) -> tuple[Any, ...]:
+    """The global state that decides what a call launches."""
+    return TORCH.wants_determinism(), TORCH.switched_off(), q.dtype is torch.float32 and TORCH.tf32_allowed()
+
+
+def attend(operands: Operands, spec: Spec, group: str | None) -> tuple[Tensor, Tensor]:
+    if is_direct(operands):
+        return attention.forward(TORCH, _connect("ring_attention", operands, spec, group, False), operands, spec)
+    if group is None:
+        return _attention(*_flat(operands, spec, group))
+    return _ring(*_flat(operands, spec, group), needs_grad(*operands.differentiable().values()))
+
+
+def _flat(operands: Operands, spec: Spec, group: str | None) -> list[Any]:
+    return [group if x == "group" else getattr(operands if x in ROLES else spec, x) for x in _NAMES]
+
+
+def _parse(arguments: Sequence[Any]) -> tuple[Operands, Spec, str | None]:
+    """The dispatcher drops last arguments that have their defaults."""
+    given = dict(zip(_NAMES, arguments, strict=False))
+    group, operands = given.pop("group"), Operands(*[given.pop(name, None) for name in ROLES])
+    return operands, Spec(**given), group
+
+
+def _connect(function: str, operands: Operands, spec: Spec, group: str | None, requires_grad: bool) -> Communicator:
+    if group is None:
+        return ALONE
+    comm = recording.recorded(communicator.find(group))
+    arguments = {_AS_USERS_SAY.get(name, name): x for name, x in (operands._asdict() | vars(spec)).items()}
+    comm.agree(describe(function, arguments | {"requires_grad": requires_grad}))
+    return comm
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    operands, spec, group = _parse(arguments)
+    comm = _connect("ring_attention", operands, spec, group, any(arguments[len(_NAMES) :]))
+    return tuple(attention.forward(TORCH, comm, operands, spec))
+
+
+_replayed_forward = replayable(settings)(_forward)
+
+
+def _forward_alone(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """A program that version 0.1 exported may hold this op with a group."""
+    return (_replayed_forward if arguments[_NAMES.index("group")] is None else _forward)(*arguments)
+
+
+def _fake(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _dim = q.shape
+    return q.new_empty((batch, length, heads, v.shape[3])), q.new_empty((batch, heads, length), dtype=torch.float32)
+
+
+def _backward(
+    out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Any, switched_off: str, *arguments: Any
+) -> list[Tensor]:
+    operands, spec, group = _parse(arguments)
+    comm, result = (
+        _connect("ring_attention's backward pass", operands, spec, group, True),
+        ResultAndGrad(out, lse, grad, lse_grad),
+    )
+    return list(attention.backward(TORCH, comm, operands, spec, result, switched_off.split()).values())
+
+
+def _fake_backward(
+    _out: Any, _lse: Any, _grad: Any, _lse_grad: Any, _switched_off: str, *arguments: Any
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in _parse(arguments)[0].differentiable().values()]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    operands, ctx.spec, ctx.group = _parse(inputs)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *operands)
+    ctx.switched_off = " ".join(TORCH.switched_off())  # `sdpa_kernel` usually surrounds the forward pass alone
+
+
+def _define(name: str, extra: str, compute: Any, ordered: bool) -> Any:
+    signature = f"{name}_gradients({_RESULT_AND_GRAD}, str switched_off, {_PARAMETERS}) -> Tensor[]"
+    backward = define(signature, _backward, _fake_backward, ordered=ordered)
+
+    def gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *saved = ctx.saved_tensors
+        operands, grad = Operands(*saved), torch.zeros_like(out) if grad is None else grad
+        grads = backward(out, lse, grad, lse_grad, ctx.switched_off, *_flat(operands, ctx.spec, ctx.group))
+        by_name = dict(zip(operands.differentiable(), grads, strict=True))
+        return tuple(map(by_name.get, (*_NAMES, "requires_grad")[: len(ctx.needs_input_grad)]))
+
+    return define(
+        f"{name}({_PARAMETERS}{extra}) -> (Tensor, Tensor)", compute, _fake, _save, gradients, ordered=ordered
+    )
+
+
+# Two ops, so that compilers stay free to drop or recompute attention on one rank.
+_attention = _define("attention", "", _forward_alone, ordered=False)
+_ring = _define("ring_attention", ", bool requires_grad=False", _forward, ordered=True)
+
+# For programs that version 0.1 exported with their backward pass.
+define(
+    f"attention_backward({_RESULT_AND_GRAD}, {', '.join(map(_parameter, _RELEASED))}) -> (Tensor, Tensor, Tensor)",
+    lambda out, lse, grad, lse_grad, *rest: tuple(_backward(out, lse, grad, lse_grad, "", *rest)),
+    lambda out, lse, grad, lse_grad, *rest: tuple(_fake_backward(out, lse, grad, lse_grad, "", *rest)),
+)

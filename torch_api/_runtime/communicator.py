@@ -1,0 +1,135 @@
+"""A `torch.distributed` group as the ring and the collectives use it."""
+
+import functools
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_api._runtime import compat
+from torch_api._runtime.agreement import Agreement, Call, Details, DisagreementError
+from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+Group = Any  # a ProcessGroup, or None for the world
+
+_agreements: "weakref.WeakKeyDictionary[Any, Agreement | None]" = weakref.WeakKeyDictionary()
+
+
+def identify(group: Group) -> tuple[str | None, int]:
+    """The name by which an op finds the group, and its size. A lone process has no name."""
+    if group is None:
+        if not (dist.is_available() and dist.is_initialized()):
+            return None, 1
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group is {group!r}; it must be a process group that this rank belongs to")
+    size = dist.get_world_size(group)
+    return (group.group_name if size > 1 else None), size
+
+
+def find(name: str | None) -> Communicator:
+    return ALONE if name is None else GroupCommunicator(compat.group_named(name))
+
+
+def agree(name: str | None, call: Call, details: Details, always: bool = False) -> None:
+    """For a check of values, which are `details` where reading them makes the host wait."""
+    if isinstance(comm := find(name), GroupCommunicator):
+        comm.agree(call, details, always)
+
+
+def refusing_together(function: Callable[P, Result]) -> Callable[P, Result]:
+    """For a collective with a `group` parameter: if it refuses its arguments here, the other ranks learn why."""
+    names = list(inspect.signature(function).parameters)
+    name = next(name for name in names if name.endswith("group"))
+    place = names.index(name)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            if not torch.compiler.is_compiling():
+                tell_others(args[place] if place < len(args) else kwargs.get(name), error)
+            raise
+
+    return call
+
+
+def tell_others(group: Group, error: Exception) -> None:
+    """Once for each error, through however many of xkern's functions it passes."""
+    if isinstance(error, DisagreementError) or hasattr(error, "told_ranks"):
+        return
+    error.told_ranks = True  # type: ignore[attr-defined]
+    comm = find(identify(group)[0]) if group is None or isinstance(group, dist.ProcessGroup) else ALONE
+    if isinstance(comm, GroupCommunicator) and (agreement := _agreement(comm.group)):
+        agreement.refuse(error)
+
+
+def _agreement(group: dist.ProcessGroup) -> Agreement | None:
+    try:
+        return _agreements[group]
+    except KeyError:
+        # PyTorch's fake group, which serves dry runs, has no other ranks to answer.
+        return _agreements.setdefault(group, None if dist.get_backend(group) == "fake" else Agreement(group))
+
+
+class GroupCommunicator(Communicator):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group, self.size, self.rank = group, group.size(), group.rank()
+
+    def agree(self, call: Call, details: Details | None = None, always: bool = False) -> None:
+        if agreement := _agreement(self.group):
+            agreement.check(call, details, always)
+
+    def shift(self, arrays: Sequence[Tensor], hops: int) -> PendingTransfer:
+        if arrays[0].is_cuda and dist.get_backend(self.group) == "gloo":
+            raise ValueError("group uses gloo, which cannot send GPU tensors; it must use nccl")
+        sent = [x.contiguous() for x in arrays]
+        received = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in sent]
+        transfers = [
+            dist.P2POp(operation, x, group=self.group, tag=tag, group_peer=peer % self.size)
+            for operation, tensors, peer in (
+                (dist.isend, sent, self.rank + hops),
+                (dist.irecv, received, self.rank - hops),
+            )
+            for tag, x in enumerate(tensors)
+        ]
+        requests = dist.batch_isend_irecv(transfers)
+
+        def transfer(_: Any) -> list[Tensor]:
+            while requests:
+                requests.pop(0).wait()
+            sent.clear()
+            return received
+
+        if arrays[0].is_cuda and _nccl_has_no_watchdog():
+            # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
+            transfer(None)
+        return transfer
+
+    def all_to_all(self, pieces: Tensor) -> Tensor:
+        received = torch.empty_like(pieces)
+        self._run(dist.all_to_all_single, received, pieces)
+        return received
+
+    def all_gather(self, piece: Tensor) -> Tensor:
+        gathered = piece.new_empty((self.size, piece.shape[1]))
+        self._run(dist.all_gather, list(gathered), piece[0])
+        return gathered
+
+    def _run(self, collective: Callable[..., Any], *tensors: Any) -> None:
+        # Without the watchdog only a wait times out, and NCCL skips that for a synchronous call.
+        if work := collective(*tensors, group=self.group, async_op=_nccl_has_no_watchdog()):
+            work.wait()
+
+
+def _nccl_has_no_watchdog() -> bool:
+    setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return setting.lower() in ("1", "y", "yes", "t", "true")

@@ -1,0 +1,112 @@
+"""Every private PyTorch name that xkern uses. `test_private_calls.py` says which one a release has changed."""
+
+import functools
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+any_autocast = torch._C._is_any_autocast_enabled
+transforms_active = torch._C._are_functorch_transforms_active
+
+# These skip the Python around the public calls. A build without CUDA lacks the first two.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+empty_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+# The public attention call neither returns nor accepts the LSE.
+cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+flash_forward = torch.ops.aten._flash_attention_forward.default
+flash_backward = torch.ops.aten._flash_attention_backward.default
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+
+def is_traced() -> bool:
+    """Whether anything compiles, traces or transforms the call, or takes its forward-mode derivative."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+def keep_in_order(op: Any) -> None:
+    """Stops compilers from dropping, merging or reordering the calls of a custom op."""
+    op.register_effect(EffectType.ORDERED)
+
+
+@functools.cache
+def never_recompute_ordered_ops() -> None:
+    """Under `checkpoint`, the compiler would repeat such an op in the backward graph, and then fails on its own token.
+
+    It keeps the results of the ones that are not marked for recomputation, so this removes the mark from xkern's.
+    """
+    from torch._functorch import partitioners
+
+    keep_results = partitioners.force_save_effectful_ops
+
+    def keep_ours_too(joint_module: torch.fx.GraphModule) -> None:
+        for node in joint_module.graph.nodes:
+            if partitioners.is_with_effects(node) and getattr(node.args[1], "namespace", None) == "xkern":
+                node.meta.pop("recompute", None)
+        keep_results(joint_module)
+
+    partitioners.force_save_effectful_ops = keep_ours_too
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def group_timeout(group: Any) -> timedelta:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return dist.default_pg_timeout if options is None else options._timeout
+
+
+def premultiplier(op: Any) -> Any:
+    """The factor of a `ReduceOp.PREMUL_SUM`."""
+    return op.__getstate__()[1]
+
+
+class FsdpBucket(NamedTuple):
+    parameters: list[Any]  # sharded
+    size: int  # of the reduce-scatter's input, if all that need a gradient get one
+
+
+def fsdp_bucket(module: Any) -> FsdpBucket:
+    if (group := module._get_fsdp_state()._fsdp_param_group) is None:
+        return FsdpBucket([], 0)
+    trained = [x for x in group.fsdp_params if x.sharded_param.requires_grad]
+    size = sum(x.padded_sharded_param_size.numel() for x in trained) * group.mesh_info.shard_mesh_size
+    return FsdpBucket([x.sharded_param for x in group.fsdp_params], size)
+
+
+def symmetric_backend(device: torch.device) -> str | None:
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory.get_backend(device)
+
+
+def symmetric_memory(size: int, device: torch.device, group: Any) -> tuple[Tensor, Any]:
+    """Allocates `size` bytes on every rank. The handle has `buffer_ptrs` and `barrier`."""
+    from torch.distributed import _symmetric_memory
+
+    memory = _symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+    return memory, _symmetric_memory.rendezvous(memory, group)

@@ -1,0 +1,160 @@
+"""cuDNN and FlashAttention, through the calls that return and accept the LSE."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_api._runtime import compat, recording
+from xkern.attention.backends.vendor import CAUSAL, Scores, VendorKernel, Window
+from xkern.attention.block import Problem, ResultAndGrad
+
+_SIZES_PLANNED = 4  # for each kind of layer
+_log = logging.getLogger("xkern")
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x if x.data_ptr() % 16 == 0 else x.clone()
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    # Fresh strides, since PyTorch's graph cache tells layouts apart by those of q, k and v alone.
+    return [_aligned(x).as_strided(*_heads_first_layout(*x.shape)) for x in tensors]
+
+
+def _heads_first_layout(batch: int, size: int, heads: int, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (batch, heads, size, dim), (size * heads * dim, dim, heads * dim, 1)
+
+
+class Cudnn:
+    def __init__(self) -> None:
+        self._planned: dict[Any, set[Any]] = {}
+
+    def admits(self, problem: Problem) -> bool:
+        """cuDNN builds a plan for each new size, which takes far longer than a call, and never frees it.
+
+        A model with fixed sizes has few. One whose lengths keep changing gets Triton for all but the first ones.
+        """
+        q, k, spec = problem.operands.q, problem.operands.k, problem.spec
+        sizes = self._planned.setdefault((q.shape[2:], k.shape[2], q.dtype, q.device, spec.causal), set())
+        size = q.shape[:2], k.shape[1], problem.keys, spec.seq_len, spec.joint_len
+        if len(sizes) < _SIZES_PLANNED:
+            sizes.add(size)
+        return size in sizes
+
+    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+        return None if torch.backends.cudnn.is_available() else "this PyTorch was built without cuDNN"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
+        def attend(*qkv: Tensor) -> tuple[Tensor, Tensor]:
+            out, lse, *_ = compat.cudnn_forward(
+                *_heads_first(*qkv), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
+            )
+            return out.transpose(1, 2), lse.view(lse.shape[:3])
+
+        out, lse = recording.call(attend, q, k, v)
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, result: ResultAndGrad, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        no_seed = q.new_empty((), dtype=torch.int64)
+        q_grad, k_grad, v_grad = compat.cudnn_backward(
+            *_heads_first(result.grad, q, k, v, result.out),
+            _aligned(result.lse)[..., None],
+            *(no_seed, no_seed, None, None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL),
+            scale=scores.scale,
+        )
+        return q_grad.transpose(1, 2), k_grad.transpose(1, 2), v_grad.transpose(1, 2)
+
+
+class BuiltinFlash:
+    """The FlashAttention-2 kernel inside PyTorch."""
+
+    def admits(self, problem: Problem) -> bool:  # noqa: ARG002
+        return True
+
+    def missing(self, scores: Scores) -> str | None:
+        if scores.softcap is not None:
+            return "softcap needs version 2 of the flash-attn package"
+        return None if torch.backends.cuda.is_flash_attention_available() else "this PyTorch was built without it"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = compat.flash_forward(
+            *map(_aligned, (q, k, v)),
+            *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, False),
+            **self._keywords(window, scores),
+        )
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, result: ResultAndGrad, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        no_seed = q.new_empty((2,), dtype=torch.uint64)
+        return compat.flash_backward(
+            *map(_aligned, (result.grad, q, k, v, result.out, result.lse)),
+            *(None, None, q.shape[1], k.shape[1], 0.0, window == CAUSAL, no_seed, no_seed),
+            **self._keywords(window, scores),
+        )
+
+    def _keywords(self, window: Window, scores: Scores) -> dict[str, Any]:
+        return {"scale": scores.scale, "window_size_left": window[0], "window_size_right": window[1]}
+
+
+class PackagedFlash:
+    """The `flash-attn` package, 2.7 or later. Its +inf LSE for a row without keys cannot arise after cropping."""
+
+    def admits(self, problem: Problem) -> bool:  # noqa: ARG002
+        return True
+
+    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+        return None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
+        from flash_attn.flash_attn_interface import _flash_attn_forward
+
+        keywords = self._keywords(window, scores)
+        out, lse, *_ = _flash_attn_forward(*map(_aligned, (q, k, v)), return_softmax=False, **keywords)
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, result: ResultAndGrad, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        from flash_attn.flash_attn_interface import _flash_attn_backward
+
+        grads = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+        _flash_attn_backward(
+            *map(_aligned, (result.grad, q, k, v, result.out, result.lse)),
+            *grads,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **self._keywords(window, scores),
+        )
+        return grads
+
+    def _keywords(self, window: Window, scores: Scores) -> dict[str, Any]:
+        return {
+            "dropout_p": 0.0,
+            "softmax_scale": scores.scale,
+            "causal": window == CAUSAL,
+            "window_size_left": window[0],
+            "window_size_right": window[1],
+            "softcap": scores.softcap or 0.0,
+            "alibi_slopes": None,
+        }
+
+
+@functools.cache
+def _flash() -> BuiltinFlash | PackagedFlash:
+    """flash-attn 4 makes a `flash_attn` namespace without version 2's calls, and a mismatched build fails to load."""
+    try:
+        from flash_attn.flash_attn_interface import _flash_attn_forward  # noqa: F401
+    except (ImportError, OSError, RuntimeError) as error:
+        _log.info("backend 'flash' is the kernel inside PyTorch, since the package does not import: %s", error)
+        return BuiltinFlash()
+    return PackagedFlash()
+
+
+KERNELS: dict[str, Callable[[], VendorKernel]] = {"cudnn": functools.cache(Cudnn), "flash": _flash}

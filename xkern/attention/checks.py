@@ -1,0 +1,61 @@
+"""What can be checked of an attention call without knowing how its sequence is sharded."""
+
+from xkern import validate
+from xkern.attention.spec import BLOCK_SIZES, LARGEST_HEAD, LAYOUTS, Operands, Spec
+from xkern.framework import Array, Framework
+
+
+def check_qk(fw: Framework, q: Array, k: Array) -> None:
+    validate.array(fw, "q", q, validate.FLOATS)
+    validate.axes("q", q, "B", "Sq", "Hq", "D")
+    validate.array(fw, "k", k, (fw.dtype(q),), beside=q)
+    validate.axes("k", k, "B", "Sk", "Hkv", "D")
+    (batch, _, heads, dim), (k_batch, _, kv_heads, k_dim) = q.shape, k.shape
+    if not 1 <= dim <= LARGEST_HEAD:
+        raise validate.wrong_shape("q", q, f"[B, Sq, Hq, D] with D from 1 to {LARGEST_HEAD}")
+    divides = heads == 0 or (kv_heads != 0 and heads % kv_heads == 0)
+    if k_batch != batch or k_dim != dim or not divides:
+        raise validate.wrong_shape("k", k, f"[{batch}, Sk, Hkv, {dim}] with Hkv a divisor of {heads}")
+
+
+def check_operands(fw: Framework, operands: Operands) -> None:
+    q, k, v = operands.q, operands.k, operands.v
+    check_qk(fw, q, k)
+    validate.array(fw, "v", v, (fw.dtype(q),), beside=q)
+    if v.shape[:-1] != k.shape[:-1] or not 1 <= v.shape[3] <= LARGEST_HEAD:
+        raise validate.wrong_shape("v", v, f"[{', '.join(map(str, k.shape[:3]))}, Dv] with Dv from 1 to {LARGEST_HEAD}")
+    if operands.q_ids is not None:
+        validate.array(fw, "segment_ids", operands.q_ids, validate.INTEGERS, shape=q.shape[:2], beside=q)
+        validate.array(fw, "segment_ids (of the keys)", operands.k_ids, validate.INTEGERS, shape=k.shape[:2], beside=q)
+    if operands.block_mask is not None:
+        validate.array(fw, "block_mask", operands.block_mask, ("bool",), beside=q)
+        validate.axes("block_mask", operands.block_mask, "B or 1", "Hq or 1", "Qb", "Kb")
+    if operands.sinks is not None:
+        validate.array(fw, "sinks", operands.sinks, validate.FLOATS, shape=(q.shape[2],), beside=q)
+    if (bias := operands.key_bias) is not None:
+        validate.array(fw, "key_bias", bias, validate.FLOATS, beside=q)
+        if bias.shape[:-1] != k.shape[:2] or bias.shape[2] not in (1, k.shape[2], q.shape[2]):
+            must = f"[{k.shape[0]}, {k.shape[1]}, Hb] with Hb one of 1, {k.shape[2]} and {q.shape[2]}"
+            raise validate.wrong_shape("key_bias", bias, must)
+    if operands.scale_array is not None:
+        validate.array(fw, "scale", operands.scale_array, (*validate.FLOATS, "float64", *validate.INDICES), shape=())
+
+
+def check_spec(spec: Spec) -> None:
+    validate.flag("causal", spec.causal)
+    validate.flag("deterministic", spec.deterministic)
+    if spec.scale is not None:
+        validate.real("scale", spec.scale)
+        validate.fits("scale", spec.scale, "float32")
+    if spec.softcap is not None:
+        validate.real("softcap", spec.softcap)
+        if spec.softcap <= 0:
+            raise validate.invalid("softcap", spec.softcap, "positive, or None")
+    validate.integer("block_size", spec.block_size)
+    validate.one_of("block_size", spec.block_size, BLOCK_SIZES)
+    validate.one_of("layout", spec.layout, LAYOUTS)
+    validate.integer("joint_len", spec.joint_len, 0)
+    if spec.joint_len and (spec.left >= 0 or spec.reach >= 0):
+        raise validate.invalid("joint_len", spec.joint_len, "0 when causal or window is given")
+    if spec.seq_len is not None:
+        validate.integer("seq_len", spec.seq_len, 0)

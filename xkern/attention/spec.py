@@ -1,0 +1,137 @@
+"""The arguments of every attention function, declared once.
+
+The op schemas, the ranks' agreement, the sharding specs, what travels in the ring and the gradients all follow from
+`Spec` and `Operands`.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Generic, NamedTuple, TypedDict, TypeVar, get_type_hints
+
+from xkern import validate
+from xkern.framework import Array, Framework
+from xkern.scalars import plain
+
+BLOCK_SIZES = (64, 128)
+LAYOUTS = ("contiguous", "zigzag", "striped")
+LARGEST_HEAD = 512
+
+A = TypeVar("A")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The options that are not arrays."""
+
+    causal: bool = False
+    scale: float | None = None
+    left: int = -1  # the window's two sides; -1 is unbounded
+    right: int = -1
+    softcap: float | None = None
+    block_size: int = 128
+    layout: str = "contiguous"
+    seq_len: int | None = None
+    joint_len: int = 0
+    backend: str | None = None
+    deterministic: bool = False
+
+    @property
+    def reach(self) -> int:
+        """How far to its right a query sees; -1 is unbounded."""
+        return 0 if self.causal else self.right
+
+
+class Role(NamedTuple):
+    """What kind of operand an array is."""
+
+    axes: tuple[str, ...]
+    differentiable: bool = False
+    padding: int = 0  # for the tokens that fill up a shard
+
+    @property
+    def travels(self) -> bool:
+        """Whether it goes around the ring with the keys."""
+        return "keys" in self.axes
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether axis 1 runs over tokens."""
+        return self.travels or "queries" in self.axes
+
+
+class Operands(NamedTuple):
+    """The arrays. A "heads" axis has one entry for each query head, or for each of some equal groups of them."""
+
+    q: Annotated[Array, Role(("batch", "queries", "heads", "channels"), differentiable=True)]
+    k: Annotated[Array, Role(("batch", "keys", "heads", "channels"), differentiable=True)]
+    v: Annotated[Array, Role(("batch", "keys", "heads", "channels"), differentiable=True)]
+    q_ids: Annotated[Array, Role(("batch", "queries"), padding=-1)] = None
+    k_ids: Annotated[Array, Role(("batch", "keys"), padding=-1)] = None
+    block_mask: Annotated[Array, Role(("batch", "heads", "query blocks", "key blocks"))] = None
+    sinks: Annotated[Array, Role(("heads",), differentiable=True)] = None
+    key_bias: Annotated[Array, Role(("batch", "keys", "heads"), differentiable=True)] = None
+    scale_array: Annotated[Array, Role(())] = None  # in place of `Spec.scale`, where the host does not know it
+
+    def given(self) -> dict[str, Array]:
+        return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
+
+    def differentiable(self) -> dict[str, Array]:
+        return {name: x for name, x in self.given().items() if ROLES[name].differentiable}
+
+
+ROLES: dict[str, Role] = {name: x.__metadata__[0] for name, x in get_type_hints(Operands, include_extras=True).items()}
+OPTIONS = tuple(field.name for field in dataclasses.fields(Spec))
+_KEYWORD_OPERANDS = tuple(name for name in ROLES if name not in ("q_ids", "k_ids", "scale_array"))
+
+
+class Keywords(TypedDict, Generic[A], total=False):
+    """Those of `attention`, for the overloads that tell a type checker what `return_lse` does."""
+
+    causal: bool
+    scale: float | A | None
+    window: tuple[int, int] | None
+    softcap: float | None
+    segment_ids: A | tuple[A, A] | None
+    block_mask: A | None
+    block_size: int
+    sinks: A | None
+    key_bias: A | None
+    deterministic: bool
+    backend: str | None
+
+
+class RingKeywords(Keywords[A], total=False):
+    layout: str
+    seq_len: int | None
+    joint_len: int
+
+
+def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:
+    """From a public function's arguments, by name."""
+    validate.flag("return_lse", arguments["return_lse"])
+    options = {name: arguments[name] for name in OPTIONS if name in arguments}
+    arrays = {name: arguments[name] for name in _KEYWORD_OPERANDS}
+    options["left"], options["right"] = parse_window(arguments["window"])
+    arrays["q_ids"], arrays["k_ids"] = _parse_segments(arguments["segment_ids"])
+    if (scale := options["scale"]) is not None:
+        stays_array = fw.is_array(scale) and (scale.ndim > 0 or fw.is_unread(scale, arrays["q"]))
+        options["scale"], arrays["scale_array"] = (None, scale) if stays_array else (plain("scale", scale), None)
+    return Operands(**arrays), Spec(**options)
+
+
+def parse_window(window: Any) -> tuple[int, int]:
+    if window is None:
+        return -1, -1
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise validate.invalid("window", window, "None or a pair (left, right)")
+    validate.integer("window[0]", window[0], -1)
+    validate.integer("window[1]", window[1], -1)
+    return window[0], window[1]
+
+
+def _parse_segments(segment_ids: Any) -> tuple[Array | None, Array | None]:
+    if not isinstance(segment_ids, tuple | list):
+        return segment_ids, segment_ids
+    if len(segment_ids) != 2 or segment_ids[0] is None or segment_ids[1] is None:
+        raise validate.wrong_type("segment_ids", segment_ids, "an array or a pair of arrays")
+    return segment_ids[0], segment_ids[1]

@@ -1,0 +1,1 @@
+"""The Triton attention kernels, and the parts that they share."""

@@ -1,0 +1,268 @@
+"""Flash attention's backward pass.
+
+One kernel gives dQ and another dK and dV. Each recomputes the weights, so neither needs atomics and
+the result repeats bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from xkern.kernels.attention.forward import Keys
+from xkern.kernels.attention.masks import masked, tokens_at
+from xkern.kernels.attention.rows import dense_head, load_outer, load_rows, padded, store_rows, strided_head
+from xkern.kernels.attention.scores import (
+    FP16_ROOM,
+    add_product,
+    bias_row,
+    load_bias,
+    packed_row,
+    read_scaling,
+    scores_of,
+    weights_of,
+)
+from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_start
+from xkern.kernels.numerics import INF, LOG2_E, as_bits, as_float, dot, load_wide
+
+
+class Queries(NamedTuple):
+    q: Any
+    grad: Any
+    ids: Any
+    shifts: Any
+    deltas: Any
+
+
+@triton.jit
+def row_terms(
+    out, grad, lse, lse_grad,
+    size, padded_size,
+    terms,
+    HAS_LSE_GRAD: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
+    NATURAL: tl.constexpr, PRODUCTS: tl.constexpr,
+):  # fmt: skip
+    """One program fills ROWS tokens of `terms` [B, H, 2, padded_size] from dense inputs.
+
+    Row 0 is minus the LSE, in base 2 unless NATURAL; -inf gives a query without keys weights of 0.
+    Row 1 is `out . grad - lse_grad`. The padding lets the other kernels load these without masks.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    tiles = padded_size // ROWS
+    head, batch = program % HEADS, program // HEADS // tiles
+    token = program // HEADS % tiles * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, padded(DIM))[None, :]
+    inside = token < size
+    at = ((batch * size + token[:, None]) * HEADS + head) * DIM + column
+    mask = inside[:, None] & (column < DIM)
+    outs, grads = load_wide(out + at, mask), load_wide(grad + at, mask)
+    if out.dtype.element_ty == tl.float32:
+        # Summed as the other kernels sum `grad . value`, so the two cancel where one key takes all weight.
+        diagonal = tl.arange(0, ROWS)[:, None] == tl.arange(0, ROWS)[None, :]
+        delta = tl.sum(tl.where(diagonal, dot(grads, tl.trans(outs), None, PRODUCTS), 0.0), 1)
+    else:
+        delta = tl.sum(outs * grads, 1)
+    lse_at = (batch * HEADS + head) * size + token
+    if HAS_LSE_GRAD:
+        delta -= tl.load(lse_grad + lse_at, inside, 0.0)
+    row_lse = tl.load(lse + lse_at, inside, -INF)
+    destination = terms + (batch * HEADS + head) * 2 * padded_size + token
+    tl.store(destination, tl.where(row_lse == -INF, -INF, row_lse * (-1.0 if NATURAL else -LOG2_E)))
+    tl.store(destination + padded_size, tl.where(row_lse == -INF, 0.0, delta))
+
+
+@triton.jit
+def _weights(scores, shift, bias, scaling, cfg: tl.constexpr):
+    if cfg.biased:
+        # Both may be large, and their difference is exact only in the natural base, in which they are stored.
+        shift = (bias + shift) * (1.0 if cfg.fp32 else LOG2_E)
+    return weights_of(scores, shift, scaling, cfg)
+
+
+@triton.jit
+def _score_grads(logit_grads, scores, cfg: tl.constexpr):
+    """Without the factor `scale`, which is applied once, at the end."""
+    if cfg.capped:
+        logit_grads *= 1.0 - scores * scores
+    return logit_grads
+
+
+@triton.jit
+def _empty_sum(DIM: tl.constexpr, cfg: tl.constexpr):
+    """A sum of products, and with `cfg.faint` the unit in which each of its rows counts."""
+    acc = tl.zeros([cfg.block_m, padded(DIM, cfg.narrowest)], tl.float32)
+    return acc, tl.full([cfg.block_m], 2.0**-100, tl.float32)
+
+
+@triton.jit
+def _add(total, factors, rows, cfg: tl.constexpr):
+    acc, unit = total
+    if cfg.faint:
+        # A power of two that follows each row's largest factor so far, so that fp16 keeps the small ones.
+        larger = tl.maximum(unit, as_float(as_bits(tl.max(tl.abs(factors), 1) * (1.0 / FP16_ROOM)) & 0x7F800000))
+        inverse = tl.div_rn(1.0, larger)
+        acc, factors, unit = acc * (unit * inverse)[:, None], factors * inverse[:, None], larger
+    return add_product(acc, factors, rows, cfg), unit
+
+
+@triton.jit
+def _finished(total, cfg: tl.constexpr):
+    acc, unit = total
+    if cfg.faint:
+        acc *= unit[:, None]
+    return acc
+
+
+@triton.jit
+def _query_terms(terms, batch, head, q_size, cfg: tl.constexpr):
+    row = (batch * cfg.heads + head) * 2
+    return packed_row(terms, row, q_size, cfg), packed_row(terms, row + 1, q_size, cfg)
+
+
+@triton.jit
+def _sum_query_grad(total, kept, outer, keys, walk, first, end, band, scaling, EDGE: tl.constexpr, cfg: tl.constexpr):
+    query, grad, shift, delta = kept
+    following = tile_start(walk, first, EDGE, cfg)
+    for index in range(first, end):
+        start = following if cfg.listed else tile_start(walk, index, EDGE, cfg)
+        following = tile_start(walk, index + 1, EDGE, cfg)
+        inner = tokens_at(keys.ids, start, band.inner_length, cfg.block_n, cfg)
+        key = load_rows(keys.k, start, inner.real if EDGE else None, cfg.block_n, cfg.dim, cfg)
+        value = load_rows(keys.v, start, inner.real if EDGE else None, cfg.block_n, cfg.v_dim, cfg)
+        bias = load_bias(keys.bias, start, cfg.block_n, cfg)
+        scores = scores_of(query, key, scaling, cfg)
+        weight_grads = dot(grad, tl.trans(value), None, cfg.products)
+        weights = _weights(scores, shift[:, None], bias[None, :], scaling, cfg)
+        if EDGE:
+            weights = masked(weights, 0.0, outer, inner, band, cfg)
+        total = _add(total, _score_grads(weights * (weight_grads - delta[:, None]), scores, cfg), key, cfg)
+    return total
+
+
+@triton.jit
+def query_grad(
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms,
+    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
+    list_b, list_h, list_width, swizzle, scale, softcap,
+    q_grad,
+    cfg: tl.constexpr,
+):  # fmt: skip
+    """One program computes `cfg.block_m` rows of dQ for one head. `grad` is dense; `terms` is `row_terms`'."""
+    claim_registers(cfg)
+    batch, head, tile = locate(tl.cdiv(q_size, cfg.block_m), cfg.heads, swizzle, True)
+    kv_head = head // (cfg.heads // cfg.kv_heads)
+    keys = Keys(
+        strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg),
+        strided_head(v, batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg),
+        k_ids + batch * k_size,
+        bias_row(bias, batch, head, k_size, cfg),
+    )
+    band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
+    outer = tokens_at(q_ids + batch * q_size, tile * cfg.block_m, q_length, cfg.block_m, cfg)
+    shifts, deltas = _query_terms(terms, batch, head, q_size, cfg)
+    query = load_outer(strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg), outer, cfg.dim, cfg)
+    grads = load_outer(dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg), outer, cfg.v_dim, cfg)
+    shift = tl.load(shifts + outer.position)
+    kept = (query, grads, shift, tl.load(deltas + outer.position))
+    walk = plan_walk(lists, batch * list_b + head * list_h + tile, list_width, tile, band, cfg)
+    edges, steps = walk.edge_count, walk.edge_count + walk.full_count
+    total = _sum_query_grad(_empty_sum(cfg.dim, cfg), kept, outer, keys, walk, edges, steps, band, scaling, False, cfg)
+    total = _sum_query_grad(total, kept, outer, keys, walk, 0, edges, band, scaling, True, cfg)
+    destination = dense_head(q_grad, batch, head, q_size, cfg.heads, cfg.dim, cfg)
+    sees_keys = outer.real & (shift != -INF)
+    store_rows(destination, outer.start, q_size, _finished(total, cfg) * scaling.scale, sees_keys, cfg.dim, cfg)
+
+
+@triton.jit
+def _sees_keys(start, shifts, band, cfg: tl.constexpr):
+    """The gradient of a query without keys may be NaN, which a weight of 0 would not cancel."""
+    position = start + tl.arange(0, cfg.block_n)
+    if cfg.listed:
+        sees = tl.load(shifts + position) != -INF
+    else:
+        sees = (position >= band.low) & (position < band.outer_length + band.high)
+    return sees
+
+
+@triton.jit
+def _sum_key_grads(
+    totals, kept, outer, queries, walk, first, end, band, scaling, EDGE: tl.constexpr, cfg: tl.constexpr
+):
+    key_total, value_total, bias_total = totals
+    key, value, bias = kept
+    following = tile_start(walk, first, EDGE, cfg)
+    following_sees = _sees_keys(following, queries.shifts, band, cfg)
+    for index in range(first, end):
+        start = following if cfg.listed else tile_start(walk, index, EDGE, cfg)
+        sees = following_sees if cfg.listed else _sees_keys(start, queries.shifts, band, cfg)
+        following = tile_start(walk, index + 1, EDGE, cfg)
+        following_sees = _sees_keys(following, queries.shifts, band, cfg)
+        inner = tokens_at(queries.ids, start, band.inner_length, cfg.block_n, cfg)
+        real = None
+        if EDGE:
+            real = inner.real & sees if cfg.listed or cfg.banded else inner.real
+        query = load_rows(queries.q, start, real, cfg.block_n, cfg.dim, cfg)
+        grad = load_rows(queries.grad, start, real, cfg.block_n, cfg.v_dim, cfg)
+        shift, delta = tl.load(queries.shifts + inner.position), tl.load(queries.deltas + inner.position)
+        scores = scores_of(key, query, scaling, cfg)
+        if cfg.wants_keys:
+            weight_grads = dot(value, tl.trans(grad), None, cfg.products)
+        weights = _weights(scores, shift[None, :], bias[:, None], scaling, cfg)
+        if EDGE:
+            weights = masked(weights, 0.0, outer, inner, band, cfg)
+        if cfg.wants_values:
+            value_total = _add(value_total, weights, grad, cfg)
+        if cfg.wants_keys:
+            logit_grads = weights * (weight_grads - delta[None, :])
+            key_total = _add(key_total, _score_grads(logit_grads, scores, cfg), query, cfg)
+            if cfg.biased:
+                bias_total += tl.sum(logit_grads, 1)
+    return key_total, value_total, bias_total
+
+
+@triton.jit
+def key_grad(
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms,
+    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
+    list_b, list_h, list_width, swizzle, scale, softcap,
+    k_grad, v_grad, bias_grad,
+    cfg: tl.constexpr,
+):  # fmt: skip
+    """One program computes `cfg.block_m` rows of dK and dV for one key head, summed over its query heads.
+
+    `bias_grad` is fp32 [B, k_size, H], with one term for each query head.
+    """
+    claim_registers(cfg)
+    batch, kv_head, tile = locate(tl.cdiv(k_size, cfg.block_m), cfg.kv_heads, swizzle, False)
+    band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
+    outer = tokens_at(k_ids + batch * k_size, tile * cfg.block_m, k_length, cfg.block_m, cfg)
+    k_head = strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg)
+    v_head = strided_head(v, batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg)
+    key, value = load_outer(k_head, outer, cfg.dim, cfg), load_outer(v_head, outer, cfg.v_dim, cfg)
+    key_total, value_total = _empty_sum(cfg.dim, cfg), _empty_sum(cfg.v_dim, cfg)
+    for member in range(cfg.heads // cfg.kv_heads):
+        head = kv_head * (cfg.heads // cfg.kv_heads) + member
+        shifts, deltas = _query_terms(terms, batch, head, q_size, cfg)
+        queries = Queries(
+            strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg),
+            dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg),
+            q_ids + batch * q_size,
+            shifts,
+            deltas,
+        )
+        kept = (key, value, load_bias(bias_row(bias, batch, head, k_size, cfg), outer.start, cfg.block_m, cfg))
+        walk = plan_walk(lists, batch * list_b + head * list_h + tile, list_width, tile, band, cfg)
+        edges, steps = walk.edge_count, walk.edge_count + walk.full_count
+        totals = (key_total, value_total, tl.zeros([cfg.block_m], tl.float32))
+        totals = _sum_key_grads(totals, kept, outer, queries, walk, edges, steps, band, scaling, False, cfg)
+        totals = _sum_key_grads(totals, kept, outer, queries, walk, 0, edges, band, scaling, True, cfg)
+        key_total, value_total, bias_total = totals
+        if cfg.biased and cfg.wants_keys:
+            at = (batch * k_size + outer.position) * cfg.heads + head
+            tl.store(bias_grad + at, tl.where(outer.real, bias_total, 0.0), outer.position < k_size)
+    if cfg.wants_keys:
+        k_head = dense_head(k_grad, batch, kv_head, k_size, cfg.kv_heads, cfg.dim, cfg)
+        store_rows(k_head, outer.start, k_size, _finished(key_total, cfg) * scaling.scale, outer.real, cfg.dim, cfg)
+    if cfg.wants_values:
+        v_head = dense_head(v_grad, batch, kv_head, k_size, cfg.kv_heads, cfg.v_dim, cfg)
+        store_rows(v_head, outer.start, k_size, _finished(value_total, cfg), outer.real, cfg.v_dim, cfg)

@@ -1,0 +1,91 @@
+"""Which tiles an attention program visits.
+
+A program keeps `block_m` rows of the outer side (queries, or keys in the key-gradient kernel), and loops over the inner
+side `block_n` rows at a time. A tile is "full" if no pair in it is masked, else an "edge". `cfg` is a `KernelConfig`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from xkern.kernels.numerics import INTERPRETING, limit_registers
+
+
+class Band(NamedTuple):
+    """Outer row i sees inner row j where `low <= j - i <= high`. Rows from each length on are padding."""
+
+    outer_length: Any
+    inner_length: Any
+    low: Any
+    high: Any
+
+
+class Walk(NamedTuple):
+    """The tiles to visit, edges first. `full` and `edge` say where each kind starts: in a list, or as a tile number."""
+
+    full: Any
+    edge: Any
+    full_count: Any
+    edge_count: Any
+
+
+@triton.jit
+def claim_registers(cfg: tl.constexpr):
+    if cfg.registers > 0 and not INTERPRETING:
+        limit_registers(cfg.registers)
+
+
+@triton.jit
+def locate(outer_tiles, heads, swizzle, LAST_FIRST: tl.constexpr):
+    """This program's batch, head and tile.
+
+    Under a causal mask the longest walks start first, among `swizzle` heads that share the L2 cache.
+    """
+    program = tl.program_id(0)
+    rank = program // swizzle % outer_tiles
+    batch_head = program // (swizzle * outer_tiles) * swizzle + program % swizzle
+    tile = outer_tiles - 1 - rank if LAST_FIRST else rank
+    return (batch_head // heads).to(tl.int64), (batch_head % heads).to(tl.int64), tile
+
+
+@triton.jit
+def band_span(tile, band, cfg: tl.constexpr):
+    """Tiles `first <= t < end` meet the band, and those in `full_first <= t < full_end` lie inside it."""
+    top = tile * cfg.block_m
+    bottom = tl.minimum(top + cfg.block_m, band.outer_length)
+    first = tl.maximum(top + band.low, 0) // cfg.block_n
+    end = tl.cdiv(tl.maximum(tl.minimum(bottom + band.high, band.inner_length), 0), cfg.block_n)
+    end = tl.where(top < bottom, tl.maximum(end, first), first)
+    full_first = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(bottom - 1 + band.low, 0), cfg.block_n), first), end)
+    full_end = tl.maximum(tl.minimum(top + band.high + 1, band.inner_length), 0) // cfg.block_n
+    return first, full_first, tl.minimum(tl.maximum(full_end, full_first), end), end
+
+
+@triton.jit
+def plan_walk(lists, list_index, list_width, tile, band, cfg: tl.constexpr):
+    if cfg.listed:
+        row = lists + list_index * list_width
+        full_count, edge_count = tl.load(row), tl.load(row + 1)
+        walk = Walk(row + 2, row + list_width - 1, full_count, edge_count)
+    else:
+        first, full_first, full_end, end = band_span(tile, band, cfg)
+        walk = Walk(full_first, first, full_end - full_first, end - first - (full_end - full_first))
+    return walk
+
+
+@triton.jit
+def tile_start(walk, index, EDGE: tl.constexpr, cfg: tl.constexpr):
+    """The first row of the walk's tile `index`. Unless EDGE, that is a full tile.
+
+    Loops ask one step ahead: the compiler would pay for a lookup in a list with one stage of prefetching.
+    """
+    place = walk.full + (index - walk.edge_count)
+    if EDGE and cfg.listed:
+        place = tl.where(index < walk.edge_count, walk.edge - index, place)
+    elif EDGE:
+        edge = walk.edge + index
+        place = tl.where(index < walk.edge_count, edge + tl.where(edge < walk.full, 0, walk.full_count), place)
+    if cfg.listed:
+        place = tl.load(place, index < walk.edge_count + walk.full_count, 0)
+    return place * cfg.block_n

@@ -1,1 +1,0 @@
-"""Attention over one block of queries and one of keys, in each backend."""

@@ -1,0 +1,1 @@
+"""Work that is spread over ranks: the ring and the quantized collectives."""

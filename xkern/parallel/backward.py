@@ -1,0 +1,83 @@
+"""The backward pass over the shards of a sequence."""
+
+import functools
+from typing import Any
+
+from xkern.attention import sinks
+from xkern.attention.block import Gradients, ResultAndGrad
+from xkern.attention.local import completed
+from xkern.attention.spec import ROLES, Operands
+from xkern.framework import Array
+from xkern.ops.sum_parts import sum_parts
+from xkern.parallel.accumulator import Accumulator
+from xkern.parallel.communicator import Branch
+from xkern.parallel.exchange import Arrays, Exchange, Terms
+from xkern.parallel.schedule import Alternatives, Chunk, Step
+from xkern.parallel.shards import Shards
+
+# dQ terms wait in pairs only, because the backward pass sets a rank's peak memory.
+_WAITING_GRADIENTS = 2
+
+
+def backward(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradients:
+    result, grads = sinks.backward(shards.fw, result, shards.operands.sinks, shards.backend.helpers)
+    if not shards.idle:
+        grads |= _over_keys(shards, exchange, result)
+    return completed(shards.fw, shards.operands, grads)
+
+
+def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradients:
+    def add(like: Array, terms: list[Array], is_final: bool) -> Array:
+        return _sum(shards, like, None, terms, shards.fw.dtype(like) if is_final else "float32")
+
+    prepared = [shards.backend.prepare(_cut(shards, result, chunk)) for chunk in shards.schedule.q_chunks]
+    q_grads = [Accumulator(functools.partial(_sum, shards, x["q"]), _WAITING_GRADIENTS) for x in shards.queries]
+    names = [name for name in shards.keys[0] if ROLES[name].differentiable]
+    for step, keys in exchange.steps(lambda: [(x.total, x.waiting) for x in q_grads]):
+        terms: list[Terms] = [{name: [] for name in names} for _ in keys]
+        for blocks in step.blocks:
+            _add_terms(shards, step, blocks, keys, prepared, q_grads, terms)
+        exchange.add_gradients(terms, add)
+    q_grad = shards.join([x.finish(shards.dtype) for x in q_grads], 1)
+    by_chunk = exchange.gradients(q_grad, add)
+    return {"q": q_grad} | {name: shards.join([chunk[name] for chunk in by_chunk], 1) for name in names}
+
+
+def _cut(shards: Shards, result: ResultAndGrad, chunk: Chunk) -> ResultAndGrad:
+    out, grad = shards.cut(result.out, chunk), shards.cut(result.grad, chunk)
+    return ResultAndGrad(out, shards.cut(result.lse, chunk, 2), grad, shards.cut(result.lse_grad, chunk, 2))
+
+
+def _add_terms(
+    shards: Shards,
+    step: Step,
+    blocks: Alternatives,
+    keys: list[Arrays],
+    prepared: list[Any],
+    q_grads: list[Accumulator[Array]],
+    terms: list[Terms],
+) -> None:
+    branches = []
+    for pairing in blocks:
+        q_grads[pairing.q_chunk].make_room()
+        block = shards.block(step, pairing, keys)
+        branches.append(
+            Branch(pairing.bands, (block, prepared[pairing.q_chunk]), functools.partial(_zeros, shards, block))
+        )
+    for pairing, grads in zip(blocks, shards.comm.run_mine(branches, shards.backend.backward), strict=True):
+        if grads is not None:
+            q_grads[pairing.q_chunk].waiting.append(grads["q"])
+            for name, column in terms[pairing.k_chunk].items():
+                column.append(grads[name])
+
+
+def _zeros(shards: Shards, block: Operands) -> Gradients:
+    sharded = {name: x for name, x in block.differentiable().items() if ROLES[name].is_sharded}
+    return {name: shards.fw.full(x.shape, 0, shards.backend.gradient_dtype(name), x) for name, x in sharded.items()}
+
+
+def _sum(shards: Shards, like: Array, total: Array | None, terms: list[Array], dtype: str) -> Array:
+    every = terms if total is None else [total, *terms]
+    if not every:
+        return shards.fw.full(like.shape, 0, dtype, like)
+    return sum_parts(shards.fw, every, dtype, shards.backend.helpers)

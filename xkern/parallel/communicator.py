@@ -1,0 +1,56 @@
+"""Moves arrays between the ranks of a group."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xkern.attention.block import Band
+from xkern.framework import Array
+
+# Returns the received arrays. Its argument is the work that was meant to hide the transfer.
+PendingTransfer = Callable[[Any], list[Array]]
+
+
+class Branch(NamedTuple):
+    """A block that each rank computes under a band of its own, or skips."""
+
+    bands: Sequence[Band | None]  # one for each rank; None where it has no work
+    operands: tuple[Any, ...]
+    idle: Callable[[], Any]
+
+
+class Communicator:
+    """A group of one. The front-ends subclass it for real groups."""
+
+    size: int = 1
+    rank: int | Array = 0
+
+    def agree(self, call: Any) -> None:
+        """Raises unless every rank makes this call. Ranks that run one compiled program have nothing to check."""
+
+    def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
+        """Starts sending `arrays` to the rank `hops` further on."""
+        raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")
+
+    def all_to_all(self, pieces: Array) -> Array:
+        """Row r goes to rank r, and row r of the result comes from it."""
+        return pieces
+
+    def all_gather(self, piece: Array) -> Array:
+        """Every rank's one row, in rank order."""
+        return piece
+
+    def mine(self, values: Sequence[int]) -> int | Array:
+        return values[self.rank]
+
+    def run_mine(self, branches: Sequence[Branch], work: Callable[..., Any]) -> list[Any]:
+        """For each branch, `work(band, *operands)` on this rank's band, or None if that is None.
+
+        No rank has a band in two branches, and their operands have the same shapes. Where the rank is a
+        traced value, all ranks must return alike, so a branch gives `idle()` in place of None.
+        """
+        return [
+            None if (band := branch.bands[self.rank]) is None else work(band, *branch.operands) for branch in branches
+        ]
+
+
+ALONE = Communicator()

@@ -1,1 +1,0 @@
-"""Layouts, the schedule as data, and the passes that walk it."""
