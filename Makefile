@@ -7,7 +7,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 # jax-triton lowers for CUDA without a GPU if the plugin is there. The other wheel has the oldest ptxas that it accepts.
 PLUGIN = pip install -q --no-deps nvidia-cuda-nvcc==13.0.48 "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 
-.PHONY: demo test lint test-slow test-models test-newer-jax test-installs bench
+.PHONY: demo test lint test-slow test-archs test-models test-newer-jax test-installs bench
 
 demo: .venv/ready
 	$(BIN)/xkern check
@@ -15,9 +15,13 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 10 --dist loadgroup $(if $(GPU),,-m "not slow")
 
-# Compiles every kernel for five generations of GPU, and runs the trainings and the examples. It needs no GPU.
+# Compiles every kernel for Hopper, and runs the trainings, the examples and the largest meshes. It needs no GPU.
 test-slow: .venv/ready
-	$(BIN)/python -m pytest -q -n auto -m slow
+	$(BIN)/python -m pytest -q -n auto -m "slow and not sweep"
+
+# Compiles for four more generations of GPU, and assembles what JAX lowers.
+test-archs: .venv/ready
+	$(BIN)/python -m pytest -q -n auto -m sweep
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -106,5 +106,6 @@ def _compiled(_rank, size, build):
 
 
 @pytest.mark.parametrize("build", [wan, flux])
+@pytest.mark.slow
 def test_it_compiles_as_one_graph(torch_ranks, build):
     assert all(torch_ranks.run(2, _compiled, build))

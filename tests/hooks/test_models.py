@@ -199,6 +199,7 @@ def _compiled(_rank, size):
     return torch.allclose(torch.compile(model, backend="eager")(**batch).loss, model(**batch).loss)
 
 
+@pytest.mark.slow
 def test_compiling_works_and_a_full_graph_is_refused(torch_ranks):
     assert all(torch_ranks.run(2, _compiled))
 

@@ -27,6 +27,7 @@ def nnx(x, **options):
 
 @pytest.mark.parametrize(("layout", "causal", "batch"), [("zigzag", True, (2,)), ("contiguous", False, ())])
 @pytest.mark.parametrize("build", [linen, nnx])
+@pytest.mark.slow
 def test_outputs_and_gradients_are_the_stock_ones(rng, build, layout, causal, batch):
     x, ring = (
         normal(rng, (*batch, 21, 64)),

@@ -58,6 +58,7 @@ def test_batch_and_heads_stay_sharded(rng, kind):
     assert out.sharding.shard_shape(out.shape)[::2] == (1, 2)
 
 
+@pytest.mark.slow
 def test_vmap_scan_and_remat_on_a_mesh(rng):
     mesh = cube(AxisType.Auto)
     layers = np.stack([make_qkv(rng, "float32", 16, batch=2, kv_heads=2) for _ in range(3)], 1)

@@ -27,7 +27,7 @@ def launched_kernels():
     return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) | {kernel.value for kernel in Kernel}
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", [90, *(pytest.param(x, marks=pytest.mark.sweep) for x in (80, 89, 100, 120))])
 def test_every_kernel_compiles_with_wide_loads(arch):
     reports = without_interpreter("tests.compile_kernels", str(arch))
     assert {report["kernel"] for report in reports} == launched_kernels()
@@ -45,6 +45,7 @@ def test_every_kernel_compiles_with_wide_loads(arch):
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", [90, 120])
 def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:

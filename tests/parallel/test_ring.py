@@ -62,6 +62,7 @@ def test_features_compose(ranked, seed, size, layout, features, dtype):
         ("striped", {"joint", "padding", "segments"}),
     ],
 )
+@pytest.mark.slow
 def test_eight_jax_ranks(layout, features):
     _check_features(JAX, 1, 8, layout, features, "bfloat16", "portable")
 
@@ -72,6 +73,7 @@ def test_block_mask(ranked, rng, size, layout):
     check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 128 * size), layout=layout, backend="triton", **options)
 
 
+@pytest.mark.slow
 def test_block_mask_may_end_at_seq_len(ranked, rng):
     qkv, mask = make_qkv(rng, "float32", 256), rng.random((1, 2, 4, 4)) < 0.6
     options = {"layout": "zigzag", "seq_len": 150, "block_size": 64, "backend": "portable"}
@@ -117,6 +119,7 @@ def test_gradients_end_on_their_owners(ranked, backend, rng, size, length, dtype
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(("one", "sizes"), [(TORCH, [1, 2, 4]), (JAX, [1, 2, 4, 8])], ids=["torch", "jax"])
+@pytest.mark.slow
 def test_error_does_not_grow_with_the_ring(backend, rng, one, sizes):
     qkv = make_qkv(rng, "bfloat16", 256, heads=1)
     grads = make_grads(rng, qkv[0])

@@ -6,6 +6,7 @@ from xkern.check.cases import cases
 from xkern.check.report import Outcome, judge
 
 
+@pytest.mark.slow
 def test_every_op_matches_on_two_real_ranks():
     rows = [line for line in python("-m", "xkern", "check").splitlines() if line.endswith(" ok")]
     assert len(rows) == len(cases())

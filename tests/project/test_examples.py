@@ -16,6 +16,7 @@ def test_finetune():
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_train_flax():
     first, *_, last = losses(python("-m", "examples.train_flax", JAX_NUM_CPU_DEVICES="2"))
     assert last < 0.8 * first
@@ -40,6 +41,7 @@ def test_same_weights():
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_sparse_prefill(tmp_path):
     output = python(
         "-m", "examples.sparse_prefill", "--tokens=320", "--thresholds", 1, 0.5, "--plot", tmp_path / "map.png"
