@@ -19,7 +19,7 @@ test: .venv/ready
 test-slow: .venv/ready
 	$(BIN)/python -m pytest -q -n auto -m "slow and not sweep"
 
-# Compiles for four more generations of GPU, and assembles what JAX lowers.
+# Compiles for four more generations of GPU.
 test-archs: .venv/ready
 	$(BIN)/python -m pytest -q -n auto -m sweep
 

@@ -45,8 +45,7 @@ def test_every_kernel_compiles_with_wide_loads(arch):
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("arch", [90, 120])
+@pytest.mark.parametrize("arch", [pytest.param(90, marks=pytest.mark.sweep), 120])
 def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
