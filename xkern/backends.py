@@ -8,7 +8,7 @@ from xkern.framework import Target
 from xkern.validate import one_of
 
 KERNEL_BACKENDS = ("triton", "portable")
-ALL_BACKENDS = ("cudnn", "flash", *KERNEL_BACKENDS)
+ALL_BACKENDS = ("cudnn", "flash", "gluon", *KERNEL_BACKENDS)
 _log = logging.getLogger("xkern")
 
 

@@ -15,6 +15,8 @@ class Target(NamedTuple):
     gpu: bool
     arch: int = 0  # CUDA compute capability, such as 90; 0 off the GPU
     no_triton: str | None = None  # why Triton cannot run here, if it cannot
+    no_gluon: str | None = None  # the same for the Gluon kernels, given that Triton can
+    multiprocessors: int = 1
 
 
 class Framework(ABC):
@@ -49,6 +51,10 @@ class Framework(ABC):
     @abstractmethod
     def unit_stride(self, x: Array) -> Array:
         """`x` with adjacent elements along its last axis, copied only if they are not."""
+
+    @abstractmethod
+    def aligned(self, x: Array) -> Array:
+        """The same, and with a start and strides that are multiples of 16 bytes, as a dense `x` would have."""
 
     @abstractmethod
     def dense(self, x: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_api._runtime import gluon
 from jax_api._runtime.launch import jax_triton_obstacle, launch
 from jax_api._runtime.transforms import vary_like
 from jax_api._runtime.vendors import Cudnn
@@ -46,6 +47,9 @@ class JaxFramework(Framework):
         return dense_spec(x.shape, x.dtype.name)
 
     def unit_stride(self, x: Array) -> Array:
+        return x
+
+    def aligned(self, x: Array) -> Array:
         return x
 
     def dense(self, x: Array) -> Array:
@@ -103,7 +107,8 @@ def device_framework(device: Any) -> JaxFramework:
     if "cuda" not in device.client.platform_version.lower():
         return JaxFramework(Target(False, 0, f"it runs on NVIDIA GPUs and CPUs, not on {device.device_kind}"))
     arch = int(device.compute_capability.replace(".", ""))
-    return JaxFramework(Target(True, arch, triton_obstacle(True, arch) or jax_triton_obstacle()))
+    no_triton = triton_obstacle(True, arch) or jax_triton_obstacle()
+    return JaxFramework(Target(True, arch, no_triton, no_triton or gluon.obstacle(arch), device.core_count))
 
 
 def framework_for(x: object) -> JaxFramework:

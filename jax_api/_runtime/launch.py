@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_api._runtime import compat
+from jax_api._runtime import compat, gluon
 from jax_api._runtime.transforms import vary_like
 from xkern.framework import Target
 from xkern.launch.plan import Launch, Output
@@ -50,11 +50,12 @@ def _import_jax_triton() -> Any:
 
 def launch(plan: Launch, inputs: Sequence[jax.Array | None], target: Target) -> list[Any]:
     first = next(x for x in inputs if x is not None)
-    specs = [jax.ShapeDtypeStruct(*(spec or _UNUSED)) for spec in plan.outputs]
+    specs = [jax.ShapeDtypeStruct(*(spec or _UNUSED)[:2]) for spec in plan.outputs]
     if plan.programs == 0:
         results = [jax.numpy.zeros(spec.shape, spec.dtype) for spec in specs]
     else:
-        start = functools.partial(_on_gpu, target.arch) if target.gpu else _in_interpreter
+        start: Any = functools.partial(_on_gpu, target.arch) if target.gpu else _in_interpreter
+        start = functools.partial(gluon.start, _ptx_version(target.arch)) if plan.gluon else start
         # Ops that can fold a vmapped axis into their own batch do so before they come here.
         mapped = jax.custom_batching.sequential_vmap(functools.partial(start, plan, specs))
         results = mapped(*(first if x is None else x for x in inputs))

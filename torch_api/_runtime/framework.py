@@ -1,6 +1,7 @@
 """PyTorch's side of `xkern.framework`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch_api._runtime import vendors
 from torch_api._runtime.launch import DTYPE_NAMES, launch
 from xkern.framework import Framework, Target
-from xkern.launch.plan import ArraySpec, Launch
-from xkern.launch.signature import triton_obstacle
+from xkern.launch.plan import ArraySpec, Launch, live_strides
+from xkern.launch.signature import gluon_obstacle, triton_obstacle
 
 
 @functools.cache
@@ -21,8 +22,9 @@ def device_target(device: torch.device) -> Target:
         return Target(False, 0, triton_obstacle(False, 0))
     if device.type != "cuda" or torch.version.hip:
         return Target(False, 0, f"it runs on NVIDIA GPUs and CPUs, not on this {device.type} device")
-    major, minor = torch.cuda.get_device_capability(device)
-    return Target(True, 10 * major + minor, triton_obstacle(True, 10 * major + minor))
+    card = torch.cuda.get_device_properties(device)
+    no_triton = triton_obstacle(True, arch := 10 * card.major + card.minor)
+    return Target(True, arch, no_triton, no_triton or gluon_obstacle(arch), card.multi_processor_count)
 
 
 class TorchFramework(Framework):
@@ -52,6 +54,12 @@ class TorchFramework(Framework):
 
     def unit_stride(self, x: Tensor) -> Tensor:
         return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
+
+    def aligned(self, x: Tensor) -> Tensor:
+        outer = live_strides(self.describe(x))[:-1]
+        if math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % 16 == 0 and x.stride(-1) == 1:
+            return x
+        return x.clone(memory_format=torch.contiguous_format)
 
     def dense(self, x: Tensor) -> Tensor:
         return x.contiguous()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_api._runtime import compat, recording
 from torch_api._runtime.recording import Recording, Start
-from xkern.launch.plan import Launch
+from xkern.launch.plan import Descriptor, Launch, Output
 from xkern.launch.signature import bind, scalar_dtype, signature_of
 
 DTYPE_NAMES = {
@@ -25,6 +25,20 @@ class _Loaded(NamedTuple):
     unhooked: tuple[Any, ...]  # what `run` takes before the kernel's own arguments
     constants: tuple[Any, ...]
     runtime: Any  # Triton's settings
+
+
+class _Address(int):
+    data_ptr = int.__int__
+
+
+class _TensorDescriptor(NamedTuple):
+    """The fields that Triton's launcher reads."""
+
+    base: _Address
+    shape: list[int]
+    strides: list[int]
+    padding: str = "zero"
+    round_f32_to_tf32: bool = False
 
 
 _loaded: dict[Any, _Loaded] = {}
@@ -59,7 +73,7 @@ def _launch(plan: Launch, inputs: Sequence[Any], into: Sequence[Tensor] | None, 
         with torch.cuda.device(device):
             return _launch(plan, inputs, into, None)
     if into is None:
-        outputs = [spec and allocate(spec.shape, _DTYPES[spec.dtype], first) for spec in plan.outputs]
+        outputs = [spec and _output(spec, inputs, first) for spec in plan.outputs]
     else:
         outputs = list(into)
     if plan.programs == 0:
@@ -74,8 +88,16 @@ def _launch(plan: Launch, inputs: Sequence[Any], into: Sequence[Tensor] | None, 
         plan.compiled[device, pointers] = start
     start(addresses)
     if active is not None:
-        active.launch(start, [first if x is None else x for x in arrays], [x for x in outputs if x is not None])
+        made = [(x, spec.zeroed) for x, spec in zip(outputs, plan.outputs, strict=True) if spec and spec.reuses is None]
+        active.launch(start, [first if x is None else x for x in arrays], made)
     return outputs
+
+
+def _output(spec: Output, inputs: Sequence[Any], like: Tensor) -> Tensor:
+    if spec.reuses is not None:
+        return inputs[spec.reuses]
+    x = allocate(spec.shape, _DTYPES[spec.dtype], like)
+    return x.zero_() if spec.zeroed else x
 
 
 def _interpreted(plan: Launch, dtypes: Sequence[torch.dtype]) -> Start:
@@ -96,8 +118,13 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
         loaded = _loaded[variant] = _load(plan, pointers, device)
     kernel, run, unhooked, constants, runtime = loaded
     split, current_stream = len(pointers[0]) - len(plan.outputs), compat.current_raw_stream
+    describers = [(n, _describer(x)) for n, x in plan.descriptors.items()]
 
-    def start(addresses: Sequence[int]) -> None:
+    def start(addresses: Sequence[Any]) -> None:
+        if describers:
+            addresses = list(addresses)
+            for n, describe in describers:
+                addresses[n] = describe(addresses[n])
         inputs, outputs, stream = addresses[:split], addresses[split:], current_stream(device)
         before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
         # Only profilers set these hooks, and describing a launch to them takes microseconds.
@@ -107,6 +134,12 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
             run(programs, 1, 1, stream, *unhooked, *inputs, *scalars, *outputs, *constants)
 
     return start
+
+
+def _describer(descriptor: Descriptor) -> Callable[[int], Any]:
+    """From an address to Triton's form of a descriptor. Its own class would check the same shapes at each call."""
+    shape, strides = list(descriptor.shape), list(descriptor.strides)
+    return lambda address: _TensorDescriptor(_Address(address), shape, strides)
 
 
 def _load(plan: Launch, pointers: _Pointers, device: int) -> _Loaded:

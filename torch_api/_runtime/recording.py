@@ -76,17 +76,19 @@ class Recording:
         self._fences.enter_context(_Fence(self))
         self._fences.enter_context(_HostFence(self))
 
-    def launch(self, start: Start, pointers: Sequence[Tensor], allocated: Sequence[Tensor]) -> None:
-        made, allocators = [self._add(x) for x in allocated], self._allocators
-        self._forms.update({slot: (tuple(x.shape), x.dtype) for slot, x in zip(made, allocated, strict=True)})
+    def launch(self, start: Start, pointers: Sequence[Tensor], allocated: Sequence[tuple[Tensor, bool]]) -> None:
+        """`allocated` holds the new arrays, and for each whether it starts as zeros."""
+        made, allocators = [(self._add(x), zeroed) for x, zeroed in allocated], self._allocators
+        for (slot, _), (x, _) in zip(made, allocated, strict=True):
+            self._forms[slot] = tuple(x.shape), x.dtype
         sources = [(known.slot, x.data_ptr() - known.address) for x in pointers if (known := self._find(x))]
         if self.failed:
             return
         shifted, gather = any(offset for _, offset in sources), operator.itemgetter(*(slot for slot, _ in sources))
 
         def step(values: list[Any], addresses: list[int]) -> None:
-            for slot in made:
-                values.append(x := allocators[slot]())
+            for slot, zeroed in made:
+                values.append(x := allocators[slot]().zero_() if zeroed else allocators[slot]())
                 addresses.append(x.data_ptr())
             start([addresses[slot] + offset for slot, offset in sources] if shifted else gather(addresses))
 

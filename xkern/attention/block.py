@@ -100,8 +100,8 @@ class Backend(ABC):
     """A backend says for itself what it can do. To add one, subclass this and list it in `backends.REGISTRY`."""
 
     name: ClassVar[str]
-    repeats: ClassVar[bool]  # whether its gradients repeat bit for bit
-    fuses: ClassVar[bool] = False  # whether `extend` works
+    repeats: ClassVar[bool]  # whether its gradients repeat bit for bit, at least when asked to
+    fuses: ClassVar[bool] = False  # whether `extend` and `extend_gradients` work
     helpers: ClassVar[str] = "auto"  # the backend of the merges and sums around its blocks
     framework_kernel: ClassVar[bool] = False  # whether only a framework that supplies it has this backend
 
@@ -139,6 +139,20 @@ class Backend(ABC):
     @abstractmethod
     def backward(self, band: Band, block: Operands, prepared: Any) -> Gradients:
         """This block's terms of the gradients of q, k, v and any key bias."""
+
+    def extend_gradients(self, band: Band, block: Operands, prepared: Any, earlier: Gradients) -> Gradients:
+        """The same, added to fp32 sums over other blocks, which it uses up. `earlier` may lack q's, or all the keys'.
+
+        The sum for q is in a form of the backend's own, until `finish_query_sum`.
+        """
+        raise NotImplementedError
+
+    def finish_query_sum(self, total: Array, q: Array, prepared: Any, dtype: str) -> Array:  # noqa: ARG002
+        return self.fw.cast(total, dtype)
+
+    def zero_gradient(self, name: str, operand: Array) -> Array:
+        """In the form that `extend_gradients` gives, or else `backward`."""
+        return self.fw.full(operand.shape, 0, self.gradient_dtype(name), operand)
 
     def gradient_dtype(self, name: str) -> str:
         return self.result_dtype if name in ("q", "k", "v") else "float32"

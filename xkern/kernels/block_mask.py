@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.attention.rows import Head
-from xkern.kernels.numerics import INF, as_bits, as_float, dot
+from xkern.kernels.numerics import INF, INTERPRETING, as_bits, as_float, dot, limit_registers
 
 _NOTES_AT_ONCE = tl.constexpr(32)
 
@@ -129,6 +129,8 @@ def select_blocks(
     BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """One program selects within one row of `scores`. Bisection finds the lightest block to keep, without a sort."""
+    if not INTERPRETING:
+        limit_registers(64)  # so that 32 programs fit a multiprocessor
     program = tl.program_id(0)
     q_block, k_blocks = program % tl.cdiv(q_length, BLOCK_SIZE), tl.cdiv(k_length, BLOCK_SIZE)
     row = scores + program.to(tl.int64) * k_blocks

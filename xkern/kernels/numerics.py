@@ -97,7 +97,7 @@ def where_below(index, limit, x, fill):
     if INTERPRETING:
         result = tl.where((index >= 0) & (index < limit), x, fill)
     else:
-        operands = [index, limit, x, tl.full(x.shape, fill, tl.float32)]
+        operands = [index, limit, x, tl.cast(fill, tl.float32)]
         result = tl.inline_asm_elementwise(_SELECT_BELOW, "=f,r,r,f,f", operands, tl.float32, True, 1)
     return result
 

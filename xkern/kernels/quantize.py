@@ -139,7 +139,10 @@ def dequantize_sum(
     total = tl.interleave(low, high) if fmt.bits == 4 else low
     if MEAN:
         total = tl.div_rn(total, PIECES * 1.0)
-    if LARGEST < LIMIT:
+    if LARGEST < LIMIT and LARGEST > 2.0**127:
+        # Only inf is past the limit, and the product brings it back. That is cheaper than a comparison.
+        total = tl.fma(total, 2.0**-64, tl.clamp(total, -LARGEST, LARGEST))
+    elif LARGEST < LIMIT:
         total = tl.where(tl.abs(total) <= LIMIT, tl.clamp(total, -LARGEST, LARGEST), total)
     destination = out + row * length + first * fmt.group + _grid(GROUPS, fmt.group)
     if remaining >= GROUPS * fmt.group:

@@ -8,8 +8,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from xkern.launch.plan import Launch
+from xkern.launch.plan import ITEM_SIZE, Launch
 from xkern.launch.signature import TRITON_TYPES, bind, scalar_dtype
+
+_GLUON_REGISTERS = 168  # for each of three warpgroups at the start; they then share them out
 
 
 class Pointer(NamedTuple):
@@ -17,14 +19,34 @@ class Pointer(NamedTuple):
     aligned: bool = True  # to 16 bytes
 
 
-def compile_plan(plan: Launch, pointers: Sequence[Pointer], arch: int, device: int = 0) -> Any:
+def compile_plan(
+    plan: Launch, pointers: Sequence[Pointer], arch: int, device: int = 0, ptx_version: int | None = None
+) -> Any:
     """`pointers` describes the inputs and then the outputs."""
-    bound = bind(plan)
-    input_count = len(pointers) - len(plan.outputs)
-    scalars = [scalar_dtype(value) for value in bound.scalars]
-    parameters = (*pointers[:input_count], *scalars, *pointers[input_count:])
+    bound, input_count = bind(plan), len(pointers) - len(plan.outputs)
+    arrays = [
+        _descriptor_type(x.dtype, plan.descriptors[n].block) if n in plan.descriptors else x
+        for n, x in enumerate(pointers)
+    ]
+    scalars = [TRITON_TYPES[scalar_dtype(value)] for value in bound.scalars]
+    parameters = (*arrays[:input_count], *scalars, *arrays[input_count:])
+    # Kernels ask for each FMA by name, so rounding does not depend on which ptxas assembles them.
+    options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
+    options |= {"maxnreg": _GLUON_REGISTERS} if plan.gluon else {}
+    options |= {"ptx_version": ptx_version} if ptx_version else {}
     constants = tuple(bound.constants.items())
-    return compile_variant(bound.kernel, parameters, constants, plan.warps, plan.stages, arch, device)
+    return compile_variant(bound.kernel, parameters, constants, tuple(options.items()), arch, device)
+
+
+def shared_layout(dtype: str, block: tuple[int, ...]) -> Any:
+    """Of a descriptor's block. Only operands of products are swizzled, and none of those is fp32."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    return NVMMASharedLayout(0 if dtype == "float32" else 128, 8 * ITEM_SIZE[dtype], len(block))
+
+
+def _descriptor_type(dtype: str, block: tuple[int, ...]) -> str:
+    return f"tensordesc<{TRITON_TYPES[dtype]}{list(block)},{shared_layout(dtype, block)!r}>"
 
 
 @functools.cache
@@ -32,16 +54,21 @@ def compile_variant(
     kernel: Any,
     parameters: tuple[Pointer | str, ...],
     constants: tuple[tuple[str, Any], ...],
-    warps: int,
-    stages: int,
+    options: tuple[tuple[str, Any], ...],
     arch: int,
     _device: int,  # a compiled kernel is loaded onto one device
 ) -> Any:
-    types = ["*" + TRITON_TYPES[p.dtype] if isinstance(p, Pointer) else TRITON_TYPES[p] for p in parameters]
+    types = ["*" + TRITON_TYPES[p.dtype] if isinstance(p, Pointer) else p for p in parameters]
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     aligned = [index for index, p in enumerate(parameters) if isinstance(p, Pointer) and p.aligned]
     hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
-    # Kernels ask for each FMA by name, so rounding does not depend on which ptxas assembles them.
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-    source = ASTSource(kernel, signature, dict(constants), hints)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    source = _source_type(kernel)(kernel, signature, dict(constants), hints)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=dict(options))
+
+
+def _source_type(kernel: Any) -> Any:
+    if not kernel.is_gluon():
+        return ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    return GluonASTSource

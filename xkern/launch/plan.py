@@ -27,6 +27,16 @@ class ArraySpec(NamedTuple):
 class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
+    zeroed: bool = False  # before the kernel starts
+    reuses: int | None = None  # the input whose memory it takes over, and which nothing may read afterwards
+
+
+class Descriptor(NamedTuple):
+    """How Hopper's TMA sees an array, and the block that it copies at once. It reads zeros outside `shape`."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +53,9 @@ class Launch:
     outputs: tuple[Output | None, ...]
     warps: int = 4
     stages: int = 1
+    gluon: bool = False
+    # The arrays that a Gluon kernel takes as descriptors, by their place among the inputs and then the outputs.
+    descriptors: Mapping[int, Descriptor] = field(default_factory=dict)
     compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # a launcher's own cache
 
 

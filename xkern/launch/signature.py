@@ -23,6 +23,7 @@ TRITON_TYPES = {
     "int32": "i32",
     "int64": "i64",
 }
+_GLUON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
 
 class Signature(NamedTuple):
@@ -49,6 +50,17 @@ def triton_obstacle(gpu: bool, arch: int) -> str | None:
     if knobs.runtime.interpret:
         return "TRITON_INTERPRET=1 is set, and the interpreter reads host memory only"
     return None if arch >= 80 else f"it needs compute capability 80 or later, and this GPU has {arch}"
+
+
+def gluon_obstacle(arch: int) -> str | None:
+    """The same for the Gluon kernels, where Triton can run."""
+    if arch != 90:
+        return "it needs a Hopper GPU (compute capability 90), such as an H100"
+    import triton
+
+    if triton.__version__.split(".")[:2] not in [version.split(".") for version in _GLUON_VERSIONS]:
+        return f"Gluon still changes, so it needs Triton {' or '.join(_GLUON_VERSIONS)}, and this is {triton.__version__}"
+    return None
 
 
 _signatures: dict[str, Signature] = {}
@@ -78,11 +90,13 @@ def _import_hashed(name: str) -> Any:
     from triton.runtime.jit import JITFunction
 
     module = importlib.import_module(name)
-    for function in [x for x in vars(module).values() if isinstance(x, JITFunction)]:
-        if function.__module__ == name:
-            _ = function.cache_key
-        else:
-            _import_hashed(function.__module__)
+    for member in list(vars(module).values()):
+        if inspect.ismodule(member) and member.__name__.startswith("xkern."):
+            _import_hashed(member.__name__)
+        elif isinstance(member, JITFunction) and member.__module__ != name:
+            _import_hashed(member.__module__)
+        elif isinstance(member, JITFunction):
+            _ = member.cache_key
     return module
 
 

@@ -23,6 +23,16 @@ class AttentionTile(NamedTuple):
     l2_mebibytes: int = 32  # how much of the cache the heads that run side by side may fill
 
 
+class GluonTile(NamedTuple):
+    block_m: int
+    block_n: int
+    stages: int
+    outer_stages: int = 1
+    registers: int = 232  # for each thread of the two warpgroups; the loader has what they leave
+    in_registers: bool = False
+    l2_mebibytes: int = 32
+
+
 class Kernel(enum.Enum):
     FORWARD = "attention.forward.forward"
     QUERY_GRAD = "attention.backward.query_grad"
@@ -93,6 +103,21 @@ HOPPER_FP32 = {
     Kernel.QUERY_GRAD: AttentionTile(128, 32, 8, 1),
     Kernel.KEY_GRAD: AttentionTile(128, 32, 8, 1),
 }
+
+# By the padded head size of q and k. The backward pass of wide heads keeps 64 keys, and leaves dQ to the plain kernel.
+GLUON_FORWARD = {
+    64: GluonTile(128, 128, 3, outer_stages=2),
+    128: GluonTile(128, 128, 2, outer_stages=2),
+    192: GluonTile(128, 128, 2),
+    256: GluonTile(128, 64, 2),
+}
+GLUON_BACKWARD = {
+    64: GluonTile(128, 128, 2, registers=240),
+    128: GluonTile(128, 64, 3, registers=240),
+    192: GluonTile(64, 64, 3),
+    256: GluonTile(64, 64, 2),
+}
+
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
 
 

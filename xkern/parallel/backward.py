@@ -33,19 +33,50 @@ def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gra
     prepared = [shards.backend.prepare(_cut(shards, result, chunk)) for chunk in shards.schedule.q_chunks]
     q_grads = [Accumulator(functools.partial(_sum, shards, x["q"]), _WAITING_GRADIENTS) for x in shards.queries]
     names = [name for name in shards.keys[0] if ROLES[name].differentiable]
+    add_block = _extend_sums if shards.backend.fuses else _add_terms
     for step, keys in exchange.steps(lambda: [(x.total, x.waiting) for x in q_grads]):
         terms: list[Terms] = [{name: [] for name in names} for _ in keys]
         for blocks in step.blocks:
-            _add_terms(shards, step, blocks, keys, prepared, q_grads, terms)
+            add_block(shards, step, blocks, keys, prepared, q_grads, terms)
         exchange.add_gradients(terms, add)
-    q_grad = shards.join([x.finish(shards.dtype) for x in q_grads], 1)
+    q_grad = shards.join([_finish(shards, *x) for x in zip(q_grads, shards.queries, prepared, strict=True)], 1)
     by_chunk = exchange.gradients(q_grad, add)
     return {"q": q_grad} | {name: shards.join([chunk[name] for chunk in by_chunk], 1) for name in names}
+
+
+def _finish(shards: Shards, q_grad: Accumulator[Array], queries: Arrays, prepared: Any) -> Array:
+    if not shards.backend.fuses or q_grad.total is None:
+        return q_grad.finish(shards.dtype)
+    total, q_grad.total = q_grad.total, None
+    return shards.backend.finish_query_sum(total, queries["q"], prepared, shards.dtype)
 
 
 def _cut(shards: Shards, result: ResultAndGrad, chunk: Chunk) -> ResultAndGrad:
     out, grad = shards.cut(result.out, chunk), shards.cut(result.grad, chunk)
     return ResultAndGrad(out, shards.cut(result.lse, chunk, 2), grad, shards.cut(result.lse_grad, chunk, 2))
+
+
+def _extend_sums(
+    shards: Shards,
+    step: Step,
+    blocks: Alternatives,
+    keys: list[Arrays],
+    prepared: list[Any],
+    q_grads: list[Accumulator[Array]],
+    terms: list[Terms],
+) -> None:
+    """The kernels add to the sums themselves, so each chunk has one for dQ, and one term for its keys in each step."""
+    branches = []
+    for pairing in blocks:
+        block, total = shards.block(step, pairing, keys), q_grads[pairing.q_chunk].total
+        earlier = {name: column[0] for name, column in terms[pairing.k_chunk].items() if column}
+        earlier |= {} if total is None else {"q": total}
+        unchanged = functools.partial(_zeros, shards, block, earlier)
+        branches.append(Branch(pairing.bands, (block, prepared[pairing.q_chunk], earlier), unchanged))
+    for pairing, sums in zip(blocks, shards.comm.run_mine(branches, shards.backend.extend_gradients), strict=True):
+        if sums is not None:
+            q_grads[pairing.q_chunk].total = sums["q"]
+            terms[pairing.k_chunk] = {name: [sums[name]] for name in terms[pairing.k_chunk]}
 
 
 def _add_terms(
@@ -62,7 +93,7 @@ def _add_terms(
         q_grads[pairing.q_chunk].make_room()
         block = shards.block(step, pairing, keys)
         branches.append(
-            Branch(pairing.bands, (block, prepared[pairing.q_chunk]), functools.partial(_zeros, shards, block))
+            Branch(pairing.bands, (block, prepared[pairing.q_chunk]), functools.partial(_zeros, shards, block, {}))
         )
     for pairing, grads in zip(blocks, shards.comm.run_mine(branches, shards.backend.backward), strict=True):
         if grads is not None:
@@ -71,9 +102,10 @@ def _add_terms(
                 column.append(grads[name])
 
 
-def _zeros(shards: Shards, block: Operands) -> Gradients:
-    sharded = {name: x for name, x in block.differentiable().items() if ROLES[name].is_sharded}
-    return {name: shards.fw.full(x.shape, 0, shards.backend.gradient_dtype(name), x) for name, x in sharded.items()}
+def _zeros(shards: Shards, block: Operands, earlier: Gradients) -> Gradients:
+    """What a rank that skips a block has afterwards."""
+    names = [name for name in block.differentiable() if ROLES[name].is_sharded and name not in earlier]
+    return earlier | {name: shards.backend.zero_gradient(name, getattr(block, name)) for name in names}
 
 
 def _sum(shards: Shards, like: Array, total: Array | None, terms: list[Array], dtype: str) -> Array:

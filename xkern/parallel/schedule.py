@@ -37,7 +37,7 @@ class Pairing(NamedTuple):
     bands: tuple[Band | None, ...]  # for each rank; None where it skips this block
 
 
-# Blocks of one shape and different queries, of which each rank computes one at most. One launch can serve them all.
+# Blocks of one shape that share no rows, of which each rank computes one at most. One launch can serve them all.
 Alternatives = tuple[Pairing, ...]
 
 
@@ -78,7 +78,8 @@ def _grouped(
 ) -> tuple[Alternatives, ...]:
     def alternate(a: Pairing, b: Pairing) -> bool:
         shapes = {(q_chunks[x.q_chunk].size, k_chunks[x.k_chunk].size) for x in (a, b)}
-        return a.q_chunk != b.q_chunk and len(shapes) == 1 and not any(map(all, zip(a.bands, b.bands, strict=True)))
+        apart = a.q_chunk != b.q_chunk and a.k_chunk != b.k_chunk
+        return apart and len(shapes) == 1 and not any(map(all, zip(a.bands, b.bands, strict=True)))
 
     groups: list[list[Pairing]] = []
     for pairing in pairings:

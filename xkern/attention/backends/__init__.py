@@ -2,10 +2,11 @@
 
 from xkern.attention.backends.cudnn import CudnnBackend
 from xkern.attention.backends.flash import FlashBackend
+from xkern.attention.backends.gluon import GluonBackend
 from xkern.attention.backends.portable import PortableBackend
 from xkern.attention.backends.triton import TritonBackend
 from xkern.attention.block import Backend
 
 REGISTRY: dict[str, type[Backend]] = {
-    kind.name: kind for kind in (CudnnBackend, FlashBackend, TritonBackend, PortableBackend)
+    kind.name: kind for kind in (CudnnBackend, FlashBackend, GluonBackend, TritonBackend, PortableBackend)
 }

@@ -19,8 +19,9 @@ from xkern.kernels.attention.scores import (
     load_bias,
     packed_row,
     read_scaling,
+    score_grads,
     scores_of,
-    weights_of,
+    weights_again,
 )
 from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_start
 from xkern.kernels.numerics import INF, LOG2_E, as_bits, as_float, dot, load_wide
@@ -72,22 +73,6 @@ def row_terms(
 
 
 @triton.jit
-def _weights(scores, shift, bias, scaling, cfg: tl.constexpr):
-    if cfg.biased:
-        # Both may be large, and their difference is exact only in the natural base, in which they are stored.
-        shift = (bias + shift) * (1.0 if cfg.fp32 else LOG2_E)
-    return weights_of(scores, shift, scaling, cfg)
-
-
-@triton.jit
-def _score_grads(logit_grads, scores, cfg: tl.constexpr):
-    """Without the factor `scale`, which is applied once, at the end."""
-    if cfg.capped:
-        logit_grads *= 1.0 - scores * scores
-    return logit_grads
-
-
-@triton.jit
 def _empty_sum(DIM: tl.constexpr, cfg: tl.constexpr):
     """A sum of products, and with `cfg.faint` the unit in which each of its rows counts."""
     acc = tl.zeros([cfg.block_m, padded(DIM, cfg.narrowest)], tl.float32)
@@ -114,7 +99,19 @@ def _finished(total, cfg: tl.constexpr):
 
 
 @triton.jit
-def _query_terms(terms, batch, head, q_size, cfg: tl.constexpr):
+def _store(
+    result, earlier, batch, head, outer, size, rows, real, HEADS: tl.constexpr, DIM: tl.constexpr, cfg: tl.constexpr
+):
+    """With `cfg.continued`, this adds an `earlier` gradient, which is dense and in fp32."""
+    if cfg.continued:
+        earlier_head, inside = dense_head(earlier, batch, head, size, HEADS, DIM, cfg), outer.position < size
+        rows = tl.where(real[:, None], rows, 0.0) + load_rows(earlier_head, outer.start, inside, cfg.block_m, DIM, cfg)
+        real = inside
+    store_rows(dense_head(result, batch, head, size, HEADS, DIM, cfg), outer.start, size, rows, real, DIM, cfg)
+
+
+@triton.jit
+def query_terms(terms, batch, head, q_size, cfg: tl.constexpr):
     row = (batch * cfg.heads + head) * 2
     return packed_row(terms, row, q_size, cfg), packed_row(terms, row + 1, q_size, cfg)
 
@@ -132,16 +129,16 @@ def _sum_query_grad(total, kept, outer, keys, walk, first, end, band, scaling, E
         bias = load_bias(keys.bias, start, cfg.block_n, cfg)
         scores = scores_of(query, key, scaling, cfg)
         weight_grads = dot(grad, tl.trans(value), None, cfg.products)
-        weights = _weights(scores, shift[:, None], bias[None, :], scaling, cfg)
+        weights = weights_again(scores, shift[:, None], bias[None, :], scaling, cfg)
         if EDGE:
             weights = masked(weights, 0.0, outer, inner, band, cfg)
-        total = _add(total, _score_grads(weights * (weight_grads - delta[:, None]), scores, cfg), key, cfg)
+        total = _add(total, score_grads(weights * (weight_grads - delta[:, None]), scores, cfg), key, cfg)
     return total
 
 
 @triton.jit
 def query_grad(
-    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms,
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms, earlier,
     q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
     list_b, list_h, list_width, swizzle, scale, softcap,
     q_grad,
@@ -149,7 +146,7 @@ def query_grad(
 ):  # fmt: skip
     """One program computes `cfg.block_m` rows of dQ for one head. `grad` is dense; `terms` is `row_terms`'."""
     claim_registers(cfg)
-    batch, head, tile = locate(tl.cdiv(q_size, cfg.block_m), cfg.heads, swizzle, True)
+    batch, head, tile = locate(tl.program_id(0), tl.cdiv(q_size, cfg.block_m), cfg.heads, swizzle, True)
     kv_head = head // (cfg.heads // cfg.kv_heads)
     keys = Keys(
         strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg),
@@ -159,7 +156,7 @@ def query_grad(
     )
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     outer = tokens_at(q_ids + batch * q_size, tile * cfg.block_m, q_length, cfg.block_m, cfg)
-    shifts, deltas = _query_terms(terms, batch, head, q_size, cfg)
+    shifts, deltas = query_terms(terms, batch, head, q_size, cfg)
     query = load_outer(strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg), outer, cfg.dim, cfg)
     grads = load_outer(dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg), outer, cfg.v_dim, cfg)
     shift = tl.load(shifts + outer.position)
@@ -168,9 +165,8 @@ def query_grad(
     edges, steps = walk.edge_count, walk.edge_count + walk.full_count
     total = _sum_query_grad(_empty_sum(cfg.dim, cfg), kept, outer, keys, walk, edges, steps, band, scaling, False, cfg)
     total = _sum_query_grad(total, kept, outer, keys, walk, 0, edges, band, scaling, True, cfg)
-    destination = dense_head(q_grad, batch, head, q_size, cfg.heads, cfg.dim, cfg)
-    sees_keys = outer.real & (shift != -INF)
-    store_rows(destination, outer.start, q_size, _finished(total, cfg) * scaling.scale, sees_keys, cfg.dim, cfg)
+    rows, sees_keys = _finished(total, cfg) * scaling.scale, outer.real & (shift != -INF)
+    _store(q_grad, earlier, batch, head, outer, q_size, rows, sees_keys, cfg.heads, cfg.dim, cfg)
 
 
 @triton.jit
@@ -207,14 +203,14 @@ def _sum_key_grads(
         scores = scores_of(key, query, scaling, cfg)
         if cfg.wants_keys:
             weight_grads = dot(value, tl.trans(grad), None, cfg.products)
-        weights = _weights(scores, shift[None, :], bias[:, None], scaling, cfg)
+        weights = weights_again(scores, shift[None, :], bias[:, None], scaling, cfg)
         if EDGE:
             weights = masked(weights, 0.0, outer, inner, band, cfg)
         if cfg.wants_values:
             value_total = _add(value_total, weights, grad, cfg)
         if cfg.wants_keys:
             logit_grads = weights * (weight_grads - delta[None, :])
-            key_total = _add(key_total, _score_grads(logit_grads, scores, cfg), query, cfg)
+            key_total = _add(key_total, score_grads(logit_grads, scores, cfg), query, cfg)
             if cfg.biased:
                 bias_total += tl.sum(logit_grads, 1)
     return key_total, value_total, bias_total
@@ -222,7 +218,7 @@ def _sum_key_grads(
 
 @triton.jit
 def key_grad(
-    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms,
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms, earlier_k, earlier_v,
     q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
     list_b, list_h, list_width, swizzle, scale, softcap,
     k_grad, v_grad, bias_grad,
@@ -233,7 +229,7 @@ def key_grad(
     `bias_grad` is fp32 [B, k_size, H], with one term for each query head.
     """
     claim_registers(cfg)
-    batch, kv_head, tile = locate(tl.cdiv(k_size, cfg.block_m), cfg.kv_heads, swizzle, False)
+    batch, kv_head, tile = locate(tl.program_id(0), tl.cdiv(k_size, cfg.block_m), cfg.kv_heads, swizzle, False)
     band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
     outer = tokens_at(k_ids + batch * k_size, tile * cfg.block_m, k_length, cfg.block_m, cfg)
     k_head = strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg)
@@ -242,7 +238,7 @@ def key_grad(
     key_total, value_total = _empty_sum(cfg.dim, cfg), _empty_sum(cfg.v_dim, cfg)
     for member in range(cfg.heads // cfg.kv_heads):
         head = kv_head * (cfg.heads // cfg.kv_heads) + member
-        shifts, deltas = _query_terms(terms, batch, head, q_size, cfg)
+        shifts, deltas = query_terms(terms, batch, head, q_size, cfg)
         queries = Queries(
             strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg),
             dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg),
@@ -261,8 +257,8 @@ def key_grad(
             at = (batch * k_size + outer.position) * cfg.heads + head
             tl.store(bias_grad + at, tl.where(outer.real, bias_total, 0.0), outer.position < k_size)
     if cfg.wants_keys:
-        k_head = dense_head(k_grad, batch, kv_head, k_size, cfg.kv_heads, cfg.dim, cfg)
-        store_rows(k_head, outer.start, k_size, _finished(key_total, cfg) * scaling.scale, outer.real, cfg.dim, cfg)
+        key_rows = _finished(key_total, cfg) * scaling.scale
+        _store(k_grad, earlier_k, batch, kv_head, outer, k_size, key_rows, outer.real, cfg.kv_heads, cfg.dim, cfg)
     if cfg.wants_values:
-        v_head = dense_head(v_grad, batch, kv_head, k_size, cfg.kv_heads, cfg.v_dim, cfg)
-        store_rows(v_head, outer.start, k_size, _finished(value_total, cfg), outer.real, cfg.v_dim, cfg)
+        value_rows = _finished(value_total, cfg)
+        _store(v_grad, earlier_v, batch, kv_head, outer, k_size, value_rows, outer.real, cfg.kv_heads, cfg.v_dim, cfg)

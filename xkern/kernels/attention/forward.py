@@ -19,18 +19,17 @@ from xkern.kernels.attention.scores import (
     bias_row,
     load_bias,
     logit_scale,
-    power,
     read_scaling,
     scores_of,
     weights_of,
     with_bias,
 )
 from xkern.kernels.attention.sinks import with_sink
+from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
 from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_start
-from xkern.kernels.numerics import INF, LN_2, load_wide, narrow
+from xkern.kernels.numerics import INF, load_wide, narrow
 
 _SAFE = tl.constexpr(2.0**100)
-_LN_2_REST = tl.constexpr(7.348693e-09)  # what fp32's ln 2 lacks of the inverse of fp32's log2 e
 
 
 class Keys(NamedTuple):
@@ -64,10 +63,7 @@ def _attend_online(query, outer, keys, walk, end, band, scaling, cfg: tl.constex
         value = load_rows(keys.v, start, inner.real, cfg.block_n, cfg.v_dim, cfg)
         bias = load_bias(keys.bias, start, cfg.block_n, cfg)[None, :]
         logits = masked(scores_of(query, key, scaling, cfg) * logit_scale(scaling, cfg), -INF, outer, inner, band, cfg)
-        new_peak = tl.maximum(peak, tl.max(with_bias(logits, bias, cfg), 1))
-        base = tl.where(new_peak == -INF, 0.0, new_peak)
-        shifted = logits + with_bias(-base[:, None], bias, cfg) if cfg.biased else logits - base[:, None]
-        weights, shrink = power(shifted, cfg), power(peak - base, cfg)
+        weights, shrink, new_peak = against_maximum(logits, bias, peak, cfg)
         if cfg.faint:
             # Kahan's sum, since a tile may add only a few units in the last place.
             kept, added = total * shrink, tl.fma(lost, shrink, tl.sum(weights, 1))
@@ -110,29 +106,6 @@ def _overflowed(state):
 
 
 @triton.jit
-def _natural_lse(peak, total, cfg: tl.constexpr):
-    if cfg.fp32:
-        lse = peak + tl.log(total)
-    elif cfg.biased:
-        # A bias may make the peak so large that only one rounding can be afforded.
-        lse = tl.fma(peak, LN_2, tl.fma(peak, _LN_2_REST, tl.log(total)))
-    else:
-        lse = (peak + tl.log2(total)) * LN_2
-    return lse
-
-
-@triton.jit
-def _merged(out, lse, earlier_out, earlier_lse):
-    """The LSE merge of two results, in which a row without keys is 0 and -inf."""
-    top = tl.maximum(lse, earlier_lse)
-    base = tl.where(top == -INF, 0.0, top)
-    new, old = tl.exp(lse - base), tl.exp(earlier_lse - base)
-    total = new + old
-    unit = tl.where(total == 0, 0.0, tl.div_rn(1.0, total))
-    return tl.fma(out, (new * unit)[:, None], earlier_out * (old * unit)[:, None]), base + tl.log(total)
-
-
-@triton.jit
 def forward(
     q, k, v, q_ids, k_ids, lists, bias, scale_array, earlier_out, earlier_lse, sinks,
     q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
@@ -146,7 +119,7 @@ def forward(
     one over other keys, which is dense and in fp32. `bias` comes from `pack_bias`.
     """
     claim_registers(cfg)
-    batch, head, tile = locate(tl.cdiv(q_size, cfg.block_m), cfg.heads, swizzle, True)
+    batch, head, tile = locate(tl.program_id(0), tl.cdiv(q_size, cfg.block_m), cfg.heads, swizzle, True)
     kv_head = head // (cfg.heads // cfg.kv_heads)
     keys = Keys(
         strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg),
@@ -173,13 +146,13 @@ def forward(
 
     sees_keys = outer.real & (total != 0)
     acc *= tl.div_rn(1.0, total)[:, None]
-    row_lse = tl.where(sees_keys, _natural_lse(peak, total, cfg), -INF)
+    row_lse = tl.where(sees_keys, natural_lse(peak, total, cfg), -INF)
     lse_at = (batch * cfg.heads + head) * q_size + outer.position
     if cfg.continued:
         earlier_head = dense_head(earlier_out, batch, head, q_size, cfg.heads, cfg.v_dim, cfg)
         earlier = load_rows(earlier_head, outer.start, outer.real, cfg.block_m, cfg.v_dim, cfg)
         acc = tl.where(sees_keys[:, None], acc, 0.0)
-        acc, row_lse = _merged(acc, row_lse, earlier, tl.load(earlier_lse + lse_at, outer.real, -INF))
+        acc, row_lse = merged(acc, row_lse, earlier, tl.load(earlier_lse + lse_at, outer.real, -INF))
         sees_keys = outer.real
     if cfg.sinks:
         share, row_lse = with_sink(row_lse, load_wide(sinks + head, None))

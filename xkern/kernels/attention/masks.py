@@ -8,10 +8,17 @@ import triton.language as tl
 from xkern.kernels.numerics import where_below
 
 
+class BlockMask(NamedTuple):
+    first: Any  # points at one head's first block
+    outer_stride: Any
+    inner_stride: Any
+
+
 class Tokens(NamedTuple):
     """The rows of one side of a tile."""
 
     start: Any
+    offset: Any  # from the start
     position: Any
     segment: Any
     real: Any  # and not padding
@@ -19,18 +26,23 @@ class Tokens(NamedTuple):
 
 @triton.jit
 def tokens_at(ids, start, length, ROWS: tl.constexpr, cfg: tl.constexpr):
-    position = start + tl.arange(0, ROWS)
+    return tokens_from(ids, start, tl.arange(0, ROWS), length, cfg)
+
+
+@triton.jit
+def tokens_from(ids, start, offset, length, cfg: tl.constexpr):
+    position = start + offset
     real = position < length
     segment = position
     if cfg.segmented:
         segment = tl.load(ids + position, real, -1)
         real = segment >= 0
-    return Tokens(start, position, segment, real)
+    return Tokens(start, offset, position, segment, real)
 
 
 @triton.jit
 def masked(values, FILL: tl.constexpr, outer, inner, band, cfg: tl.constexpr):
-    column = tl.arange(0, cfg.block_n)[None, :]
+    column = inner.offset[None, :]
     if cfg.banded:
         first = outer.position + band.low
         width = tl.maximum(tl.minimum(outer.position + band.high + 1, band.inner_length) - first, 0)
@@ -41,3 +53,30 @@ def masked(values, FILL: tl.constexpr, outer, inner, band, cfg: tl.constexpr):
         # Padding rows of the outer side may match, but their results are dropped.
         values = tl.where(outer.segment[:, None] == inner.segment[None, :], values, FILL)
     return values
+
+
+@triton.constexpr_function
+def blocks_across(rows, block_size):
+    return max(rows // block_size, 1)
+
+
+@triton.jit
+def kept_blocks(mask, outer_start, inner_start, wanted, band, cfg: tl.constexpr):
+    """Which of the blocks that a tile covers the block mask keeps: one bit for each, row by row."""
+    columns: tl.constexpr = blocks_across(cfg.block_n, cfg.block_size)
+    bits = inner_start * 0
+    outer_start += bits  # the interpreter cannot broadcast a comparison
+    for bit in tl.static_range(blocks_across(cfg.block_m, cfg.block_size) * columns):
+        row, column = outer_start // cfg.block_size + bit // columns, inner_start // cfg.block_size + bit % columns
+        inside = wanted & (row * cfg.block_size < band.outer_length) & (column * cfg.block_size < band.inner_length)
+        at = mask.first + row.to(tl.int64) * mask.outer_stride + column.to(tl.int64) * mask.inner_stride
+        bits |= (tl.load(at, inside, 0) != 0).to(tl.int32) << bit
+    return bits
+
+
+@triton.jit
+def masked_by_blocks(values, FILL: tl.constexpr, bits, outer, inner, cfg: tl.constexpr):
+    """For a tile that is larger than a block. `bits` is from `kept_blocks`."""
+    row = outer.position % cfg.block_m // cfg.block_size * blocks_across(cfg.block_n, cfg.block_size)
+    bit = row[:, None] + (inner.offset // cfg.block_size)[None, :]
+    return tl.where((bits >> bit) & 1 != 0, values, FILL)

@@ -26,10 +26,14 @@ def read_scaling(scale, scale_array, softcap, cfg: tl.constexpr):
 
 @triton.jit
 def scores_of(outer_rows, inner_rows, scaling, cfg: tl.constexpr):
-    scores = dot(outer_rows, tl.trans(inner_rows), None, cfg.products)
+    return capped(dot(outer_rows, tl.trans(inner_rows), None, cfg.products), scaling, cfg)
+
+
+@triton.jit
+def capped(products, scaling, cfg: tl.constexpr):
     if cfg.capped:
-        scores = tanh(scores * (scaling.scale / scaling.softcap), cfg.exact_tanh)
-    return scores
+        products = tanh(products * (scaling.scale / scaling.softcap), cfg.exact_tanh)
+    return products
 
 
 @triton.jit
@@ -53,6 +57,23 @@ def with_bias(logits, bias, cfg: tl.constexpr):
 @triton.jit
 def weights_of(scores, shift, scaling, cfg: tl.constexpr):
     return power(tl.fma(scores, logit_scale(scaling, cfg), shift), cfg)
+
+
+@triton.jit
+def weights_again(scores, shift, bias, scaling, cfg: tl.constexpr):
+    """In the backward pass, where `shift` is minus the LSE."""
+    if cfg.biased:
+        # Both may be large, and their difference is exact only in the natural base, in which they are stored.
+        shift = (bias + shift) * (1.0 if cfg.fp32 else LOG2_E)
+    return weights_of(scores, shift, scaling, cfg)
+
+
+@triton.jit
+def score_grads(logit_grads, scores, cfg: tl.constexpr):
+    """Without the factor `scale`, which is applied once, at the end."""
+    if cfg.capped:
+        logit_grads *= 1.0 - scores * scores
+    return logit_grads
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from xkern.kernels.attention.masks import BlockMask, blocks_across, kept_blocks
 from xkern.kernels.attention.traversal import Band, band_span
 
 
@@ -25,7 +26,7 @@ def list_tiles(
     heads, outer_tiles, inner_tiles, outer_length, inner_length, low, high,
     mask_b, mask_h, mask_outer, mask_inner,
     lists,
-    BLOCK_SIZE: tl.constexpr, CHUNK: tl.constexpr, cfg: tl.constexpr,
+    CHUNK: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
     """One program lists the tiles that one outer tile must visit.
 
@@ -35,18 +36,19 @@ def list_tiles(
     program = tl.program_id(0).to(tl.int64)
     tile = (program % outer_tiles).to(tl.int32)
     head, batch = program // outer_tiles % heads, program // outer_tiles // heads
-    first, full_first, full_end, end = band_span(tile, Band(outer_length, inner_length, low, high), cfg)
+    band = Band(outer_length, inner_length, low, high)
+    first, full_first, full_end, end = band_span(tile, band, cfg)
     row = lists + program * (inner_tiles + 2)
     full_count, edge_count = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for chunk in range(first, end, CHUNK):
         inner = chunk + tl.arange(0, CHUNK)
         needed = inner < end
         full = (inner >= full_first) & (inner < full_end)
-        if BLOCK_SIZE:
-            outer_block = (tile * cfg.block_m // BLOCK_SIZE).to(tl.int64)
-            inner_block = (inner * cfg.block_n // BLOCK_SIZE).to(tl.int64)
-            at = batch * mask_b + head * mask_h + outer_block * mask_outer + inner_block * mask_inner
-            needed = tl.load(block_mask + at, needed, 0) != 0
+        if cfg.block_size:
+            mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
+            kept = kept_blocks(mask, tile * cfg.block_m, inner * cfg.block_n, needed, band, cfg)
+            bits: tl.constexpr = blocks_across(cfg.block_m, cfg.block_size) * blocks_across(cfg.block_n, cfg.block_size)
+            needed, full = kept != 0, full & (kept == (1 << bits) - 1)
         if cfg.segmented:
             ours = outer_ranges + (batch * outer_tiles + tile) * 3
             theirs = inner_ranges + (batch * inner_tiles + inner) * 3

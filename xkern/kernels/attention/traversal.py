@@ -1,7 +1,7 @@
 """Which tiles an attention program visits.
 
 A program keeps `block_m` rows of the outer side (queries, or keys in the key-gradient kernel), and loops over the inner
-side `block_n` rows at a time. A tile is "full" if no pair in it is masked, else an "edge". `cfg` is a `KernelConfig`.
+side `block_n` rows at a time. A tile is "full" if no pair in it is masked, else an "edge". `cfg` is a `WalkConfig`.
 """
 
 from typing import Any, NamedTuple
@@ -37,14 +37,13 @@ def claim_registers(cfg: tl.constexpr):
 
 
 @triton.jit
-def locate(outer_tiles, heads, swizzle, LAST_FIRST: tl.constexpr):
-    """This program's batch, head and tile.
+def locate(job, outer_tiles, heads, swizzle, LAST_FIRST: tl.constexpr):
+    """The batch, head and tile of the job with this number.
 
     Under a causal mask the longest walks start first, among `swizzle` heads that share the L2 cache.
     """
-    program = tl.program_id(0)
-    rank = program // swizzle % outer_tiles
-    batch_head = program // (swizzle * outer_tiles) * swizzle + program % swizzle
+    rank = job // swizzle % outer_tiles
+    batch_head = job // (swizzle * outer_tiles) * swizzle + job % swizzle
     tile = outer_tiles - 1 - rank if LAST_FIRST else rank
     return (batch_head // heads).to(tl.int64), (batch_head % heads).to(tl.int64), tile
 
@@ -89,3 +88,21 @@ def tile_start(walk, index, EDGE: tl.constexpr, cfg: tl.constexpr):
     if cfg.listed:
         place = tl.load(place, index < walk.edge_count + walk.full_count, 0)
     return place * cfg.block_n
+
+
+@triton.jit
+def tile_from_end(walk, index, cfg: tl.constexpr):
+    """The walk backwards: the first row of a tile, and whether it is an edge. Without lists, the tiles descend."""
+    place = tl.maximum(walk.edge_count + walk.full_count - 1 - index, 0)
+    if cfg.listed:
+        start, is_edge = tile_start(walk, place, True, cfg), place < walk.edge_count
+    else:
+        tile = walk.edge + place
+        start, is_edge = tile * cfg.block_n, (tile < walk.full) | (tile >= walk.full + walk.full_count)
+    return start, is_edge
+
+
+@triton.jit
+def earlier_visitors(tile, start, band, cfg: tl.constexpr):
+    """Without lists: how many outer tiles before `tile` also visit the inner tile at row `start`."""
+    return tile - tl.maximum(start - band.high, 0) // cfg.block_m

@@ -1,0 +1,62 @@
+"""Starts a Gluon kernel. jax-triton cannot, so this hands the PTX and the descriptors to jaxlib's own Triton call.
+
+That call is not a public API, and only this file uses it.
+"""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jaxlib import version
+
+from xkern.launch.plan import Descriptor, Launch
+from xkern.launch.signature import TRITON_TYPES, bind, gluon_obstacle, scalar_dtype
+
+
+def obstacle(arch: int) -> str | None:
+    if not (0, 11, 1) <= version.__version_info__ < (0, 12):
+        return gluon_obstacle(arch) or f"it needs jaxlib 0.11.1 or a later 0.11, and this is {version.__version__}"
+    return gluon_obstacle(arch)
+
+
+def start(ptx_version: int, plan: Launch, specs: Sequence[jax.ShapeDtypeStruct], *inputs: jax.Array) -> Any:
+    from jaxlib import gpu_triton
+
+    from xkern.launch.compiler import Pointer, compile_plan
+
+    arrays: list[Any] = [*inputs, *specs]
+    kernel = compile_plan(plan, [Pointer(x.dtype.name) for x in arrays], 90, ptx_version=ptx_version)
+    facts, parameters = kernel.metadata, []
+    encodings = iter(facts.tensordesc_meta)
+    for place, (x, output) in enumerate(zip(arrays, (*[None] * len(inputs), *plan.outputs), strict=True)):
+        if place == len(inputs):
+            parameters += [_scalar(gpu_triton, value) for value in bind(plan).scalars]
+        if place in plan.descriptors:
+            parameters += _described(gpu_triton, plan.descriptors[place], next(encodings))
+        else:
+            zeroed = output is not None and output.zeroed
+            parameters.append(gpu_triton.create_array_parameter(zeroed * math.prod(x.shape) * x.dtype.itemsize, 16))
+    # `facts.num_warps` counts the warps of all partitions, and the plan only those of the first.
+    binary = gpu_triton.TritonKernel(facts.name, facts.num_warps, 1, facts.shared, kernel.asm["ptx"], "", 90)
+    call = gpu_triton.TritonKernelCall(binary, plan.programs, 1, 1, parameters).to_proto(plan.kernel, b"")
+    reused = {x.reuses: n for n, x in enumerate(plan.outputs) if x and x.reuses is not None}
+    run = jax.ffi.ffi_call("triton_kernel_call_ffi", specs, input_output_aliases=reused)
+    return run(*inputs, opaque=zlib.compress(call))
+
+
+def _scalar(library: Any, value: Any) -> Any:
+    number = value if isinstance(value, int) else float(value)
+    return library.create_scalar_parameter(number, TRITON_TYPES[scalar_dtype(value)])
+
+
+def _described(library: Any, descriptor: Descriptor, encoding: dict[str, Any]) -> list[Any]:
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    element, (shape, strides, _) = TMA_DTYPE_DEVICE_TO_HOST[encoding["elem_type"]], descriptor
+    return [
+        library.create_tma_descriptor_parameter(element, encoding["swizzle"], shape, strides, encoding["block_size"], 0),
+        *(library.create_scalar_parameter(size, "i32") for size in shape),
+        *(library.create_scalar_parameter(stride, "i64") for stride in strides),
+    ]

@@ -1,0 +1,207 @@
+"""The backward pass: a job keeps some keys of one key head, and walks over the queries of all heads in its group.
+
+This file is the loader and the loop over jobs. `backward_steps.py` has the arithmetic, and `query_sums.py` adds up dQ.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from xkern.kernels.attention.backward import query_terms
+from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pipes, query_sums, tiles
+from xkern.kernels.attention.hopper.instructions import give_turn
+from xkern.kernels.attention.hopper.pipes import acquire, claim, release
+from xkern.kernels.attention.masks import BlockMask
+from xkern.kernels.attention.scores import bias_row, read_scaling
+from xkern.kernels.attention.traversal import Band, locate, tile_from_end
+from xkern.kernels.numerics import INF
+
+
+class Shared(NamedTuple):
+    mailbox: Any
+    outer_pipe: Any  # guards the keys and values
+    pipe: Any  # guards a step's queries, output gradients, notes, shifts and deltas
+    k: Any
+    v: Any
+    q: Any
+    grad: Any
+    notes: Any
+    shifts: Any
+    deltas: Any
+    spare_barrier: Any
+    exchange: Any  # between the warpgroups
+
+
+@gluon.jit
+def _load_step(shared, count, descriptors, arrays, queries, job, start, is_edge, band, cfg: gl.constexpr):
+    terms, block_mask, mask_b, mask_h, mask_outer, mask_inner = arrays
+    batch, head, tile = job
+    row = start + gl.arange(0, cfg.block_n, pipes.spread(1))
+    shifts, deltas = query_terms(terms, batch, head, queries.size, cfg)
+    shift, delta = gl.load(shifts + row), gl.load(deltas + row)
+    padding = edges.padding_in(queries, batch, start, band.inner_length, is_edge, cfg.block_n, cfg)
+    mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
+    note, slot = edges.note_for(is_edge, tile, start, mask, band, cfg), claim(shared.pipe, count)
+    pipes.put(shared.notes.index(slot), note)
+    shared.shifts.index(slot).store(shift)
+    shared.deltas.index(slot).store(delta)
+    sources = ((descriptors[0], shared.q), (descriptors[3], shared.grad))
+    if cfg.listed or cfg.banded:
+        sees_no_key = padding | ((shift == -INF) & (row < band.inner_length))
+        tiles.fill_and_clear(shared.pipe, slot, sources, batch, start, head, sees_no_key, shared.spare_barrier)
+    else:
+        tiles.fill(shared.pipe, slot, sources, batch, start, head)
+
+
+@gluon.jit
+def _load_keys(shared, count, descriptors, keys, batch, head, start, band, cfg: gl.constexpr):
+    sources = ((descriptors[1], shared.k), (descriptors[2], shared.v))
+    padding = edges.padding_in(keys, batch, start, band.outer_length, True, cfg.block_m, cfg)
+    slot = claim(shared.outer_pipe, count)
+    if cfg.segmented:
+        tiles.fill_and_clear(shared.outer_pipe, slot, sources, batch, start, head, padding, shared.spare_barrier)
+    else:
+        tiles.fill(shared.outer_pipe, slot, sources, batch, start, head)
+
+
+@gluon.jit
+def _load(shared, descriptors, arrays, sides, lists, swizzle, queue, band, cfg: gl.constexpr):
+    GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
+    posted, count = pipes.first_count(), pipes.first_count()
+    ticket = jobs.next_ticket(queue, gl.program_id(0))
+    while ticket < queue.size:
+        batch, kv_head, tile = locate(ticket, gl.cdiv(sides[0].size, cfg.block_m), cfg.kv_heads, swizzle, False)
+        jobs.post(shared.mailbox, posted, jobs.Job(batch, kv_head, tile, gl.to_tensor(0)))
+        for member in range(GROUPED):
+            job = jobs.read(shared.mailbox, posted)
+            walk = jobs.walk_of(lists, job.batch, job.head * GROUPED + member, job.tile, band, cfg)
+            steps = walk.edge_count + walk.full_count
+            for index in range(gl.maximum(steps, 1)):
+                job = jobs.read(shared.mailbox, posted)
+                if index < steps:
+                    start, is_edge = tile_from_end(walk, index, cfg)
+                    # A key past the end has a score of 0, whose weight is infinite under a very low LSE.
+                    is_edge |= (job.tile + 1) * cfg.block_m > band.outer_length
+                    where = (job.batch.to(gl.int64), (job.head * GROUPED + member).to(gl.int64), job.tile)
+                    _load_step(shared, count, descriptors, arrays, sides[1], where, start, is_edge, band, cfg)
+                    count += 1
+                if member + index == 0:  # only now, since this waits for the job before to end
+                    first = job.tile * cfg.block_m
+                    _load_keys(shared, posted, descriptors, sides[0], job.batch, job.head, first, band, cfg)
+        posted += 1
+        ticket = jobs.next_ticket(queue, queue.size)
+    jobs.post_end(shared.mailbox, posted)
+
+
+@gluon.jit
+def _my_keys(shared, kept, COLUMNS: gl.constexpr, GROUP: gl.constexpr, cfg: gl.constexpr):
+    job = jobs.read(shared.mailbox, kept[0])
+    start = backward_steps.first_key(job, GROUP, cfg)
+    return job, edges.tokens(kept[1][0], job.batch, start, kept[2].outer_length, 64, tiles.rows_of(COLUMNS), cfg)
+
+
+@gluon.jit
+def _store(arrays, shared, kept, parts, factor, DIM: gl.constexpr, GROUP: gl.constexpr, cfg: gl.constexpr):
+    earlier, result = arrays
+    job, keys = _my_keys(shared, kept, parts[0].shape[1], GROUP, cfg)
+    size = kept[1][0].size
+    for part in gl.static_range(len(parts)):
+        rows = gl.where(keys.real[:, None], parts[part] * factor, 0.0)
+        if cfg.continued:
+            rows += tiles.load_rows(earlier, job.batch, job.head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
+        tiles.store_rows(result, job.batch, job.head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
+
+
+@gluon.jit
+def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
+    GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
+    SPLIT: gl.constexpr = cfg.block_m == 64  # then warpgroup 0 makes dV and warpgroup 1 dK, of the same keys
+    biases, k_grads, v_grads, bias_grad = arrays
+    received, count = pipes.first_count(), pipes.first_count()
+    while jobs.has_arrived(shared.mailbox, received):
+        k_sums, v_sum, first = tiles.empty_sums(shared.k), tiles.empty_sum(shared.v[0]), count
+        acquire(shared.outer_pipe, received)
+        if cfg.wants_queries and GROUP == 1:
+            give_turn(0)
+        values, whose = backward_steps.kept_values(shared, GROUP, cfg), (received, sides, band)
+        for member in range(GROUPED):
+            job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
+            walk = jobs.walk_of(lists, job.batch, job.head * GROUPED + member, job.tile, band, cfg)
+            row = bias_row(biases, job.batch.to(gl.int64), job.head * GROUPED + member, sides[0].size, cfg)
+            bias = gl.load(row + keys.position)[:, None] if cfg.biased else gl.to_tensor(0.0)
+            kept = backward_steps.Kept(received, sides, band, scaling, bias)
+            bias_sum = gl.zeros([64], gl.float32, tiles.rows_of(cfg.block_n))
+            for _ in range(walk.edge_count + walk.full_count):
+                if not SPLIT:
+                    sums = (k_sums, v_sum, bias_sum)
+                    k_sums, v_sum, bias_sum = backward_steps.step(sums, shared, count, first, values, kept, GROUP, cfg)
+                elif GROUP == 0:
+                    v_sum = backward_steps.value_step(v_sum, shared, count, kept, cfg)
+                else:
+                    k_sums, bias_sum = backward_steps.key_step(k_sums, bias_sum, shared, count, kept, cfg)
+                count += 1
+            if cfg.biased and (not SPLIT or GROUP == 1):
+                job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
+                at = (job.batch.to(gl.int64) * sides[0].size + keys.position) * cfg.heads + job.head * GROUPED + member
+                gl.store(bias_grad + at, gl.where(keys.real, bias_sum, 0.0), keys.position < sides[0].size)
+        if cfg.wants_queries and GROUP == 0:
+            backward_steps.catch_up(shared, count, first, cfg)
+        release(shared.outer_pipe, 0)
+        if not SPLIT or GROUP == 0:
+            _store(v_grads, shared, whose, (v_sum,), 1.0, cfg.v_dim, GROUP, cfg)
+        if not SPLIT or GROUP == 1:
+            _store(k_grads, shared, whose, k_sums, scaling.scale, cfg.dim, GROUP, cfg)
+        received = jobs.close(shared.mailbox, received)
+
+
+@gluon.jit
+def backward(
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
+    q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
+    swizzle, job_count, queued, scale, softcap,
+    q_sums, k_grad, v_grad, bias_grad, counters,
+    cfg: gl.constexpr,
+):  # fmt: skip
+    """With `cfg.wants_queries`, this adds to `q_sums`, which is the memory of any `earlier_q`.
+
+    With `cfg.continued`, dK and dV include the fp32 `earlier_k` and `earlier_v`.
+    """
+    shared = Shared(
+        jobs.make_mailbox(4 if cfg.wants_queries else 2), pipes.make_pipe(1, 2), pipes.make_pipe(cfg.stages, 2),
+        tiles.buffers(k, 1, cfg.parts), tiles.buffers(v, 1, 1),
+        tiles.buffers(q, cfg.stages, cfg.parts), tiles.buffers(grad, cfg.stages, 1),
+        pipes.vectors(gl.int32, cfg.stages, 1),
+        pipes.vectors(gl.float32, cfg.stages, cfg.block_n), pipes.vectors(gl.float32, cfg.stages, cfg.block_n),
+        gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
+        backward_steps.make_exchange(q, q_sums, cfg),
+    )  # fmt: skip
+    band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
+    results = (bias, (earlier_k, k_grad), (earlier_v, v_grad), bias_grad)
+    descriptors, arrays = (q, k, v, grad), (terms, block_mask, mask_b, mask_h, mask_outer, mask_inner)
+    sides, queue = (edges.Side(k_ids, k_size), edges.Side(q_ids, q_size)), jobs.Queue(counters, job_count, queued)
+    listing = jobs.Lists(lists, list_b, list_h, list_width)
+    if cfg.wants_queries:
+        mailbox, staging, turns = shared.mailbox, shared.exchange.staging, counters + 1
+        gl.warp_specialize(
+            [
+                (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
+                (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
+                (_load, (shared, descriptors, arrays, sides, listing, swizzle, queue, band, cfg)),
+                (query_sums.add_up, (mailbox, staging[0], q_sums, turns, q_size, listing, band, 0, cfg)),
+                (query_sums.add_up, (mailbox, staging[1], q_sums, turns, q_size, listing, band, 1, cfg)),
+            ],
+            [4, 1, 1, 1],
+            [cfg.registers, cfg.loader_registers, cfg.loader_registers, cfg.loader_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
+                (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
+                (_load, (shared, descriptors, arrays, sides, listing, swizzle, queue, band, cfg)),
+            ],
+            [4, 1],
+            [cfg.registers, cfg.loader_registers],
+        )

@@ -1,0 +1,177 @@
+"""One step of the backward pass: 64 keys of a warpgroup against one tile of queries. Rows are keys."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+from xkern.kernels.attention.hopper import edges, jobs, pipes, query_sums, tiles
+from xkern.kernels.attention.hopper.instructions import give_turn, take_turn
+from xkern.kernels.attention.hopper.pipes import acquire, claim, publish, release, slot_of
+from xkern.kernels.attention.hopper.tiles import as_factors, matrix, start_row_products
+from xkern.kernels.attention.scores import capped, score_grads, weights_again
+
+
+class Kept(NamedTuple):
+    """What stays the same over a walk."""
+
+    received: Any  # the job's count in the mailbox
+    sides: Any
+    band: Any
+    scaling: Any
+    bias: Any
+
+
+class ScoreGrads(NamedTuple):
+    """Both warpgroups' dS of two steps, and the way out for each one's dQ."""
+
+    tiles: Any
+    staging: Any
+
+
+class Scores(NamedTuple):
+    """What warpgroup 0 hands to warpgroup 1, where heads are too wide for one to hold both dK and dV."""
+
+    tiles: Any
+    pipe: Any
+
+
+@gluon.jit
+def make_exchange(q, q_sums, cfg: gl.constexpr):
+    if cfg.wants_queries:
+        both = gl.allocate_shared_memory(q.dtype, [2, 128, cfg.block_n], gl.NVMMASharedLayout(128, 16))
+        exchange = ScoreGrads(both, (query_sums.make_staging(q_sums), query_sums.make_staging(q_sums)))
+    elif cfg.block_m == 64:
+        scores = gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+        exchange = Scores(scores, pipes.make_pipe(2, 1))
+    else:
+        exchange = gl.to_tensor(0)
+    return exchange
+
+
+@gluon.jit
+def kept_values(shared, GROUP: gl.constexpr, cfg: gl.constexpr):
+    if cfg.in_registers:
+        values = matrix(shared.v[0], 0).slice(GROUP * 64, 64)
+        kept = values.load(gl.DotOperandLayout(0, tiles.product_layout(cfg.block_n), 2))
+    else:
+        kept = gl.to_tensor(0)
+    return kept
+
+
+@gluon.jit
+def _only_slot(count):
+    """A zero that the compiler cannot see. It would hoist the matrix descriptors out of the loop, and spill them."""
+    return (count >> 31).to(gl.int32)
+
+
+@gluon.jit
+def first_key(job, GROUP: gl.constexpr, cfg: gl.constexpr):
+    return job.tile * cfg.block_m + GROUP * (cfg.block_m - 64)
+
+
+@gluon.jit
+def _weights(scores, shared, slot, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
+    note = pipes.get(shared.notes.index(slot))
+    shift = shared.shifts.index(slot).load(tiles.columns_of(cfg.block_n))[None, :]
+    weights = weights_again(scores, shift, kept.bias, kept.scaling, cfg)
+    if note >= 0:
+        job = jobs.read(shared.mailbox, kept.received)
+        weights = edges.masked_edge(weights, 0.0, note, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg)
+    return weights
+
+
+@gluon.jit
+def _deltas(shared, slot, cfg: gl.constexpr):
+    return shared.deltas.index(slot).load(tiles.columns_of(cfg.block_n))[None, :]
+
+
+@gluon.jit
+def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
+    """A warpgroup's half of a step's dQ, over all 128 keys: half of the channels, or half of the queries."""
+    both, keys = shared.exchange.tiles.index(slot_of(count, 2)), matrix(shared.k[0], _only_slot(count))
+    if cfg.block_n == 64:
+        left, right = both.permute([1, 0]), keys.slice(GROUP * 64, 64, 1)
+    else:
+        left, right = both.slice(GROUP * 64, 64, 1).permute([1, 0]), keys
+    return warpgroup_mma(left, right, tiles.zero_product(64), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def step(sums, shared, count, first, values, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
+    """Five products, or four without dQ. Warpgroup 0 runs ahead, so its dQ is that of the step before."""
+    k_sums, v_sum, bias_sum = sums
+    slot, only = acquire(shared.pipe, count), _only_slot(count)
+    coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot)
+    if cfg.in_registers:
+        zero = tiles.zero_product(cfg.block_n)
+        grads = matrix(shared.grad[0], slot).permute([1, 0])
+        coming_grads = warpgroup_mma(values, grads, zero, use_acc=False, is_async=True)
+    else:
+        coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, slot)
+    scores = capped(warpgroup_mma_wait(1, deps=[coming_scores]), kept.scaling, cfg)
+    weights, delta = _weights(scores, shared, slot, kept, GROUP, cfg), _deltas(shared, slot, cfg)
+    logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta)
+    if cfg.biased:
+        bias_sum += gl.sum(logit_grads, 1)
+    narrow_grads = score_grads(logit_grads, scores, cfg).to(shared.k[0].dtype)
+    v_factors, k_factors = as_factors(weights, shared.grad[0]), as_factors(narrow_grads, shared.q[0])
+    if cfg.wants_queries:
+        shared.exchange.tiles.index(slot_of(count, 2)).slice(GROUP * 64, 64).store(narrow_grads)
+        fence_async_shared()
+        take_turn(GROUP)  # the turns also guard the exchange
+        coming = _start_query_grad(shared, count + GROUP - 1, GROUP, cfg)
+    v_growing = warpgroup_mma(v_factors, matrix(shared.grad[0], slot), v_sum, is_async=True)
+    k_growing = warpgroup_mma(k_factors, matrix(shared.q[0], slot), k_sums[0], is_async=True)
+    if cfg.wants_queries:
+        q_grad = warpgroup_mma_wait(2, deps=[coming])
+        give_turn(1 - GROUP)
+        if GROUP == 1 or count != first:
+            query_sums.hand_over(shared.exchange.staging[GROUP], count + GROUP - 1, q_grad)
+    v_sum, k_sum, v_factors, k_factors = warpgroup_mma_wait(0, deps=[v_growing, k_growing, v_factors, k_factors])
+    release(shared.pipe, slot)
+    return (k_sum,), v_sum, bias_sum
+
+
+@gluon.jit
+def catch_up(shared, count, first, cfg: gl.constexpr):
+    """Warpgroup 0's dQ of a job's last step."""
+    take_turn(0)
+    if count != first:
+        q_grad = warpgroup_mma_wait(0, deps=[_start_query_grad(shared, count - 1, 0, cfg)])
+        query_sums.hand_over(shared.exchange.staging[0], count - 1, q_grad)
+
+
+@gluon.jit
+def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
+    slot = acquire(shared.pipe, count)
+    coming = start_row_products(shared.k, _only_slot(count), 0, shared.q, slot)
+    handed = claim(shared.exchange.pipe, count)
+    scores = capped(warpgroup_mma_wait(0, deps=[coming]), kept.scaling, cfg)
+    shared.exchange.tiles.index(handed).store(scores)
+    publish(shared.exchange.pipe, handed)
+    factors = as_factors(_weights(scores, shared, slot, kept, 0, cfg), shared.grad[0])
+    growing = warpgroup_mma(factors, matrix(shared.grad[0], slot), v_sum, is_async=True)
+    v_sum, factors = warpgroup_mma_wait(0, deps=[growing, factors])
+    release(shared.pipe, slot)
+    return v_sum
+
+
+@gluon.jit
+def key_step(k_sums, bias_sum, shared, count, kept, cfg: gl.constexpr):
+    slot = acquire(shared.pipe, count)
+    coming = start_row_products(shared.v, _only_slot(count), 0, shared.grad, slot)
+    handed = acquire(shared.exchange.pipe, count)
+    scores = shared.exchange.tiles.index(handed).load(tiles.product_layout(64))
+    release(shared.exchange.pipe, handed)
+    weights, delta = _weights(scores, shared, slot, kept, 1, cfg), _deltas(shared, slot, cfg)
+    logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming]) - delta)
+    if cfg.biased:
+        bias_sum += gl.sum(logit_grads, 1)
+    factors, growing = as_factors(score_grads(logit_grads, scores, cfg), shared.q[0]), ()
+    for part in gl.static_range(cfg.parts):
+        growing += (warpgroup_mma(factors, matrix(shared.q[part], slot), k_sums[part], is_async=True),)
+    finished = warpgroup_mma_wait(0, deps=growing + (factors,))  # noqa: RUF005
+    release(shared.pipe, slot)
+    return finished[: cfg.parts], bias_sum

@@ -1,0 +1,218 @@
+"""The forward pass.
+
+Softmax needs a reference to subtract, but any visible logit will do as long as no weight grows too large. So a row
+keeps the maximum of its first tile, and later tiles skip the maximum and the rescaling. Their sums show a large weight.
+Only then does that warp take the tile again, against a new maximum.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+
+from xkern.kernels.attention.hopper import edges, jobs, pipes, tiles
+from xkern.kernels.attention.hopper.instructions import give_turn, take_turn, warp_has_any_above
+from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
+from xkern.kernels.attention.masks import BlockMask
+from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, weights_of, with_bias
+from xkern.kernels.attention.sinks import with_sink
+from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
+from xkern.kernels.attention.traversal import Band, locate, tile_start
+from xkern.kernels.numerics import INF, load_wide
+
+_LARGEST_WEIGHT = gl.constexpr(2.0**14)  # fp16 holds it
+_NO_REFERENCE = gl.constexpr(-3.4028234e38)  # against this, a masked key weighs 0 and any other too much
+# A step's notes outlive its keys. Their slot is free again once the loader has claimed the keys' slot `stages` later.
+_NOTES = gl.constexpr(4)
+
+
+class Shared(NamedTuple):
+    mailbox: Any
+    q_pipe: Any
+    k_pipe: Any
+    v_pipe: Any
+    q: Any
+    k: Any
+    v: Any
+    notes: Any
+    biases: Any
+    spare_barrier: Any
+
+
+@gluon.jit
+def _load(shared, descriptors, arrays, layout, queue, band, cfg: gl.constexpr):
+    q, k, v = descriptors
+    sides, lists, bias, block_mask = arrays
+    mask_b, mask_h, mask_outer, mask_inner, swizzle = layout
+    posted, count = pipes.first_count(), pipes.first_count()
+    ticket = jobs.next_ticket(queue, gl.program_id(0))
+    while ticket < queue.size:
+        batch, head, tile = locate(ticket, gl.cdiv(sides[0].size, cfg.block_m), cfg.heads, swizzle, True)
+        kv_head = head // (cfg.heads // cfg.kv_heads)
+        walk = jobs.walk_of(lists, batch, head, tile, band, cfg)
+        steps = walk.edge_count + walk.full_count
+        jobs.post(shared.mailbox, posted, jobs.Job(batch, head, tile, gl.maximum(steps, 1)))
+        # Queries without keys get one edge tile past the end, which spares the warpgroups a case.
+        past_end = gl.cdiv(band.inner_length, cfg.block_n) * cfg.block_n
+        following = gl.where(steps > 0, tile_start(walk, 0, True, cfg), past_end)
+        for index in range(gl.maximum(steps, 1)):
+            start, following = following, tile_start(walk, index + 1, True, cfg)
+            mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
+            is_edge, note = (index < walk.edge_count) | (steps == 0), slot_of(count, _NOTES)
+            padding = edges.padding_in(sides[1], batch, start, band.inner_length, is_edge, cfg.block_n, cfg)
+            pipes.put(shared.notes.index(note), edges.note_for(is_edge, tile, start, mask, band, cfg))
+            if cfg.biased:
+                biases = bias_row(bias, batch, head, sides[1].size, cfg) + start
+                shared.biases.index(note).store(gl.load(biases + gl.arange(0, cfg.block_n, pipes.spread(1)), steps > 0, 0))
+            tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), ((k, shared.k),), batch, start, kv_head)
+            if index == 0:
+                slot = claim(shared.q_pipe, posted)
+                tiles.fill(shared.q_pipe, slot, ((q, shared.q),), batch, tile * cfg.block_m, head)
+            slot, sources = claim(shared.v_pipe, count), ((v, shared.v),)
+            if cfg.segmented:
+                tiles.fill_and_clear(shared.v_pipe, slot, sources, batch, start, kv_head, padding, shared.spare_barrier)
+            else:
+                tiles.fill(shared.v_pipe, slot, sources, batch, start, kv_head)
+            count += 1
+        posted += 1
+        ticket = jobs.next_ticket(queue, queue.size)
+    jobs.post_end(shared.mailbox, posted)
+
+
+@gluon.jit
+def _read_note(shared, count, cfg: gl.constexpr):
+    slot = slot_of(count, _NOTES)
+    bias = shared.biases.index(slot).load(tiles.columns_of(cfg.block_n))[None, :] if cfg.biased else 0.0
+    return pipes.get(shared.notes.index(slot)), bias
+
+
+@gluon.jit
+def _visible(products, note, outer, band, scaling, cfg: gl.constexpr):
+    """Scores, and the factor that makes them logits. An edge's are scaled before the mask: the scale has any sign."""
+    scores, factor = capped(products, scaling, cfg), logit_scale(scaling, cfg)
+    if note >= 0:
+        scores = edges.masked_edge(scores * factor, -INF, note, outer[0], outer[1], outer[2], band, cfg)
+        factor = gl.to_tensor(1.0)
+    return scores, factor
+
+
+@gluon.jit
+def _partial_sums(weights):
+    """[64, 8] sums that need no shuffles: columns 8 apart are in one thread."""
+    return gl.sum(weights.reshape([64, weights.shape[1] // 8, 8]), 1)
+
+
+@gluon.jit
+def _by_row(column, like):
+    return gl.convert_layout(column, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
+    """Each turn starts the scores of one tile, and the product of the weights before with their values."""
+    values = shared.v[0]
+    k_slot = acquire(shared.k_pipe, count)
+    take_turn(GROUP)
+    coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
+    give_turn(1 - GROUP)
+    note, bias = _read_note(shared, count, cfg)
+    products = warpgroup_mma_wait(0, deps=[coming])
+    release(shared.k_pipe, k_slot)
+    scores, factor = _visible(products, note, outer, band, scaling, cfg)
+    peak = gl.full([64], _NO_REFERENCE, gl.float32, tiles.rows_of(cfg.block_n))
+    weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
+    sums, factors, acc = _partial_sums(weights), tiles.as_factors(weights, values), tiles.empty_sum(values)
+
+    for step in range(1, steps):
+        k_slot = acquire(shared.k_pipe, count + step)
+        take_turn(GROUP)
+        coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
+        v_slot = acquire(shared.v_pipe, count + step - 1)
+        growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
+        give_turn(1 - GROUP)
+        note, bias = _read_note(shared, count + step, cfg)
+        products = warpgroup_mma_wait(1, deps=[coming])
+        release(shared.k_pipe, k_slot)
+        acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
+        release(shared.v_pipe, v_slot)
+        scores, factor = _visible(products, note, outer, band, scaling, cfg)
+        weights = gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], bias, cfg)))
+        added, factors = _partial_sums(weights), tiles.as_factors(weights, values)
+        if warp_has_any_above(added, _LARGEST_WEIGHT):
+            weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
+            added, factors = _partial_sums(weights), tiles.as_factors(weights, values)
+            sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)
+        sums += added
+
+    release(shared.q_pipe, q_slot)
+    v_slot = acquire(shared.v_pipe, count + steps - 1)
+    growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
+    ROWS: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    peak, total = gl.convert_layout(peak, ROWS), gl.convert_layout(gl.sum(sums, 1), ROWS)
+    acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
+    release(shared.v_pipe, v_slot)
+    return acc, peak, total
+
+
+@gluon.jit
+def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
+    earlier_out, earlier_lse, sinks, out, lse = arrays
+    q_size = sides[0].size
+    received, count = pipes.first_count(), pipes.first_count()
+    if GROUP == 1:
+        give_turn(0)
+    while jobs.has_arrived(shared.mailbox, received):
+        batch, head, tile, steps = jobs.read(shared.mailbox, received)
+        start = tile * cfg.block_m + GROUP * 64
+        q_slot, outer = acquire(shared.q_pipe, received), (sides, batch, start)
+        acc, peak, total = _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP, cfg)
+
+        row = start + gl.arange(0, 64, total.type.layout)
+        sees_keys, lse_at = (row < band.outer_length) & (total != 0), (batch.to(gl.int64) * cfg.heads + head) * q_size
+        acc = gl.where(sees_keys[:, None], acc * gl.div_rn(1.0, total)[:, None], 0.0)
+        row_lse = gl.where(sees_keys, natural_lse(peak, total, cfg), -INF)
+        if cfg.continued:
+            earlier = tiles.load_rows(earlier_out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
+            acc, row_lse = merged(acc, row_lse, earlier, gl.load(earlier_lse + lse_at + row, row < q_size, -INF))
+        if cfg.sinks:
+            share, row_lse = with_sink(row_lse, load_wide(sinks + head, None))
+            acc *= share[:, None]
+        tiles.store_rows(out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
+        gl.store(lse + lse_at + row, row_lse, row < q_size)
+        received, count = jobs.close(shared.mailbox, received), count + steps
+    if GROUP == 0:
+        take_turn(0)
+
+
+@gluon.jit
+def forward(
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, earlier_out, earlier_lse, sinks,
+    q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
+    swizzle, job_count, queued, scale, softcap,
+    out, lse, counter,
+    cfg: gl.constexpr,
+):  # fmt: skip
+    """A job is `cfg.block_m` queries of one head. The arrays mean what they do for the plain kernel."""
+    shared = Shared(
+        jobs.make_mailbox(2),
+        pipes.make_pipe(cfg.outer_stages, 2), pipes.make_pipe(cfg.stages, 2), pipes.make_pipe(cfg.stages, 2),
+        tiles.buffers(q, cfg.outer_stages, cfg.parts), tiles.buffers(k, cfg.stages, cfg.parts),
+        tiles.buffers(v, cfg.stages, 1),
+        pipes.vectors(gl.int32, _NOTES, 1), pipes.vectors(gl.float32, _NOTES, cfg.block_n),
+        gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
+    )  # fmt: skip
+    band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
+    results = (earlier_out, earlier_lse, sinks, out, lse)
+    sides = (edges.Side(q_ids, q_size), edges.Side(k_ids, k_size))
+    layout = (mask_b, mask_h, mask_outer, mask_inner, swizzle)
+    queue, listing = jobs.Queue(counter, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
+    gl.warp_specialize(
+        [
+            (_compute, (shared, results, sides, band, scaling, 0, cfg)),
+            (_compute, (shared, results, sides, band, scaling, 1, cfg)),
+            (_load, (shared, (q, k, v), (sides, listing, bias, block_mask), layout, queue, band, cfg)),
+        ],
+        [4, 1],
+        [cfg.registers, cfg.loader_registers],
+    )

@@ -1,0 +1,98 @@
+"""Hopper's instructions that Gluon lacks, or that Triton 3.6 and 3.9 name differently."""
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+_ANY_ABOVE = gl.constexpr(
+    "{ .reg .pred above; setp.gt.f32 above, $4, $8; setp.gt.or.f32 above, $5, $8, above; "
+    "setp.gt.or.f32 above, $6, $8, above; setp.gt.or.f32 above, $7, $8, above;"
+)
+_VOTE = gl.constexpr("vote.sync.any.pred above, above, 0xffffffff; selp.b32 $0, 1, 0, above; }")
+# With Triton's own atomics, ptxas no longer sees that warps stay converged, and stops using uniform registers.
+_FIRST_LANE = "{ .reg .pred first; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 first, n, 0;"
+_FETCH_AND_COUNT = gl.constexpr(
+    _FIRST_LANE + "@first atom.relaxed.gpu.global.inc.u32 n, [$1], 0x7fffffff; shfl.sync.idx.b32 $0, n, 0, 31, -1; }"
+)
+_COUNT = gl.constexpr(_FIRST_LANE + "@first red.release.gpu.global.inc.u32 [$1], 0x7fffffff; }")
+_READ = gl.constexpr("{ .reg .b32 n; ld.acquire.gpu.global.b32 n, [$1]; shfl.sync.idx.b32 $0, n, 0, 31, -1; }")
+
+
+@builtin
+def _tma_add(desc, at, source, _semantic=None):
+    """Triton 3.6 can lower a TMA reduction, but Gluon has no name for it."""
+    at = _semantic._convert_to_ir_values(at, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, at, source.handle)
+
+
+@builtin
+def reinterpret(buffer, dtype, shape, layout, _semantic=None):
+    view = getattr(buffer, "reinterpret", None) or buffer._reinterpret
+    return view(dtype, shape, layout, _semantic=_semantic)
+
+
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_add = getattr(tma, "async_atomic_add", _tma_add)
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of one partition
+
+
+@gluon.jit
+def _ptx(TEXT: gl.constexpr):
+    return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def opaque(number):
+    """The same int32. LLVM cannot hoist what depends on it out of a loop, where that would hold registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def _turn(operation, group):
+    return f"bar.{operation} {8 + group}, 256;"  # Triton's own barriers have the low numbers
+
+
+@gluon.jit
+def take_turn(GROUP: gl.constexpr):
+    """The warpgroups take turns at the tensor cores, so that one's softmax runs under the other's products."""
+    _ptx(_turn("sync", GROUP))
+
+
+@gluon.jit
+def give_turn(GROUP: gl.constexpr):
+    _ptx(_turn("arrive", GROUP))
+
+
+@gluon.jit
+def fetch_and_count(counter):
+    """Once for a warp, as are the next two."""
+    return gl.inline_asm_elementwise(_FETCH_AND_COUNT, "=r,l", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def count_and_release(counter):
+    gl.inline_asm_elementwise(_COUNT, "=r,l", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def read_and_acquire(counter):
+    return gl.inline_asm_elementwise(_READ, "=r,l", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def await_additions():
+    """Until TMA's sums are in global memory. `tma.store_wait` only waits until it has read their terms."""
+    _ptx("cp.async.bulk.wait_group 0;")
+
+
+@gluon.jit
+def warp_has_any_above(values, limit):
+    """Over this warp's part of [64, 8] values, four to a thread. A branch on it must hold no barrier.
+
+    Gluon makes a scalar only by reducing over all warps, through shared memory. So one statement opens a PTX scope
+    and compares, and the next votes and closes it.
+    """
+    gl.inline_asm_elementwise(_ANY_ABOVE, "=r,=r,=r,=r,f,f,f,f,f,f,f,f", [values, limit], gl.int32, False, 4)
+    return _ptx(_VOTE) != 0
