@@ -125,7 +125,8 @@ def dequantize_sum(
     low = as_float(tl.full([GROUPS, group_bytes], -(2**31), tl.int32))
     high = low
     for step in tl.range(PIECES, loop_unroll_factor=min(PIECES, 8)):
-        piece = row + tl.where(start + step < PIECES, start + step, start + step - PIECES)
+        turn = tl.where(start + step < PIECES, start + step, start + step - PIECES)
+        piece = row if PIECES == 1 else turn.to(tl.int64)
         piece_data = data + (tl.load(peers + piece) if REMOTE else piece * data_stride) * 16
         if PACKED:
             piece_scales = _scale_pointer(piece_data + tl.cast(groups, tl.int64) * group_bytes, fmt)

@@ -31,6 +31,7 @@ class GluonTile(NamedTuple):
     registers: int = 232  # for each thread of the two warpgroups; the loader has what they leave
     in_registers: bool = False
     l2_mebibytes: int = 32
+    mode: int = 0
 
 
 class Kernel(enum.Enum):

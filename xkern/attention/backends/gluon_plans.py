@@ -35,6 +35,7 @@ class HopperConfig(WalkConfig):
     registers: int
     loader_registers: int
     in_registers: bool
+    mode: int
     parts: int  # of a head of q or k
     straddles: bool  # whether a tile covers several blocks of the block mask
     continued: bool

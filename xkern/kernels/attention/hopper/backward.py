@@ -108,7 +108,7 @@ def _store(arrays, shared, kept, parts, factor, DIM: gl.constexpr, GROUP: gl.con
     job, keys = _my_keys(shared, kept, parts[0].shape[1], GROUP, cfg)
     size = kept[1][0].size
     for part in gl.static_range(len(parts)):
-        rows = gl.where(keys.real[:, None], parts[part] * factor, 0.0)
+        rows = tiles.only_rows(parts[part] * factor, keys.real)
         if cfg.continued:
             rows += tiles.load_rows(earlier, job.batch, job.head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
         tiles.store_rows(result, job.batch, job.head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
@@ -123,30 +123,32 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
     while jobs.has_arrived(shared.mailbox, received):
         k_sums, v_sum, first = tiles.empty_sums(shared.k), tiles.empty_sum(shared.v[0]), count
         acquire(shared.outer_pipe, received)
-        if cfg.wants_queries and GROUP == 1:
+        if not SPLIT and GROUP == 1:
             give_turn(0)
-        values, whose = backward_steps.kept_values(shared, GROUP, cfg), (received, sides, band)
+        panel, whose = tiles.first_panel(shared.v, 0, GROUP * 64, cfg), (received, sides, band)
         for member in range(GROUPED):
             job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
             walk = jobs.walk_of(lists, job.batch, job.head * GROUPED + member, job.tile, band, cfg)
             row = bias_row(biases, job.batch.to(gl.int64), job.head * GROUPED + member, sides[0].size, cfg)
             bias = gl.load(row + keys.position)[:, None] if cfg.biased else gl.to_tensor(0.0)
-            kept = backward_steps.Kept(received, sides, band, scaling, bias)
+            kept = backward_steps.Kept(received, sides, band, scaling, bias, panel)
             bias_sum = gl.zeros([64], gl.float32, tiles.rows_of(cfg.block_n))
-            for _ in range(walk.edge_count + walk.full_count):
-                if not SPLIT:
-                    sums = (k_sums, v_sum, bias_sum)
-                    k_sums, v_sum, bias_sum = backward_steps.step(sums, shared, count, first, values, kept, GROUP, cfg)
-                elif GROUP == 0:
-                    v_sum = backward_steps.value_step(v_sum, shared, count, kept, cfg)
-                else:
-                    k_sums, bias_sum = backward_steps.key_step(k_sums, bias_sum, shared, count, kept, cfg)
-                count += 1
+            steps = walk.edge_count + walk.full_count
+            if SPLIT:
+                for step in range(steps):
+                    if GROUP == 0:
+                        v_sum = backward_steps.value_step(v_sum, shared, count + step, kept, cfg)
+                    else:
+                        k_sums, bias_sum = backward_steps.key_step(k_sums, bias_sum, shared, count + step, kept, cfg)
+            elif steps > 0:
+                sums = backward_steps.walk((k_sums[0], v_sum, bias_sum), shared, count, steps, first, kept, GROUP, cfg)
+                k_sums, v_sum, bias_sum = (sums[0],), sums[1], sums[2]
+            count += steps
             if cfg.biased and (not SPLIT or GROUP == 1):
                 job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
                 at = (job.batch.to(gl.int64) * sides[0].size + keys.position) * cfg.heads + job.head * GROUPED + member
                 gl.store(bias_grad + at, gl.where(keys.real, bias_sum, 0.0), keys.position < sides[0].size)
-        if cfg.wants_queries and GROUP == 0:
+        if not SPLIT and GROUP == 0:
             backward_steps.catch_up(shared, count, first, cfg)
         release(shared.outer_pipe, 0)
         if not SPLIT or GROUP == 0:

@@ -21,6 +21,7 @@ class Kept(NamedTuple):
     band: Any
     scaling: Any
     bias: Any
+    panel: Any  # of the values
 
 
 class ScoreGrads(NamedTuple):
@@ -48,16 +49,6 @@ def make_exchange(q, q_sums, cfg: gl.constexpr):
     else:
         exchange = gl.to_tensor(0)
     return exchange
-
-
-@gluon.jit
-def kept_values(shared, GROUP: gl.constexpr, cfg: gl.constexpr):
-    if cfg.in_registers:
-        values = matrix(shared.v[0], 0).slice(GROUP * 64, 64)
-        kept = values.load(gl.DotOperandLayout(0, tiles.product_layout(cfg.block_n), 2))
-    else:
-        kept = gl.to_tensor(0)
-    return kept
 
 
 @gluon.jit
@@ -99,46 +90,79 @@ def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
 
 
 @gluon.jit
-def step(sums, shared, count, first, values, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
-    """Five products, or four without dQ. Warpgroup 0 runs ahead, so its dQ is that of the step before."""
-    k_sums, v_sum, bias_sum = sums
-    slot, only = acquire(shared.pipe, count), _only_slot(count)
-    coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot)
-    if cfg.in_registers:
-        zero = tiles.zero_product(cfg.block_n)
-        grads = matrix(shared.grad[0], slot).permute([1, 0])
-        coming_grads = warpgroup_mma(values, grads, zero, use_acc=False, is_async=True)
+def _factors(coming_scores, coming_grads, bias_sum, shared, count, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
+    """The weights and dS, from the two products that have been started."""
+    slot = slot_of(count, cfg.stages)
+    scores = capped(warpgroup_mma_wait(1 + (cfg.in_registers and cfg.block_n == 64), deps=[coming_scores]), kept.scaling, cfg)
+    weights = _weights(scores, shared, slot, kept, GROUP, cfg)
+    if cfg.mode == 2:
+        delta = _deltas(shared, slot, cfg)
+        logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta)
     else:
-        coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, slot)
-    scores = capped(warpgroup_mma_wait(1, deps=[coming_scores]), kept.scaling, cfg)
-    weights, delta = _weights(scores, shared, slot, kept, GROUP, cfg), _deltas(shared, slot, cfg)
-    logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta)
+        logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming_grads]) - _deltas(shared, slot, cfg))
     if cfg.biased:
         bias_sum += gl.sum(logit_grads, 1)
     narrow_grads = score_grads(logit_grads, scores, cfg).to(shared.k[0].dtype)
-    v_factors, k_factors = as_factors(weights, shared.grad[0]), as_factors(narrow_grads, shared.q[0])
+    factors = as_factors(weights, shared.grad[0]), as_factors(narrow_grads, shared.q[0])
     if cfg.wants_queries:
         shared.exchange.tiles.index(slot_of(count, 2)).slice(GROUP * 64, 64).store(narrow_grads)
         fence_async_shared()
-        take_turn(GROUP)  # the turns also guard the exchange
-        coming = _start_query_grad(shared, count + GROUP - 1, GROUP, cfg)
-    v_growing = warpgroup_mma(v_factors, matrix(shared.grad[0], slot), v_sum, is_async=True)
-    k_growing = warpgroup_mma(k_factors, matrix(shared.q[0], slot), k_sums[0], is_async=True)
+    return factors, bias_sum
+
+
+@gluon.jit
+def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: gl.constexpr, cfg: gl.constexpr):
+    """Five products with no gap between them: dQ, dV and dK of this step, and the scores and dP of the next.
+
+    Warpgroup 0 is half a step ahead, so its dQ is that of the step before. The turns also guard the exchange.
+    """
+    k_sum, v_sum, bias_sum = sums
+    slot, only = slot_of(count, cfg.stages), _only_slot(count)
+    take_turn(GROUP)
     if cfg.wants_queries:
-        q_grad = warpgroup_mma_wait(2, deps=[coming])
+        coming = _start_query_grad(shared, count + GROUP - 1, GROUP, cfg)
+    v_growing = warpgroup_mma(factors[0], matrix(shared.grad[0], slot), v_sum, is_async=True)
+    k_growing = warpgroup_mma(factors[1], matrix(shared.q[0], slot), k_sum, is_async=True)
+    if cfg.wants_queries:
+        q_grad = warpgroup_mma_wait(0 if LAST else 2, deps=[coming])  # ptxas would serialize all products otherwise
+    if LAST:
         give_turn(1 - GROUP)
-        if GROUP == 1 or count != first:
-            query_sums.hand_over(shared.exchange.staging[GROUP], count + GROUP - 1, q_grad)
-    v_sum, k_sum, v_factors, k_factors = warpgroup_mma_wait(0, deps=[v_growing, k_growing, v_factors, k_factors])
+    if cfg.wants_queries and (GROUP == 1 or count != first):
+        query_sums.hand_over(shared.exchange.staging[GROUP], count + GROUP - 1, q_grad)
+    if not LAST:
+        following = acquire(shared.pipe, count + 1)
+        coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, following)
+        if cfg.mode == 1:
+            give_turn(1 - GROUP)
+    finished = warpgroup_mma_wait(0 if LAST else 1, deps=[k_growing, v_growing, factors[0], factors[1]])
+    if not LAST:
+        coming_grads = tiles.start_with_panel(kept.panel, shared.v, only, GROUP * 64, shared.grad, following, cfg)
+        if cfg.mode != 1:
+            give_turn(1 - GROUP)
     release(shared.pipe, slot)
-    return (k_sum,), v_sum, bias_sum
+    if not LAST:
+        factors, bias_sum = _factors(coming_scores, coming_grads, bias_sum, shared, count + 1, kept, GROUP, cfg)
+    return (finished[0], finished[1], bias_sum), factors
+
+
+@gluon.jit
+def walk(sums, shared, count, steps, first, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
+    """Adds at least one step to the sums for dK, dV and the bias. `first` is the count at which the job began."""
+    slot, only = acquire(shared.pipe, count), _only_slot(count)
+    coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot)
+    coming_grads = tiles.start_with_panel(kept.panel, shared.v, only, GROUP * 64, shared.grad, slot, cfg)
+    factors, bias_sum = _factors(coming_scores, coming_grads, sums[2], shared, count, kept, GROUP, cfg)
+    sums = (sums[0], sums[1], bias_sum)
+    for step in range(steps - 1):
+        sums, factors = _turn(sums, factors, shared, count + step, first, kept, GROUP, False, cfg)
+    return _turn(sums, factors, shared, count + steps - 1, first, kept, GROUP, True, cfg)[0]
 
 
 @gluon.jit
 def catch_up(shared, count, first, cfg: gl.constexpr):
     """Warpgroup 0's dQ of a job's last step."""
     take_turn(0)
-    if count != first:
+    if cfg.wants_queries and count != first:
         q_grad = warpgroup_mma_wait(0, deps=[_start_query_grad(shared, count - 1, 0, cfg)])
         query_sums.hand_over(shared.exchange.staging[0], count - 1, q_grad)
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from xkern.kernels.attention.hopper import edges, jobs, pipes, tiles
-from xkern.kernels.attention.hopper.instructions import give_turn, take_turn, warp_has_any_above
+from xkern.kernels.attention.hopper.instructions import give_turn, opaque_pairs, take_turn, warp_has_any_above
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
 from xkern.kernels.attention.masks import BlockMask
 from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, weights_of, with_bias
@@ -113,9 +113,12 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
     """Each turn starts the scores of one tile, and the product of the weights before with their values."""
     values = shared.v[0]
     k_slot = acquire(shared.k_pipe, count)
-    take_turn(GROUP)
+    if cfg.mode & 1:
+        take_turn(GROUP)
     coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
-    give_turn(1 - GROUP)
+    if cfg.mode & 1:
+        give_turn(1 - GROUP)
+    panel = tiles.first_panel(shared.q, q_slot, GROUP * 64, cfg)
     note, bias = _read_note(shared, count, cfg)
     products = warpgroup_mma_wait(0, deps=[coming])
     release(shared.k_pipe, k_slot)
@@ -126,22 +129,26 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
 
     for step in range(1, steps):
         k_slot = acquire(shared.k_pipe, count + step)
-        take_turn(GROUP)
-        coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
+        if cfg.mode & 2:
+            take_turn(GROUP)
+        coming = tiles.start_with_panel(panel, shared.q, q_slot, GROUP * 64, shared.k, k_slot, cfg)
         v_slot = acquire(shared.v_pipe, count + step - 1)
         growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
-        give_turn(1 - GROUP)
+        if cfg.mode & 2:
+            give_turn(1 - GROUP)
         note, bias = _read_note(shared, count + step, cfg)
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
-        acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
-        release(shared.v_pipe, v_slot)
         scores, factor = _visible(products, note, outer, band, scaling, cfg)
         weights = gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], bias, cfg)))
-        added, factors = _partial_sums(weights), tiles.as_factors(weights, values)
+        added = _partial_sums(weights)
+        acquire(shared.v_pipe, count + step - 1)  # long since full, but ptxas would move the next wait above the weights
+        acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
+        release(shared.v_pipe, v_slot)
+        factors = tiles.as_factors(weights, values)
         if warp_has_any_above(added, _LARGEST_WEIGHT):
             weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
-            added, factors = _partial_sums(weights), tiles.as_factors(weights, values)
+            added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
             sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)
         sums += added
 
@@ -160,7 +167,7 @@ def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
     earlier_out, earlier_lse, sinks, out, lse = arrays
     q_size = sides[0].size
     received, count = pipes.first_count(), pipes.first_count()
-    if GROUP == 1:
+    if GROUP == 1 and cfg.mode:
         give_turn(0)
     while jobs.has_arrived(shared.mailbox, received):
         batch, head, tile, steps = jobs.read(shared.mailbox, received)
@@ -170,7 +177,7 @@ def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
 
         row = start + gl.arange(0, 64, total.type.layout)
         sees_keys, lse_at = (row < band.outer_length) & (total != 0), (batch.to(gl.int64) * cfg.heads + head) * q_size
-        acc = gl.where(sees_keys[:, None], acc * gl.div_rn(1.0, total)[:, None], 0.0)
+        acc = tiles.only_rows(acc * gl.div_rn(1.0, total)[:, None], sees_keys)
         row_lse = gl.where(sees_keys, natural_lse(peak, total, cfg), -INF)
         if cfg.continued:
             earlier = tiles.load_rows(earlier_out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
@@ -181,7 +188,7 @@ def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
         tiles.store_rows(out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
         gl.store(lse + lse_at + row, row_lse, row < q_size)
         received, count = jobs.close(shared.mailbox, received), count + steps
-    if GROUP == 0:
+    if GROUP == 0 and cfg.mode:
         take_turn(0)
 
 

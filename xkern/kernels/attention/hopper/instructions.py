@@ -66,6 +66,12 @@ def give_turn(GROUP: gl.constexpr):
 
 
 @gluon.jit
+def opaque_pairs(values):
+    """The same 16-bit values. LLVM cannot merge the narrowing before this with that of another branch."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
+
+
+@gluon.jit
 def fetch_and_count(counter):
     """Once for a warp, as are the next two."""
     return gl.inline_asm_elementwise(_FETCH_AND_COUNT, "=r,l", [counter], gl.int32, False, 1)
