@@ -14,7 +14,7 @@ from benchmarks.row import BEST_PEER, JAX, Row, compiled, in_torch, ours, random
 DENSE, MASKED, BREAK_EVEN = "Dense attention", "Masks and sparsity", "Break-even"
 CUDNN, FLASH, FLEX = "cuDNN", "FlashAttention-2", "FlexAttention"
 AUTO = ", auto"
-_BLOCK = 128
+BLOCK = 128
 
 
 def rows() -> Iterator[Row]:
@@ -44,21 +44,26 @@ def _flex(q: Any, k: Any, v: Any, _ours: Any, mask: BlockMask | None) -> torch.T
     return flex_attention(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=mask).transpose(1, 2)
 
 
-def _flex_mask(needed: torch.Tensor, full: torch.Tensor, rule: Callable[..., Any]) -> BlockMask:
+def block_lists(needed: torch.Tensor, full: torch.Tensor) -> list[torch.Tensor]:
+    """Each row's count and columns: of the blocks that need a mask, and of the full ones."""
     lists = []
     for chosen in (needed & ~full, needed & full):
-        chosen = chosen.reshape(1, -1, *chosen.shape[-2:]).int()
+        chosen = chosen.reshape(1, -1, *chosen.shape[-2:]).int().contiguous()
         lists += [chosen.sum(-1, dtype=torch.int32), chosen.argsort(dim=-1, descending=True, stable=True).int()]
-    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=_BLOCK, mask_mod=rule)
+    return lists
+
+
+def _flex_mask(needed: torch.Tensor, full: torch.Tensor, rule: Callable[..., Any]) -> BlockMask:
+    return BlockMask.from_kv_blocks(*block_lists(needed, full), BLOCK_SIZE=BLOCK, mask_mod=rule)
 
 
 def _causal_rule(_batch: Any, _head: Any, query: Any, key: Any) -> Any:
     return key <= query
 
 
-def _behind(length: int) -> torch.Tensor:
+def behind(length: int) -> torch.Tensor:
     """How many blocks each key block lies before each query block."""
-    block = torch.arange(length // _BLOCK, device="cuda")
+    block = torch.arange(length // BLOCK, device="cuda")
     return block[:, None] - block
 
 
@@ -77,7 +82,7 @@ def _row(section: str, name: str, inputs: Any, candidates: Any, reference: Any, 
 
 def dense(length: int, causal: bool, dim: int = 128, dtype: torch.dtype = torch.bfloat16, **targets: Any) -> Row:
     def inputs() -> Any:
-        mask = _flex_mask(_behind(length) >= 0, _behind(length) > 0, _causal_rule) if causal else None
+        mask = _flex_mask(behind(length) >= 0, behind(length) > 0, _causal_rule) if causal else None
         return *_qkv(length, dim, dtype), None, mask
 
     def call(backend: str, xk: Any, q: Any, k: Any, v: Any, *_: Any) -> Any:
@@ -97,18 +102,22 @@ def _against_flex(name: str, inputs: Any, call: Callable[..., Any], pairs: float
     return _row(MASKED, name, inputs, candidates, FLEX, pairs, forward=(BEST_PEER, 1.0), backward=(BEST_PEER, 1.0))
 
 
-def documents(length: int = 65536) -> Row:
+def document_labels(length: int) -> torch.Tensor:
     ends = torch.randint(512, 8193, (128,), generator=torch.Generator().manual_seed(0)).cumsum(0)
-    labels = torch.searchsorted(ends, torch.arange(length), right=True).int()
+    return torch.searchsorted(ends, torch.arange(length), right=True).int()
+
+
+def documents(length: int = 65536) -> Row:
+    labels = document_labels(length)
 
     def inputs() -> Any:
-        ids, behind = labels.cuda(), _behind(length)
-        first, last = ids[::_BLOCK], ids[_BLOCK - 1 :: _BLOCK]
-        needed, full = (behind >= 0) & (last >= first[:, None]), (behind > 0) & (first == last[:, None])
+        ids, gap = labels.cuda(), behind(length)
+        first, last = ids[::BLOCK], ids[BLOCK - 1 :: BLOCK]
+        needed, full = (gap >= 0) & (last >= first[:, None]), (gap > 0) & (first == last[:, None])
         return *_qkv(length), ids[None], _flex_mask(needed, full, lambda _b, _h, i, j: (j <= i) & (ids[i] == ids[j]))
 
     def call(xk: Any, q: Any, k: Any, v: Any, ids: Any) -> Any:
-        return xk.attention(q, k, v, causal=True, segment_ids=ids)
+        return xk.attention(q, k, v, causal=True, segment_ids=ids, backend="triton")
 
     pairs = float((labels.bincount() ** 2).sum() / 2)
     return _against_flex(f"{length}x16x128 causal, documents of 512 to 8192", inputs, call, pairs)
@@ -116,31 +125,31 @@ def documents(length: int = 65536) -> Row:
 
 def window(length: int = 65536, width: int = 4096) -> Row:
     def inputs() -> Any:
-        behind, reach = _behind(length), width // _BLOCK
-        needed, full = (behind >= 0) & (behind <= reach), (behind > 0) & (behind < reach)
+        gap, reach = behind(length), width // BLOCK
+        needed, full = (gap >= 0) & (gap <= reach), (gap > 0) & (gap < reach)
         return *_qkv(length), None, _flex_mask(needed, full, lambda _b, _h, i, j: (j <= i) & (i - j < width))
 
     def call(xk: Any, q: Any, k: Any, v: Any, _: Any) -> Any:
-        return xk.attention(q, k, v, causal=True, window=(width - 1, 0))
+        return xk.attention(q, k, v, causal=True, window=(width - 1, 0), backend="triton")
 
     return _against_flex(f"{length}x16x128 causal, window {width}", inputs, call, (length - width / 2) * width)
 
 
-def _random_mask(length: int, share: float) -> torch.Tensor:
+def random_mask(length: int, share: float) -> torch.Tensor:
     """The diagonal, and enough other blocks at random to make up `share` of the causal ones."""
-    behind, blocks = _behind(length), length // _BLOCK
+    gap, blocks = behind(length), length // BLOCK
     chance = (share * (blocks + 1) - 2) / (blocks - 1)
-    return (behind == 0) | ((behind > 0) & (torch.rand(1, 16, blocks, blocks, device="cuda") < chance))
+    return (gap == 0) | ((gap > 0) & (torch.rand(1, 16, blocks, blocks, device="cuda") < chance))
 
 
-def _sparse_call(xk: Any, q: Any, k: Any, v: Any, mask: Any) -> Any:
-    return xk.attention(q, k, v, causal=True, block_mask=mask)
+def _sparse_call(xk: Any, q: Any, k: Any, v: Any, mask: Any, backend: str = "triton") -> Any:
+    return xk.attention(q, k, v, causal=True, block_mask=mask, backend=backend)
 
 
 def sparse(share: float, length: int = 32768) -> Row:
     def inputs() -> Any:
-        mask = _random_mask(length, share)
-        return *_qkv(length), mask, _flex_mask(mask, _behind(length) > 0, _causal_rule)
+        mask = random_mask(length, share)
+        return *_qkv(length), mask, _flex_mask(mask, behind(length) > 0, _causal_rule)
 
     return _against_flex(f"{length}x16x128 causal, {share:.0%} of blocks", inputs, _sparse_call, share * length**2 / 2)
 
@@ -148,7 +157,7 @@ def sparse(share: float, length: int = 32768) -> Row:
 def full_mask(length: int = 32768) -> Row:
     peer, target = "dense Triton", ("dense Triton", 0.9)
     unmasked = in_torch(lambda q, k, v, _: xkern.torch.attention(q, k, v, causal=True, backend="triton"))
-    inputs, candidates = lambda: (*_qkv(length), _random_mask(length, 1)), ours(_sparse_call) | {peer: unmasked}
+    inputs, candidates = lambda: (*_qkv(length), random_mask(length, 1)), ours(_sparse_call) | {peer: unmasked}
     name = f"{length}x16x128 causal, all blocks"
     return _row(MASKED, name, inputs, candidates, peer, length**2 / 2, forward=target, backward=target)
 
@@ -171,13 +180,13 @@ def break_even(length: int) -> Row:
 
     def last_rows(q: Any, k: Any, v: Any, *masks: Any) -> Any:
         options = {"causal": True, "backend": "portable"}
-        return [xkern.torch.attention(q[:, -_BLOCK:], k, v, block_mask=x[:, :, -1:], **options) for x in masks]
+        return [xkern.torch.attention(q[:, -BLOCK:], k, v, block_mask=x[:, :, -1:], **options) for x in masks]
 
-    candidates = {CUDNN: in_torch(functools.partial(cudnn, True), expected=None)}
+    candidates = {"dense": in_torch(lambda *x: xkern.torch.attention(*x[:3], causal=True), expected=None)}
     for method in ("antidiagonal", "mean_pool"):
         candidates[method] = in_torch(functools.partial(_estimate_call, method, "triton", xkern.torch), expected=None)
     for n, name in enumerate(("25%", "75%")):
-        call = lambda q, k, v, *masks, n=n: _sparse_call(xkern.torch, q, k, v, masks[n])  # noqa: E731
+        call = lambda q, k, v, *masks, n=n: _sparse_call(xkern.torch, q, k, v, masks[n], "auto")  # noqa: E731
         candidates[name] = in_torch(call, expected=lambda truths, n=n: truths[n])
-    inputs = lambda: (*_qkv(length), _random_mask(length, 0.25), _random_mask(length, 0.75))  # noqa: E731
+    inputs = lambda: (*_qkv(length), random_mask(length, 0.25), random_mask(length, 0.75))  # noqa: E731
     return Row(BREAK_EVEN, str(length), inputs, candidates, in_torch(last_rows), {"forward": (0, None)})

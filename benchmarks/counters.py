@@ -10,13 +10,21 @@ _METRICS = {
     "tensor": ("sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed", 1),
     "l2": ("lts__throughput.avg.pct_of_peak_sustained_elapsed", 1),
 }
-_KERNELS = {
-    "forward": "Triton forward",
-    "fprop": "cuDNN forward",
-    "query_grad": "Triton dQ",
-    "key_grad": "Triton dK and dV",
-    "bprop": "cuDNN backward",
-}
+# By a part of the kernel's name, in the order in which `_run_kernels` starts them.
+_KERNELS = (
+    ("forward", "Gluon forward"),
+    ("backward", "Gluon backward"),
+    ("forward", "Gluon forward, 32 heads of 64"),
+    ("backward", "Gluon backward, 32 heads of 64"),
+    ("forward", "Gluon forward, 16 heads of 192"),
+    ("backward", "Gluon dK and dV, 16 heads of 192"),
+    ("query_grad", "Triton dQ, 16 heads of 192"),
+    ("forward", "Triton forward"),
+    ("query_grad", "Triton dQ"),
+    ("key_grad", "Triton dK and dV"),
+    ("fprop", "cuDNN forward"),
+    ("bprop", "cuDNN backward"),
+)
 
 
 def read() -> dict[str, dict[str, float]] | None:
@@ -25,7 +33,10 @@ def read() -> dict[str, dict[str, float]] | None:
         print("No counters: ncu is not on the PATH.")
         return None
     options = ["--clock-control=none", "--profile-from-start=off", "--csv", "--page=raw", "--print-units=base"]
-    options += [f"--kernel-name=regex:{'|'.join(_KERNELS)}", f"--metrics={','.join(x for x, _ in _METRICS.values())}"]
+    options += [
+        f"--kernel-name=regex:{'|'.join(dict(_KERNELS))}",
+        f"--metrics={','.join(x for x, _ in _METRICS.values())}",
+    ]
     run = subprocess.run(["ncu", *options, sys.executable, "-m", __name__], capture_output=True, text=True, check=False)
     if run.returncode:
         print(f"No counters: {(run.stdout + run.stderr)[-1000:]}")
@@ -33,8 +44,7 @@ def read() -> dict[str, dict[str, float]] | None:
     launches = list(csv.DictReader(line for line in run.stdout.splitlines() if line.startswith('"')))
     return {
         label: {key: round(float(launch[name].replace(",", "")) * unit, 3) for key, (name, unit) in _METRICS.items()}
-        for part, label in _KERNELS.items()
-        for launch in launches
+        for (part, label), launch in zip(_KERNELS, launches[1:], strict=True)  # the first row holds the units
         if part in launch["Kernel Name"]
     }
 
@@ -44,10 +54,12 @@ def _run_kernels() -> None:
 
     import xkern.torch
 
-    qkv = [torch.randn(1, 16384, 16, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True) for _ in range(3)]
+    calls = [("gluon", 16, 128), ("gluon", 32, 64), ("gluon", 16, 192), ("triton", 16, 128), ("cudnn", 16, 128)]
     for after in (torch.cuda.profiler.start, torch.cuda.profiler.stop):  # the first round compiles
-        for backend in ("triton", "cudnn"):
-            torch.autograd.grad(xkern.torch.attention(qkv[0], qkv[1], qkv[2], backend=backend), qkv, qkv[0])
+        for backend, heads, dim in calls:
+            shapes = [(1, 16384, heads, size) for size in (dim, dim, min(dim, 128))]
+            q, k, v = (torch.randn(x, dtype=torch.bfloat16, device="cuda", requires_grad=True) for x in shapes)
+            torch.autograd.grad(xkern.torch.attention(q, k, v, backend=backend), (q, k, v), v)
         torch.cuda.synchronize()
         after()
 

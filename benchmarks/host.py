@@ -15,6 +15,7 @@ from benchmarks.options import SDPA, sdpa
 from benchmarks.row import TORCH, Row, in_torch, random
 
 SECTION, BARE, REPEATED = "Host time of a small call", "a bare Triton launch", "a repeated length"
+GLUON = 'attention, `backend="gluon"`'
 
 
 @triton.jit
@@ -43,11 +44,13 @@ def rows() -> Iterator[Row]:
         "quantize": lambda x, *_, backend=None: xk.quantize(x, backend=backend),
         "reduce_scatter": lambda x, *_, backend=None: xk.reduce_scatter(x, backend=backend),
         "attention": lambda _, q, *_rest, backend=None: xk.attention(q, q, q, backend=backend),
+        GLUON: lambda _, q, *_rest, backend="gluon": xk.attention(q, q, q, backend=backend),
     }
     for name, call in calls.items():
         candidates = {TORCH: in_torch(call), BARE: in_torch(_bare, expected=None)}
         reference = in_torch(lambda *inputs, call=call: call(*inputs, backend="portable"))
-        yield Row(SECTION, name, _inputs, candidates, reference, {"forward": (0, (BARE, 1.0))}, calls=300)
+        passes = {"forward": (0, (BARE, 0.67 if name == GLUON else 1.0))}
+        yield Row(SECTION, name, _inputs, candidates, reference, passes, calls=300)
     candidates = {TORCH: in_torch(functools.partial(xk.attention, causal=True))}
     candidates[CUDNN] = in_torch(functools.partial(cudnn, True))
     inputs, passes = lambda: [random(1, 1024, 16, 128) for _ in range(3)], {"forward": (0, (CUDNN, 0.97))}

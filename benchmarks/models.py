@@ -19,7 +19,7 @@ def ring(results: Mapping[str, Any]) -> Table:
     ):
         for phase, operations, sent in (("forward", 4, 4), ("backward", 10, 12)):
             measured = results[f"16384x16x128{causal}, {phase}"]
-            rate = measured.work / measured.ms["xkern, PyTorch, auto"] * 1e3
+            rate = measured.work / measured.ours[0] * 1e3
             shards = [sent * share * rate / (operations / (2 if causal else 1) * speed) for speed in LINKS.values()]
             cells = [f"{x:,.0f} ({8 * x / 1e3:,.0f}K; {64 * x / 1e3:,.0f}K)" for x in (round(x, -2) for x in shards)]
             rows.append([f"{'causal zigzag' if causal else 'no mask'}, {heads}, {phase}", *cells])

@@ -18,11 +18,16 @@ _HEADLINES = {
     "addcmul 32768x5120, two rows broadcast": "addcmul, 32768x5120, two rows broadcast",
     "nosa_mean_pooling 1 x 16384 tokens, H=2": "NOSA pooling, 16,384 tokens",
     "quantize 2^28, int8": "int8 quantize, 2^28 elements",
-    "16384x16x128 causal, forward": "Triton attention, causal 16384x16x128, forward",
+    "16384x16x128 causal, forward": "attention, causal 16384x16x128, forward",
     "16384x16x128 causal, backward": "the same, backward",
     "32768x16x128 causal, 20% of blocks, forward": "block-sparse attention, 32,768 tokens, 20% dense, forward",
     "9450x40x128 (Wan)": "one rank of a ring of 8, 9450x40x128",
 }
+
+
+def _in_bursts(stored: dict[str, Any]) -> dict[str, Any]:
+    times = {name: [ms] for name, ms in stored["burst_ms"].items()}
+    return {key: x for key, x in stored.items() if key != "burst_ms"} | {"median_q1_q3_ms": times}
 
 
 class Result:
@@ -34,6 +39,7 @@ class Result:
         self.best_peer = min(self.peers, key=self.peers.__getitem__)
         self.ceiling_ms = stored["ceiling_ms"]
         self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
+        self.burst = Result(_in_bursts(stored)) if "burst_ms" in stored else None
 
     def speeds(self, other_ms: float) -> list[float]:
         return [other_ms / ms for ms in self.ours]
@@ -58,7 +64,7 @@ def _time(ms: float) -> str:
 
 
 def _section(results: Sequence[Result]) -> str:
-    header = ["work", "PyTorch", "JAX", "best peer", "share of ceiling", "target", "measured"]
+    header = ["work", "PyTorch", "JAX", "best peer", "share of ceiling", "target", "measured", "in bursts of 30"]
     rows = [
         [
             x.name,
@@ -67,6 +73,7 @@ def _section(results: Sequence[Result]) -> str:
             f"{_time(x.peers[x.best_peer])}, {x.best_peer}",
             " / ".join(f"{share:.0%}" for share in x.speeds(x.ceiling_ms)) if x.ceiling_ms else "",
             *x.verdict(),
+            x.burst.verdict()[1] if x.burst else "",
         ]
         for x in results
     ]
@@ -80,8 +87,8 @@ def _backends(results: Sequence[Result]) -> str:
         best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[f"{OURS[1]}, cudnn"])]
         speeds = (ms / x.ms[f"{name}, auto"] for name, ms in zip(OURS, best, strict=True))
         auto = " / ".join(f"{speed:.2f}" if speed >= 0.97 else f"**{speed:.2f}**" for speed in speeds)
-        rows.append([x.name, *(_time(x.ms[name]) for name in (OURS[0], *peers)), auto])
-    return table(["work", "Triton", *peers, '`"auto"` against the best backend'], rows)
+        rows.append([x.name, *(_time(x.ms[name]) for name in (f"{OURS[0]}, auto", OURS[0], *peers)), auto])
+    return table(["work", '`"auto"`', "Triton", *peers, '`"auto"` against the best of those'], rows)
 
 
 def _kernels(results: Sequence[Result], kinds: Sequence[str], with_peer: bool) -> str:
@@ -105,19 +112,19 @@ def _counters(kernels: dict[str, dict[str, float]]) -> str:
 def _break_even(results: Sequence[Result]) -> str:
     def density(x: Result, method: str) -> str:
         slope = (x.ms["75%"] - x.ms["25%"]) / 0.5
-        share = 0.25 + (x.ms["cuDNN"] - x.ms[method] - x.ms["25%"]) / slope
+        share = 0.25 + (x.ms["dense"] - x.ms[method] - x.ms["25%"]) / slope
         return f"{_time(x.ms[method])}; pays below {share:.0%}" if share > 0 else f"{_time(x.ms[method])}; never pays"
 
     rows = [
         [
             x.name,
-            *(_time(x.ms[k]) for k in ("cuDNN", "25%", "75%")),
+            *(_time(x.ms[k]) for k in ("dense", "25%", "75%")),
             density(x, "antidiagonal"),
             density(x, "mean_pool"),
         ]
         for x in results
     ]
-    return table(["tokens", "dense cuDNN", "25% of blocks", "75%", "antidiagonal estimate", "mean-pool estimate"], rows)
+    return table(["tokens", "dense", "25% of blocks", "75%", "antidiagonal estimate", "mean-pool estimate"], rows)
 
 
 def _results(report: Report) -> list[Result]:
@@ -134,7 +141,7 @@ def _machine(report: Report) -> str:
 def generated(report: Report) -> dict[str, str]:
     """The text that goes between `<!-- name -->` and `<!-- end -->`, by name. A part needs stored rows."""
     results = _results(report)
-    by_name, sections = {x.name: x for x in results}, {}
+    by_name, sections = {x.name: x for x in reversed(results)}, {}  # of namesakes, the first is `"auto"`
     for x in results:
         sections.setdefault(x.section, []).append(x)
     parts = {name: (_break_even if name == "Break-even" else _section)(rows) for name, rows in sections.items()}
@@ -147,11 +154,13 @@ def generated(report: Report) -> dict[str, str]:
     parts["headlines"] = table([f"bf16, one {report['gpu']}", "PyTorch", "JAX", "best peer"], headlines)
     if dense := sections.get("Dense attention"):
         parts["backends"] = _backends(dense)
+    for x in sections.get("Beside NCCL", ()):
+        parts["Beside NCCL"] = table([x.name, "time"], [[name, _time(ms)] for name, ms in x.ms.items()])
     if lightx2v := [(x.name, ms, x.speeds(ms)) for x in results for name, ms in x.ms.items() if "LightX2V" in name]:
         rows = [[name, _time(ms), " / ".join(f"{x:.2f}" for x in speeds)] for name, ms, speeds in lightx2v]
         parts["LightX2V"] = table(["work", "LightX2V's method", "xkern's speed against it"], rows)
     if ring := [x for x in results if x.kernels_ms and not x.name.startswith("addcmul")]:
-        parts["ring kernels"] = _kernels(ring, ("attention", "cuDNN's helpers", "merges and sums", "the rest"), True)
+        parts["ring kernels"] = _kernels(ring, ("attention", "merges and sums", "the rest"), True)
     if views := [x for x in results if x.kernels_ms and x.name.startswith("addcmul")]:
         parts["addcmul kernels"] = _kernels(views, ("addcmul", "the rest"), False)
     if counters := report.get("counters"):

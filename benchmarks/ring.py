@@ -22,7 +22,7 @@ WHOLE = "one cuDNN call"
 
 
 def rows() -> Iterator[Row]:
-    yield from (diffusion("Wan", 9450, 40, 0.97, calls=1), diffusion("Flux", 1024, 24, 0.75, calls=20), zigzag())
+    yield from (diffusion("Wan", 9450, 40, 1.1, calls=1), diffusion("Flux", 1024, 24, 0.75, calls=20), zigzag())
 
 
 class _TracedRank(LocalCommunicator):
@@ -124,6 +124,6 @@ def zigzag(length: int = 8192) -> Row:
     candidates = {f"{name}#{rank}": _ours(name, rank, True) for name in (TORCH, JAX) for rank in range(SIZE)}
     candidates[ideal] = in_torch(whole, share=1 / SIZE)
     inputs = lambda: [random(1, SIZE * length, heads, 128) for heads in (32, 8, 8, 32)]  # noqa: E731
-    passes = {"forward": (14 * SIZE * length**2 / 2 * 32 * 128, (ideal, 0.92))}
+    passes = {"forward": (14 * SIZE * length**2 / 2 * 32 * 128, (ideal, 1.0))}
     name = f"{length}x32x128, 8 key heads, causal zigzag, forward + backward"
     return Row(SECTION, name, inputs, candidates, ideal, passes, "matmul", calls=1, profiled=True)

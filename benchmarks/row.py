@@ -34,6 +34,7 @@ class Row:
     ceiling: str | None = None
     gradient: Callable[[Sequence[Any]], Any] = lambda _: None
     calls: int = 0  # if not 0, the clock is the host's, over this many calls in a row
+    burst: int = 0  # if not 0, the device times are taken again, over this many calls in a row
     tolerance: float = 0.01
     profiled: bool = False  # whether to store each kind of kernel's time too
     heavy: bool = False  # needs much of the card's memory

@@ -12,12 +12,12 @@ from typing import Any
 
 from benchmarks.results import CEILINGS, Report, rate
 
-_MAX_WORKERS = 14
+_MAX_WORKERS = 16
 
 
 def run(words: Sequence[str], failures: list[str]) -> Iterator[Report]:
     """Measures the rows whose section or name holds one of `words`, or else all. Yields the results so far."""
-    context, count = multiprocessing.get_context("spawn"), max(min(_MAX_WORKERS, os.cpu_count() or 1), 4)
+    context, count = multiprocessing.get_context("spawn"), max(min(_MAX_WORKERS, os.cpu_count() or 1), 6)
     gate, workers, started = context.Semaphore(1), [], time.monotonic()
     for number in range(count):
         ours, theirs = context.Pipe()
@@ -64,29 +64,32 @@ def _summary(outcome: Any) -> str:
 
 
 def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connection) -> None:
-    """Worker 0 takes the ceilings and the rows that use the host's clock.
+    """Worker 0 takes the ceilings and the rows that use the host's clock. The next ones take those with bursts.
 
     The last two take the heavy rows, whose turn comes when the others have given their memory back.
     """
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
-    if number:
+    bursting = range(1, 1 + (count - 3) // 2)
+    if number and number not in bursting:
         # This allocator returns memory at once, and its slowness does not show in device time.
         os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
     import torch
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, host, memory, options, ring, streaming, timing
+    from benchmarks import attention, hopper, host, memory, options, ring, streaming, timing
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
-    every = [*streaming.rows(), *attention.rows(), *options.rows(), *ring.rows(), *host.rows()]
+    every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *ring.rows(), *host.rows()]
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls]
-    light = [x for x in chosen if not x[1].heavy and not x[1].calls]
+    light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]
+    bursts, others = [x for x in chosen if x[1].burst], count - 3 - len(bursting)
     first = [*enumerate(streaming.ceilings(), -2), *by_host] if chosen else []
-    mine = [first, *(light[n :: count - 3] for n in range(count - 3)), heavy[::2], heavy[1::2]][number]
+    shares = [bursts[n - 1 :: len(bursting)] for n in bursting] + [light[n::others] for n in range(others)]
+    mine = [first, *shares, heavy[::2], heavy[1::2]][number]
 
     with as_torch_groups():
         for _, row in mine:

@@ -16,11 +16,11 @@ from benchmarks.row import Row, Thunks
 _SAMPLE = 2**21
 # By a part of the kernel's name; the first match counts.
 _KINDS = {
-    "attention": ("sdpa", "forward", "_grad"),
-    "cuDNN's helpers": ("cudnn",),
+    "attention": ("sdpa", "forward", "backward", "_grad"),
     "merges and sums": ("merge", "sum_parts"),
     "addcmul": ("flat", "tiled"),
 }
+_BURST_SECONDS = 0.5  # for each candidate, unless one burst takes longer
 _FLUSH_BYTES = 2**27
 # JAX's results go straight back to the driver. It wipes them in the background, which would slow the next candidate.
 _WIPE_RATE = 100e9
@@ -62,12 +62,21 @@ def measure(row: Row) -> list[dict[str, Any]]:
         name = f"{row.name}, {phase}" if len(row.passes) > 1 else row.name
         facts = {"clock": "host" if row.calls else "device", "work": work, "ceiling": row.ceiling, "target": target}
         results.append({"section": row.section, "name": name, **facts, "median_q1_q3_ms": times})
+        if row.burst:
+            rounds = min(max(int(_BURST_SECONDS / row.burst / max(map(max, samples.values()))), 1), 5)
+            bursts = _traces({name: _repeated(thunk, row.burst) for name, thunk in thunks.items()}, rounds)
+            seconds_of = {name: statistics.median(sum(x.values()) for x in calls) for name, calls in bursts.items()}
+            results[-1]["burst_ms"] = {name: round(x * 1e3 / row.burst, 5) for name, x in seconds_of.items()}
         if row.profiled:
             traces = _traces({name: thunks[name] for name in slowest.values()}, 3)
             results[-1]["kernels_ms"] = {
                 k: _by_kind(traces[name], row.candidates[name].share) for k, name in slowest.items()
             }
     return results
+
+
+def _repeated(thunk: Callable[[], Any], calls: int) -> Callable[[], Any]:
+    return lambda: collections.deque((thunk() for _ in range(calls)), maxlen=1).pop()
 
 
 def _finished(result: Any) -> Any:

@@ -47,7 +47,7 @@ def attention_kernel(
     lse = torch.full((1, q.shape[2], size), 10.0, device=q.device)
     prepared = backend.prepare(ResultAndGrad(v, lse, grad, None))
     job = Job(kernel, name, wants_values=kernel is Kernel.QUERY_GRAD or dim <= 128)
-    return lambda: backend.run(job, band, block, prepared)
+    return lambda: backend.run(job, band, block, (*prepared, None, None)[: 3 + (kernel is Kernel.KEY_GRAD)])
 
 
 def merge() -> Thunk:

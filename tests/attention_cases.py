@@ -1,14 +1,22 @@
 """Builds attention problems, and checks one on one rank or many."""
 
 import numpy as np
+import pytest
 
 from tests.oracles import assert_attention, normal, shard_positions, visibility, wide
+
+GLUON = pytest.param("gluon", marks=pytest.mark.hopper)
 
 
 def make_qkv(rng, dtype, q_length, k_length=None, batch=1, heads=2, kv_heads=1, dim=32, v_dim=None):
     k_shape = (batch, q_length if k_length is None else k_length, kv_heads, dim)
     shapes = (batch, q_length, heads, dim), k_shape, (*k_shape[:3], v_dim or dim)
     return tuple(normal(rng, shape, dtype) for shape in shapes)
+
+
+def served(backend, dtype):
+    """The Gluon kernels have no fp32."""
+    return "bfloat16" if (backend, dtype) == ("gluon", "float32") else dtype
 
 
 def make_grads(rng, q, v=None):

@@ -1,4 +1,4 @@
-"""Saves q, k and v from a layer of a real model reading 2,048 tokens: python -m tests.capture"""
+"""Saves q, k and v from two layers of a real model reading 2,048 tokens: python -m tests.capture"""
 
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PATH = Path(__file__).parent.parent / ".cache" / "smollm2_qkv.npz"
-LAYER, TOKENS = 12, 2048
+FOLDER, TOKENS = Path(__file__).parent.parent / ".cache", 2048
+# Of the 30 layers, the second has the strongest sink: some logits are 33 above the largest among their own 128 tokens.
+LAYERS = USUAL, SINK = 12, 18
 
 
 def prose_ids(count):
@@ -36,13 +37,15 @@ def capture(layers):
     return seen
 
 
-def load():
-    if not PATH.exists():
-        PATH.parent.mkdir(exist_ok=True)
-        np.savez(PATH, *capture(LAYER + 1)[LAYER])
-    with np.load(PATH) as arrays:
+def load(layer=USUAL):
+    path = FOLDER / f"smollm2_layer_{layer}.npz"
+    if not path.exists():
+        FOLDER.mkdir(exist_ok=True)
+        np.savez(path, *capture(layer + 1)[layer])
+    with np.load(path) as arrays:
         return tuple(arrays.values())
 
 
 if __name__ == "__main__":
-    print(f"{PATH}: shapes {[x.shape for x in load()]}")
+    for layer in LAYERS:
+        print(f"{FOLDER}: layer {layer}, shapes {[x.shape for x in load(layer)]}")

@@ -1,4 +1,4 @@
-from tests.machine import GPU  # isort: skip
+from tests.machine import GPU, HOPPER  # isort: skip
 
 import gc
 import zlib
@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import fronts, pools
+from tests.attention_cases import GLUON
 
 settings.register_profile(
     "quick",
@@ -25,6 +26,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("hopper") and not HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
         if item.get_closest_marker("cpu") and GPU:
             item.add_marker(pytest.mark.skip(reason="runs where there is no GPU"))
         if GPU and {"ranked", "torch_ranks", "jax_ranks"} & set(item.fixturenames):
@@ -64,6 +67,18 @@ def ranked(front):
 
 @pytest.fixture(params=["triton", "portable"], scope="session")
 def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["triton", GLUON], scope="session")
+def kernel(request):
+    """The attention backends that are xkern's own kernels."""
+    return request.param
+
+
+@pytest.fixture(params=["triton", "portable", GLUON], scope="session")
+def attender(request):
+    """The attention backends that take every option."""
     return request.param
 
 

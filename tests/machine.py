@@ -5,6 +5,7 @@ import os
 import torch
 
 GPU = torch.cuda.is_available()
+HOPPER = GPU and torch.cuda.get_device_capability() == (9, 0)
 DEVICE = "cuda" if GPU else "cpu"
 
 for name in ("XKERN_BACKEND", "XKERN_CHECK"):

@@ -28,6 +28,8 @@ both_ways(xk.ring_attention(q, q, q, seq_len=200, sinks=learned["sinks"]))
 with as_torch_groups():
     many_heads, keys = random(1, 203, 256, 72).detach(), random(1, 203, 1, 72).detach()
     xk.ring_attention(many_heads, keys, keys, group=EchoCommunicator(1, 2), causal=True, backend="triton")
+    both_ways(xk.ring_attention(q, q, q, group=EchoCommunicator(1, 2), causal=True, deterministic=True))
+both_ways(xk.attention(random(1, 203, 2, 136), random(1, 331, 1, 136), v, causal=True))
 long_keys = random(1, 4099, 1, 72).detach()
 xk.attention(many_heads[:, :101], long_keys, long_keys, backend="triton")
 both_ways(xk.attention(*(random(1, 131, 1, 128) for _ in range(3)), backend="triton"))

@@ -13,6 +13,7 @@ from jax_api._runtime.transforms import vary_over, varying_axes
 from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer
 
 AxisName = Hashable  # one mesh axis, or a tuple of them
+_LARGEST_SELECTED = 2**25  # bytes
 
 
 def check_named(axis_name: AxisName | None) -> None:
@@ -61,9 +62,10 @@ class AxisCommunicator(Communicator):
         return values[0] if len(set(values)) == 1 else jnp.asarray(values, jnp.int32)[self.rank]
 
     def run_mine(self, branches: Sequence[Branch], work: Callable[..., Any]) -> list[Any]:
-        if len(branches) == 1 or len({jax.tree.structure(branch.operands) for branch in branches}) > 1:
+        large = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(branches[0].operands)) > _LARGEST_SELECTED
+        if len(branches) == 1 or large or len({jax.tree.structure(branch.operands) for branch in branches}) > 1:
             return [_switch(self, branch, work) for branch in branches]
-        # On a GPU each switch makes the host wait for its index. Selecting operands and results costs less.
+        # On a GPU each switch makes the host wait for its index. Selecting small operands and results costs less.
         owners = [next((n for n, branch in enumerate(branches) if branch.bands[rank]), 0) for rank in range(self.size)]
         bands, mine = [branches[n].bands[rank] for rank, n in enumerate(owners)], self.mine(owners)
         operands = jax.tree.map(functools.partial(lax.select_n, mine), *(branch.operands for branch in branches))

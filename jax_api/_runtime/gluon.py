@@ -21,16 +21,19 @@ def obstacle(arch: int) -> str | None:
     return gluon_obstacle(arch)
 
 
-def start(ptx_version: int, plan: Launch, specs: Sequence[jax.ShapeDtypeStruct], *inputs: jax.Array) -> Any:
+def start(plan: Launch, specs: Sequence[jax.ShapeDtypeStruct], *inputs: jax.Array) -> Any:
     from jaxlib import gpu_triton
 
     from xkern.launch.compiler import Pointer, compile_plan
 
     arrays: list[Any] = [*inputs, *specs]
-    kernel = compile_plan(plan, [Pointer(x.dtype.name) for x in arrays], 90, ptx_version=ptx_version)
+    outputs = (*[None] * len(inputs), *plan.outputs)
+    # An absent output has the first input's type, as in PyTorch, so that both find one kernel in Triton's cache.
+    dtypes = [x.dtype.name for x in inputs] + [x.dtype if x else inputs[0].dtype.name for x in plan.outputs]
+    kernel = compile_plan(plan, list(map(Pointer, dtypes)), 90)
     facts, parameters = kernel.metadata, []
     encodings = iter(facts.tensordesc_meta)
-    for place, (x, output) in enumerate(zip(arrays, (*[None] * len(inputs), *plan.outputs), strict=True)):
+    for place, (x, output) in enumerate(zip(arrays, outputs, strict=True)):
         if place == len(inputs):
             parameters += [_scalar(gpu_triton, value) for value in bind(plan).scalars]
         if place in plan.descriptors:
@@ -56,7 +59,9 @@ def _described(library: Any, descriptor: Descriptor, encoding: dict[str, Any]) -
 
     element, (shape, strides, _) = TMA_DTYPE_DEVICE_TO_HOST[encoding["elem_type"]], descriptor
     return [
-        library.create_tma_descriptor_parameter(element, encoding["swizzle"], shape, strides, encoding["block_size"], 0),
+        library.create_tma_descriptor_parameter(
+            element, encoding["swizzle"], shape, strides, encoding["block_size"], 0
+        ),
         *(library.create_scalar_parameter(size, "i32") for size in shape),
         *(library.create_scalar_parameter(stride, "i64") for stride in strides),
     ]

@@ -54,10 +54,11 @@ def launch(plan: Launch, inputs: Sequence[jax.Array | None], target: Target) -> 
     if plan.programs == 0:
         results = [jax.numpy.zeros(spec.shape, spec.dtype) for spec in specs]
     else:
-        start: Any = functools.partial(_on_gpu, target.arch) if target.gpu else _in_interpreter
-        start = functools.partial(gluon.start, _ptx_version(target.arch)) if plan.gluon else start
+        start = functools.partial(_on_gpu, target.arch) if target.gpu else _in_interpreter
         # Ops that can fold a vmapped axis into their own batch do so before they come here.
-        mapped = jax.custom_batching.sequential_vmap(functools.partial(start, plan, specs))
+        mapped = jax.custom_batching.sequential_vmap(
+            functools.partial(gluon.start if plan.gluon else start, plan, specs)
+        )
         results = mapped(*(first if x is None else x for x in inputs))
     # Custom calls lose the axes over which their results vary, and shard_map would sum their gradients.
     return [spec and vary_like(result, *inputs) for spec, result in zip(plan.outputs, results, strict=True)]

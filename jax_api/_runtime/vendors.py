@@ -12,7 +12,7 @@ class Cudnn:
     def admits(self, problem: Problem) -> bool:  # noqa: ARG002  (a new size is a new compilation in any case)
         return True
 
-    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+    def missing(self, problem: Problem) -> str | None:  # noqa: ARG002
         return None if compat.has_cudnn() else "this JAX has no cuDNN attention that returns an fp32 LSE"
 
     def forward(self, q: Array, k: Array, v: Array, window: Window, scores: Scores) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from xkern.attention.block import Problem
 from xkern.attention.spec import Operands, Spec
 from xkern.framework import Target
 
-_COMPLETE = types.SimpleNamespace(missing=lambda _scores: None)
+_COMPLETE = types.SimpleNamespace(missing=lambda _problem: None)
 _FRAMEWORK = types.SimpleNamespace(vendor_kernels=dict.fromkeys(REGISTRY, lambda: _COMPLETE))
 
 

@@ -13,13 +13,18 @@ from jax.sharding import Mesh
 
 import xkern.jax
 import xkern.torch
-from tests.attention_cases import check_attention, check_ring, documents, make_grads, make_qkv
+from tests.attention_cases import check_attention, check_ring, documents, make_grads, make_qkv, served
 from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
-from tests.machine import GPU
+from tests.machine import GPU, HOPPER
 from tests.oracles import assert_attention, assert_same_bits, normal, visibility
+from torch_api._runtime import vendors
 from xkern.attention.backends import REGISTRY
 
 VENDORS = [name for name, kind in REGISTRY.items() if kind.framework_kernel]
+
+
+def has_flash_4():
+    return isinstance(vendors.KERNELS["flash"](), vendors.Flash4)
 
 
 def learned(rng, k, heads, bias_heads):
@@ -28,7 +33,7 @@ def learned(rng, k, heads, bias_heads):
 
 @settings(max_examples=3 if GPU else 6)
 @given(seed=st.integers(0, 2**16))
-def test_new_and_old_options_compose(ranked, backend, seed):
+def test_new_and_old_options_compose(ranked, attender, seed):
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -38,7 +43,9 @@ def test_new_and_old_options_compose(ranked, backend, seed):
     blocked = layout == "contiguous" and pick(False, True)
     length, text = size * (64 if blocked else 2 * int(rng.integers(3, 12))), pick(0, 0, 3)
     dim, v_dim = pick((32, 32), (24, 16), (16, 40))
-    qkv = make_qkv(rng, pick(*FLOATS), length + text, batch=pick(1, 2), heads=4, kv_heads=2, dim=dim, v_dim=v_dim)
+    qkv = make_qkv(
+        rng, served(attender, pick(*FLOATS)), length + text, batch=pick(1, 2), heads=4, kv_heads=2, dim=dim, v_dim=v_dim
+    )
     optional = learned(rng, qkv[1], 4, pick(1, 2, 4)) | {
         "scale": np.array(0.3, np.float32),
         "softcap": 3.0,
@@ -54,7 +61,7 @@ def test_new_and_old_options_compose(ranked, backend, seed):
     }
     if blocked:
         options |= {"block_mask": rng.random((1, 4, *[size + bool(text)] * 2)) < 0.7, "block_size": 64}
-    check_ring(ranked, rng, size, qkv, layout=layout, joint_len=text, backend=backend, **options)
+    check_ring(ranked, rng, size, qkv, layout=layout, joint_len=text, backend=attender, **options)
 
 
 @pytest.mark.parametrize("name", REGISTRY)
@@ -66,7 +73,8 @@ def test_every_backend_is_right_or_says_why(front, rng, name, case):
     qkv = make_qkv(rng, "bfloat16", 130, batch=2 if GPU else 1, heads=4, kv_heads=2, **dims)
     options = {key: x for key, x in (learned(rng, qkv[1], 4, 2) | {"deterministic": True}).items() if key == case}
     check = functools.partial(check_attention, front, rng, qkv, causal=True, backend=name, **options)
-    if name in VENDORS and (not GPU or case in ("key_bias", "deterministic") or (name, case) == ("flash", "deepseek")):
+    lacking = case in ("key_bias", "deterministic") or ((name, case) == ("flash", "deepseek") and not has_flash_4())
+    if (name in VENDORS and (not GPU or lacking)) or (name == "gluon" and not HOPPER):
         with pytest.raises(ValueError, match=f"'{name}' cannot serve this call: its? "):
             check()
     else:
@@ -101,17 +109,17 @@ def test_frameworks_agree_bit_for_bit(rng, dtype, bias_heads):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_large_tiles(front, rng, causal):
+def test_the_large_tiles(front, kernel, rng, causal):
     qkv = make_qkv(rng, "bfloat16", 421, heads=128, kv_heads=2, dim=128)
-    check_attention(front, rng, qkv, causal=causal, backend="triton", **learned(rng, qkv[1], 128, 2))
+    check_attention(front, rng, qkv, causal=causal, backend=kernel, **learned(rng, qkv[1], 128, 2))
 
 
-def test_a_query_without_keys_has_the_lse_of_its_sink(front, rng, backend):
+def test_a_query_without_keys_has_the_lse_of_its_sink(front, rng, attender):
     sinks = np.array([1.5, -np.inf], np.float32)
     for qkv in (make_qkv(rng, "float16", 5, 2), make_qkv(rng, "float16", 5, 0)):
         grads = make_grads(rng, qkv[0])
         (out, lse), gradients = front(
-            "attention", *qkv, causal=True, sinks=sinks, return_lse=True, grads=grads, backend=backend
+            "attention", *qkv, causal=True, sinks=sinks, return_lse=True, grads=grads, backend=attender
         )
         assert (
             not out[:, :3].any() and (sinks == lse[0, :, :3].T).all() and all(np.isfinite(x).all() for x in gradients)
@@ -119,27 +127,31 @@ def test_a_query_without_keys_has_the_lse_of_its_sink(front, rng, backend):
     np.testing.assert_allclose(gradients[3], [grads[1][0, 0].sum(), 0], rtol=1e-6)
 
 
-def test_padding_may_hold_anything(front, rng, backend):
+def test_padding_may_hold_anything(front, rng, attender):
     qkv, ids = make_qkv(rng, "float16", 40), np.where(np.arange(40) % 7 == 0, -1, 0)[None].astype(np.int32)
-    options = learned(rng, qkv[1], 2, 1) | {"segment_ids": ids, "backend": backend, "grads": make_grads(rng, qkv[0])[0]}
+    options = learned(rng, qkv[1], 2, 1) | {
+        "segment_ids": ids,
+        "backend": attender,
+        "grads": make_grads(rng, qkv[0])[0],
+    }
     clean = front("attention", *qkv, **options)
     for x in (*qkv, options["grads"], options["key_bias"]):
         x[ids < 0] = np.nan
     jax.tree.map(np.testing.assert_array_equal, front("attention", *qkv, **options), clean)
 
 
-def test_a_bias_of_minus_infinity_hides_a_key(front, rng, backend):
+def test_a_bias_of_minus_infinity_hides_a_key(front, rng, attender):
     qkv, hidden = make_qkv(rng, "bfloat16", 9, 200), np.arange(200) < 130
     grad, bias = make_grads(rng, qkv[0])[0], np.where(hidden, -np.inf, 0).astype("bfloat16")[None, :, None]
-    out, gradients = front("attention", *qkv, key_bias=bias, grads=grad, backend=backend)
+    out, gradients = front("attention", *qkv, key_bias=bias, grads=grad, backend=attender)
     assert_attention([out, None, *gradients[:3]], *qkv, visibility(out.shape, 200) & ~hidden, [grad])
     assert not gradients[3][:, hidden].any()
 
 
-def test_a_traced_scale_compiles_once_and_has_no_gradient(rng, backend):
-    qkv = make_qkv(rng, "float32", 20)
-    in_jax = jax.jit(functools.partial(xkern.jax.attention, *qkv, backend=backend))
-    attend = functools.partial(xkern.torch.attention, *map(to_torch, qkv), backend=backend)
+def test_a_traced_scale_compiles_once_and_has_no_gradient(rng, attender):
+    qkv = make_qkv(rng, served(attender, "float32"), 20)
+    in_jax = jax.jit(functools.partial(xkern.jax.attention, *qkv, backend=attender))
+    attend = functools.partial(xkern.torch.attention, *map(to_torch, qkv), backend=attender)
     in_torch = torch.compile(lambda scale: attend(scale=scale), fullgraph=True, backend="aot_eager")
     for scale, stance in ((0.1, "default"), (0.7, "fail_on_recompile")):
         with torch.compiler.set_stance(stance):
@@ -173,7 +185,8 @@ def test_sharded_attention_splits_them_with_the_heads(rng, kv_heads, bias_heads)
 
 
 @pytest.mark.gpu
-def test_auto_passes_over_cudnn_for_what_it_cannot_serve(rng, caplog):
+def test_auto_passes_over_cudnn_for_what_it_cannot_serve(rng, caplog, monkeypatch):
+    monkeypatch.delitem(REGISTRY, "gluon")
     q = to_torch(normal(rng, (1, 1500, 24, 96), "bfloat16"))
     with caplog.at_level(logging.DEBUG, "xkern"):
         for options in ({}, {"deterministic": True}, {"key_bias": q[..., 0]}):

@@ -147,6 +147,7 @@ def test_auto_honours_pytorchs_switch_for_cudnn_in_both_passes(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 90))
     monkeypatch.setattr("xkern.attention.backends.cudnn._SMALL_BLOCK", 0)
+    monkeypatch.delitem(REGISTRY, "gluon")
     for name in ("cudnn", "triton"):
         methods = {"name": name, "merit": REGISTRY[name].merit, "framework_kernel": name == "cudnn"}
         monkeypatch.setitem(REGISTRY, name, type(name, (REGISTRY["portable"],), methods))

@@ -14,8 +14,8 @@ from xkern.attention.block import Band
 
 
 @pytest.mark.parametrize("softcap", [256, 1e7, 1e30])
-def test_a_large_softcap(front, rng, backend, softcap):
-    check_attention(front, rng, make_qkv(rng, "bfloat16", 70), softcap=softcap, backend=backend)
+def test_a_large_softcap(front, rng, attender, softcap):
+    check_attention(front, rng, make_qkv(rng, "bfloat16", 70), softcap=softcap, backend=attender)
 
 
 def test_an_unreachable_softcap_is_none(front, rng, backend):
@@ -56,7 +56,7 @@ def test_vendors_refuse_blocks_in_which_faint_weights_would_show(name):
     ],
     ids=["causal", "window", "segments", "blocks"],
 )
-def test_the_gradient_of_a_row_without_keys_is_never_read(front, rng, backend, mask):
+def test_the_gradient_of_a_row_without_keys_is_never_read(front, rng, attender, mask):
     qkv = make_qkv(rng, "bfloat16", 40, 30)
     (grad, lse_grad), visible = make_grads(rng, qkv[0]), visibility(qkv[0].shape, 30, **mask)
     blind = ~visible.any(-1)[0, 0]
@@ -64,7 +64,7 @@ def test_the_gradient_of_a_row_without_keys_is_never_read(front, rng, backend, m
     results = []
     for value in (0, np.nan):
         grad[:, blind], lse_grad[:, :, blind] = value, value
-        results.append(front("attention", *qkv, return_lse=True, grads=(grad, lse_grad), backend=backend, **mask)[1])
+        results.append(front("attention", *qkv, return_lse=True, grads=(grad, lse_grad), backend=attender, **mask)[1])
     for clean, spoilt in zip(*results, strict=True):
         assert np.isfinite(wide(spoilt)).all()
         assert_same_bits(clean, spoilt)

@@ -91,7 +91,8 @@ def test_offsets_past_two_to_the_thirty_one():
     assert torch.equal(xk.mean_pool(x, bounds, 64)[1], xk.mean_pool(tail, bounds[1:] - bounds[1], 64)[0])
     assert torch.equal(xk.reduce_scatter(x)[-64:], xk.reduce_scatter(tail))
     q, last = x.view(-1, 64, 8, 128), tail.view(1, 64, 8, 128)
-    assert torch.equal(xk.attention(q, q, q)[-1:], xk.attention(last, last, last))
+    for name in ("triton", "auto"):
+        assert torch.equal(xk.attention(q, q, q, backend=name)[-1:], xk.attention(last, last, last, backend=name))
 
 
 @pytest.mark.xdist_group("sanitizer")

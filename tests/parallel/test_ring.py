@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.attention_cases import check_ring, documents, make_grads, make_qkv, run_ring
+from tests.attention_cases import check_ring, documents, make_grads, make_qkv, run_ring, served
 from tests.fronts import JAX, TORCH
 from tests.machine import GPU
 from tests.oracles import assert_attention, dense_attention, shard_positions, visibility, wide
@@ -53,6 +53,12 @@ def test_features_compose(ranked, seed, size, layout, features, dtype):
     _check_features(ranked, seed, size, layout, features, dtype, backend)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(("seed", "size", "layout", "features", "dtype"), list(_combinations(12)))
+def test_features_compose_in_gluon(ranked, seed, size, layout, features, dtype):
+    _check_features(ranked, seed, size, layout, features, served("gluon", dtype), "gluon")
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("layout", "features"),
@@ -68,9 +74,9 @@ def test_eight_jax_ranks(layout, features):
 
 
 @pytest.mark.parametrize(("size", "layout"), [(2, "zigzag"), (3, "contiguous"), (4, "zigzag")])
-def test_block_mask(ranked, rng, size, layout):
+def test_block_mask(ranked, kernel, rng, size, layout):
     options = {"block_mask": rng.random((1, 2, 2 * size, 2 * size)) < 0.5, "block_size": 64, "causal": size != 3}
-    check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 128 * size), layout=layout, backend="triton", **options)
+    check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 128 * size), layout=layout, backend=kernel, **options)
 
 
 @pytest.mark.slow
@@ -83,14 +89,14 @@ def test_block_mask_may_end_at_seq_len(ranked, rng):
         np.testing.assert_array_equal(a, b)
 
 
-def test_block_mask_with_joint_text(ranked, backend, rng):
+def test_block_mask_with_joint_text(ranked, attender, rng):
     options = {"block_mask": rng.random((1, 2, 3, 3)) < 0.7, "block_size": 64, "joint_len": 9}
-    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 137), backend=backend, **options)
+    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 137), backend=attender, **options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_fewer_queries_than_keys(ranked, rng, layout):
-    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 12, 40), layout=layout, causal=True, backend="triton")
+def test_fewer_queries_than_keys(ranked, kernel, rng, layout):
+    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 12, 40), layout=layout, causal=True, backend=kernel)
 
 
 def test_padding_takes_no_weight(ranked, backend, rng):
@@ -100,8 +106,17 @@ def test_padding_takes_no_weight(ranked, backend, rng):
     np.testing.assert_allclose(out[0, :, 0, 0], [1, 1, 1, 0], rtol=2**-22)
 
 
-def test_causal_zigzag_of_seven_tokens(ranked, backend, rng):
-    check_ring(ranked, rng, 2, make_qkv(rng, "float32", 8), layout="zigzag", causal=True, seq_len=7, backend=backend)
+def test_causal_zigzag_of_seven_tokens(ranked, attender, rng):
+    check_ring(
+        ranked,
+        rng,
+        2,
+        make_qkv(rng, served(attender, "float32"), 8),
+        layout="zigzag",
+        causal=True,
+        seq_len=7,
+        backend=attender,
+    )
 
 
 def test_window_crosses_the_shard_boundary(ranked, backend, rng):
@@ -113,18 +128,18 @@ def test_window_crosses_the_shard_boundary(ranked, backend, rng):
 
 
 @pytest.mark.parametrize(("size", "length", "dtype"), [(3, 12, "float32"), (2, 64, "float16")])
-def test_gradients_end_on_their_owners(ranked, backend, rng, size, length, dtype):
-    check_ring(ranked, rng, size, make_qkv(rng, dtype, length), backend=backend)
+def test_gradients_end_on_their_owners(ranked, attender, rng, size, length, dtype):
+    check_ring(ranked, rng, size, make_qkv(rng, served(attender, dtype), length), backend=attender)
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(("one", "sizes"), [(TORCH, [1, 2, 4]), (JAX, [1, 2, 4, 8])], ids=["torch", "jax"])
 @pytest.mark.slow
-def test_error_does_not_grow_with_the_ring(backend, rng, one, sizes):
+def test_error_does_not_grow_with_the_ring(attender, rng, one, sizes):
     qkv = make_qkv(rng, "bfloat16", 256, heads=1)
     grads = make_grads(rng, qkv[0])
     exact = dense_attention(*qkv, visibility(qkv[0].shape, 256), "float64", grads)
-    results = [run_ring(one, size, qkv, grads, backend=backend) for size in sizes]
+    results = [run_ring(one, size, qkv, grads, backend=attender) for size in sizes]
     for index in (0, 2, 3, 4):
         errors = [np.linalg.norm(wide(result[index]) - exact[index]) for result in results]
         assert max(errors) <= 1.05 * errors[0]
@@ -141,8 +156,8 @@ def test_head_sizes(ranked, rng, name, dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"causal": True, "layout": "striped"}], ids=["plain", "causal"])
-def test_the_largest_tiles_merge_their_blocks(ranked, rng, options):
-    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 402, heads=256, dim=128), backend="triton", **options)
+def test_the_largest_tiles_merge_their_blocks(ranked, kernel, rng, options):
+    check_ring(ranked, rng, 2, make_qkv(rng, "bfloat16", 402, heads=256, dim=128), backend=kernel, **options)
 
 
 @pytest.mark.gpu

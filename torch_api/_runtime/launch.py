@@ -72,10 +72,7 @@ def _launch(plan: Launch, inputs: Sequence[Any], into: Sequence[Tensor] | None, 
             active.failed = True
         with torch.cuda.device(device):
             return _launch(plan, inputs, into, None)
-    if into is None:
-        outputs = [spec and _output(spec, inputs, first) for spec in plan.outputs]
-    else:
-        outputs = list(into)
+    outputs = [spec and _output(spec, inputs, first) for spec in plan.outputs] if into is None else list(into)
     if plan.programs == 0:
         return outputs
     # The kernel never touches an absent array, so any pointer can stand for it.

@@ -45,7 +45,7 @@ class Cudnn:
             sizes.add(size)
         return size in sizes
 
-    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
+    def missing(self, problem: Problem) -> str | None:  # noqa: ARG002
         return None if torch.backends.cudnn.is_available() else "this PyTorch was built without cuDNN"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
@@ -71,16 +71,22 @@ class Cudnn:
         return q_grad.transpose(1, 2), k_grad.transpose(1, 2), v_grad.transpose(1, 2)
 
 
+def _unequal_heads(problem: Problem) -> str | None:
+    unequal = problem.operands.q.shape[3] != problem.operands.v.shape[3]
+    return "its values need the keys' head size before FlashAttention-4" if unequal else None
+
+
 class BuiltinFlash:
     """The FlashAttention-2 kernel inside PyTorch."""
 
     def admits(self, problem: Problem) -> bool:  # noqa: ARG002
         return True
 
-    def missing(self, scores: Scores) -> str | None:
-        if scores.softcap is not None:
-            return "softcap needs version 2 of the flash-attn package"
-        return None if torch.backends.cuda.is_flash_attention_available() else "this PyTorch was built without it"
+    def missing(self, problem: Problem) -> str | None:
+        if problem.softcap is not None:
+            return "its softcap needs the flash-attn package"
+        built = torch.backends.cuda.is_flash_attention_available()
+        return _unequal_heads(problem) if built else "this PyTorch was built without it"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = compat.flash_forward(
@@ -110,8 +116,8 @@ class PackagedFlash:
     def admits(self, problem: Problem) -> bool:  # noqa: ARG002
         return True
 
-    def missing(self, scores: Scores) -> str | None:  # noqa: ARG002
-        return None
+    def missing(self, problem: Problem) -> str | None:
+        return _unequal_heads(problem)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         from flash_attn.flash_attn_interface import _flash_attn_forward
@@ -146,9 +152,51 @@ class PackagedFlash:
         }
 
 
+class Flash4:
+    """The `flash-attn-4` package. It compiles each variant at its first call."""
+
+    def admits(self, problem: Problem) -> bool:  # noqa: ARG002
+        return True
+
+    def missing(self, problem: Problem) -> str | None:  # noqa: ARG002
+        return None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
+        from flash_attn.cute.interface import _flash_attn_fwd
+
+        out, lse, *_ = _flash_attn_fwd(*self._plain(q, k, v), return_lse=True, **self._keywords(window, scores))
+        return out, lse
+
+    def backward(
+        self, q: Tensor, k: Tensor, v: Tensor, result: ResultAndGrad, window: Window, scores: Scores
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        from flash_attn.cute.interface import _flash_attn_bwd
+
+        return _flash_attn_bwd(
+            *self._plain(q, k, v, result.out, result.grad, result.lse),
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **self._keywords(window, scores),
+        )
+
+    def _plain(self, *tensors: Tensor) -> list[Tensor]:
+        return [_aligned(x.detach()) for x in tensors]
+
+    def _keywords(self, window: Window, scores: Scores) -> dict[str, Any]:
+        left, right = (None if side < 0 else side for side in window)
+        keywords = {"softmax_scale": scores.scale, "window_size_left": left, "window_size_right": right}
+        return keywords | ({} if scores.softcap is None else {"softcap": scores.softcap})
+
+
 @functools.cache
-def _flash() -> BuiltinFlash | PackagedFlash:
-    """flash-attn 4 makes a `flash_attn` namespace without version 2's calls, and a mismatched build fails to load."""
+def _flash() -> VendorKernel:
+    """The newest that imports. Version 4 is taken on Hopper only. A build for another PyTorch fails to load."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
+        try:
+            from flash_attn.cute.interface import _flash_attn_fwd  # noqa: F401
+        except (ImportError, OSError, RuntimeError) as error:
+            _log.info("backend 'flash' is not FlashAttention-4, since that does not import: %s", error)
+        else:
+            return Flash4()
     try:
         from flash_attn.flash_attn_interface import _flash_attn_forward  # noqa: F401
     except (ImportError, OSError, RuntimeError) as error:

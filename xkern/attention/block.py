@@ -72,6 +72,7 @@ class Problem(NamedTuple):
     keys: int  # on all ranks
     partial: bool  # whether blocks are combined further, so that fp32 results are worth keeping
     backward: bool
+    beside_transfers: bool = False
 
     @property
     def scale(self) -> float:
@@ -116,7 +117,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def merit(cls, problem: Problem) -> int | None:
+    def merit(cls, problem: Problem) -> float | None:
         """`"auto"` takes the highest that can serve, and never one with None."""
 
     @classmethod

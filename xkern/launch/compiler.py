@@ -11,7 +11,9 @@ from triton.compiler import ASTSource
 from xkern.launch.plan import ITEM_SIZE, Launch
 from xkern.launch.signature import TRITON_TYPES, bind, scalar_dtype
 
-_GLUON_REGISTERS = 168  # for each of three warpgroups at the start; they then share them out
+# Three warpgroups start with equal registers, and then share them out. jaxlib assembles the PTX again, so its version
+# is one that the oldest ptxas of JAX can read.
+_GLUON_OPTIONS = {"maxnreg": 168, "ptx_version": 85}
 
 
 class Pointer(NamedTuple):
@@ -19,9 +21,7 @@ class Pointer(NamedTuple):
     aligned: bool = True  # to 16 bytes
 
 
-def compile_plan(
-    plan: Launch, pointers: Sequence[Pointer], arch: int, device: int = 0, ptx_version: int | None = None
-) -> Any:
+def compile_plan(plan: Launch, pointers: Sequence[Pointer], arch: int, device: int = 0) -> Any:
     """`pointers` describes the inputs and then the outputs."""
     bound, input_count = bind(plan), len(pointers) - len(plan.outputs)
     arrays = [
@@ -32,8 +32,7 @@ def compile_plan(
     parameters = (*arrays[:input_count], *scalars, *arrays[input_count:])
     # Kernels ask for each FMA by name, so rounding does not depend on which ptxas assembles them.
     options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
-    options |= {"maxnreg": _GLUON_REGISTERS} if plan.gluon else {}
-    options |= {"ptx_version": ptx_version} if ptx_version else {}
+    options |= _GLUON_OPTIONS if plan.gluon else {}
     constants = tuple(bound.constants.items())
     return compile_variant(bound.kernel, parameters, constants, tuple(options.items()), arch, device)
 

@@ -59,7 +59,9 @@ def gluon_obstacle(arch: int) -> str | None:
     import triton
 
     if triton.__version__.split(".")[:2] not in [version.split(".") for version in _GLUON_VERSIONS]:
-        return f"Gluon still changes, so it needs Triton {' or '.join(_GLUON_VERSIONS)}, and this is {triton.__version__}"
+        return (
+            f"Gluon still changes, so it needs Triton {' or '.join(_GLUON_VERSIONS)}, and this is {triton.__version__}"
+        )
     return None
 
 

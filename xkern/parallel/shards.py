@@ -28,7 +28,8 @@ class Shards:
         self.dtype = fw.dtype(operands.q)
         self.schedule = plan = schedule.build(_geometry(operands, spec, comm.size))
         keys = (operands.k.shape[1] - spec.joint_len) * comm.size + spec.joint_len
-        problem = Problem(operands, spec, self.dtype, fw.target(operands.q), plan.bands, keys, plan.partial, backward)
+        target, travels = fw.target(operands.q), len(plan.steps) > 1
+        problem = Problem(operands, spec, self.dtype, target, plan.bands, keys, plan.partial, backward, travels)
         self.backend = select(fw, problem, unwanted)
         self.idle = 0 in operands.q.shape or not plan.bands
         self.queries = [self._cut_all(chunk, travelling=False) for chunk in plan.q_chunks]

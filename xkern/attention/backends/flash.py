@@ -1,4 +1,4 @@
-"""FlashAttention-2."""
+"""FlashAttention, in the version that the framework supplies."""
 
 from xkern.attention.backends.vendor import Crop, VendorBackend, crop
 from xkern.attention.block import Problem
@@ -10,7 +10,7 @@ class FlashBackend(VendorBackend):
     @classmethod
     def kernel_obstacle(cls, problem: Problem) -> str | None:
         dim, v_dim = problem.operands.q.shape[3], problem.operands.v.shape[3]
-        if dim != v_dim or dim > 256:
+        if max(dim, v_dim) > 256 or (dim != v_dim and (dim, v_dim) != (192, 128)):
             return f"it has no kernel for head sizes {dim} and {v_dim}"
         if not all(_can_mask(crop(band)) for band in problem.bands):
             return "its window cannot reach further right than a block has keys"

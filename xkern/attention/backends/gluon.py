@@ -12,6 +12,7 @@ from xkern.launch.plan import Launch
 from xkern.launch.signature import gluon_obstacle
 
 _WIDEST, _WIDEST_WITH_QUERIES = 256, 128
+_FOR_TRANSFERS = 4  # multiprocessors. The programs never leave theirs, so NCCL's kernels could not start otherwise.
 
 
 class GluonBackend(TritonBackend):
@@ -25,6 +26,7 @@ class GluonBackend(TritonBackend):
         # Wide heads leave no registers for dQ, and tile lists give its terms no order. It then has a kernel of its own.
         narrow = max(operands.q.shape[3], operands.v.shape[3]) <= _WIDEST_WITH_QUERIES
         self._adds_queries = narrow and not (ordered and listed)
+        self._multiprocessors = max(problem.target.multiprocessors - _FOR_TRANSFERS * problem.beside_transfers, 1)
         self._ordered = ordered and self._adds_queries
 
     @classmethod
@@ -41,12 +43,15 @@ class GluonBackend(TritonBackend):
         return target.no_gluon
 
     @classmethod
-    def merit(cls, problem: Problem) -> int | None:
-        return 6 if problem.target.arch == 90 else None
+    def merit(cls, problem: Problem) -> float | None:
+        if problem.target.arch != 90:
+            return None
+        width, _ = gluon_plans.widths(*(min(x.shape[3], _WIDEST) for x in (problem.operands.q, problem.operands.v)))
+        return 3.5 if problem.backward and width == 192 else 6  # there cuDNN is faster
 
     def extend(self, band: Band, block: Operands, earlier: Result | None, sinks: Array | None, dtype: str) -> Result:
         extra = *(earlier or (None, None)), None if sinks is None else self.fw.dense(sinks)
-        job = Job(dtype, self.problem.target.multiprocessors, continued=earlier is not None, sinks=sinks is not None)
+        job = Job(dtype, self._multiprocessors, continued=earlier is not None, sinks=sinks is not None)
         out, lse, _ = self._run(gluon_plans.forward, job, band, block, extra)
         return Result(out, lse)
 
@@ -58,7 +63,7 @@ class GluonBackend(TritonBackend):
         return grads | {"q": self.finish_query_sum(grads["q"], block.q, prepared, self.result_dtype)}
 
     def extend_gradients(self, band: Band, block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
-        job = Job(self.result_dtype, self.problem.target.multiprocessors, continued="k" in earlier)
+        job = Job(self.result_dtype, self._multiprocessors, continued="k" in earlier)
         job, q_sum = job._replace(wants_queries=self._adds_queries, ordered=self._ordered), None
         if job.wants_queries:
             q_sum = earlier["q"] if "q" in earlier else self.zero_gradient("q", block.q)

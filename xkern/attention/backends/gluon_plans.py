@@ -21,7 +21,7 @@ class Job(NamedTuple):
     """What a kernel gives."""
 
     result_dtype: str
-    multiprocessors: int
+    multiprocessors: int  # that it may take
     continued: bool = False  # whether the output, or dK and dV, include earlier ones in fp32
     sinks: bool = False
     wants_queries: bool = False  # whether the backward kernel adds to the sums for dQ
@@ -54,7 +54,7 @@ def widths(dim: int, v_dim: int) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _configure(
-    job: Job, features: Features, by_keys: bool, dtype: str, banded: bool, *sizes: int
+    job: Job, features: Features, by_keys: bool, dtype: str, *sizes: int
 ) -> tuple[HopperConfig, tiles.GluonTile]:
     heads, kv_heads, dim, v_dim = sizes
     width, _ = widths(dim, v_dim)
@@ -68,7 +68,7 @@ def _configure(
         kv_heads=kv_heads,
         dim=dim,
         v_dim=v_dim,
-        banded=banded,
+        banded=True,  # only edges pay for it, and one kernel then serves all blocks of a ring
         loader_registers=_REGISTERS - 2 * tile.registers,
         parts=3 if width == 192 else 1,
         straddles=0 < features.block_size < max(tile.block_m, tile.block_n),
@@ -78,10 +78,10 @@ def _configure(
 
 def _arguments(job: Job, features: Features, shapes: Shapes, by_keys: bool) -> dict[str, Any]:
     q, _, v, _, band = shapes
-    config, tile = _configure(job, features, by_keys, q.dtype, band.cuts, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
+    config, tile = _configure(job, features, by_keys, q.dtype, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
     count = plans.job_count(config, shapes)
     return {
-        **plans.walk_arguments(config, features, shapes, tile.l2_mebibytes if config.banded or job.ordered else 0),
+        **plans.walk_arguments(config, features, shapes, tile.l2_mebibytes if band.cuts or job.ordered else 0),
         **plans.mask_strides(config, shapes),
         "job_count": count,
         "queued": int(count > job.multiprocessors or job.ordered),
@@ -137,7 +137,9 @@ def backward(job: Job, features: Features, shapes: Shapes) -> Launch:
     descriptors[_GRAD] = _rows(grad, band.rows, config.block_n, widths(q.shape[3], v.shape[3])[1])
     if job.wants_queries:
         descriptors[_Q_SUMS] = Descriptor(sums, (sums[1], 1), _SQUARE)
-    return Launch("attention.hopper.backward.backward", programs, arguments, outputs, gluon=True, descriptors=descriptors)
+    return Launch(
+        "attention.hopper.backward.backward", programs, arguments, outputs, gluon=True, descriptors=descriptors
+    )
 
 
 @planner

@@ -27,7 +27,7 @@ class TritonBackend(Backend):
         return target.no_triton
 
     @classmethod
-    def merit(cls, problem: Problem) -> int | None:
+    def merit(cls, problem: Problem) -> float | None:
         return 3 if problem.target.gpu else None
 
     def forward(self, band: Band, block: Operands) -> Result:

@@ -23,7 +23,7 @@ class Scores(NamedTuple):
 class VendorKernel(Protocol):
     """Gets dense [B, S, H, D] arrays in which every query sees a key."""
 
-    def missing(self, scores: Scores) -> str | None:
+    def missing(self, problem: Problem) -> str | None:
         """What this installation lacks for the call, if anything."""
 
     def admits(self, problem: Problem) -> bool:
@@ -84,7 +84,7 @@ class VendorBackend(Backend):
             return "it needs a positive scale"
         if max(batch, heads) > 65535 or batch * max(length, operands.k.shape[1]) * heads * dim >= 2**31:
             return "it takes at most 65,535 sequences or heads, and under 2^31 elements"
-        return cls.kernel_obstacle(problem) or cls.kernel_of(fw).missing(Scores(problem.scale, problem.softcap))
+        return cls.kernel_obstacle(problem) or cls.kernel_of(fw).missing(problem)
 
     @classmethod
     @abstractmethod

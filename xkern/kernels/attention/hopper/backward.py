@@ -48,11 +48,8 @@ def _load_step(shared, count, descriptors, arrays, queries, job, start, is_edge,
     shared.shifts.index(slot).store(shift)
     shared.deltas.index(slot).store(delta)
     sources = ((descriptors[0], shared.q), (descriptors[3], shared.grad))
-    if cfg.listed or cfg.banded:
-        sees_no_key = padding | ((shift == -INF) & (row < band.inner_length))
-        tiles.fill_and_clear(shared.pipe, slot, sources, batch, start, head, sees_no_key, shared.spare_barrier)
-    else:
-        tiles.fill(shared.pipe, slot, sources, batch, start, head)
+    sees_no_key = padding | ((shift == -INF) & (row < band.inner_length))
+    tiles.fill_and_clear(shared.pipe, slot, sources, batch, start, head, sees_no_key, shared.spare_barrier)
 
 
 @gluon.jit

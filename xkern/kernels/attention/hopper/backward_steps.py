@@ -69,7 +69,9 @@ def _weights(scores, shared, slot, kept, GROUP: gl.constexpr, cfg: gl.constexpr)
     weights = weights_again(scores, shift, kept.bias, kept.scaling, cfg)
     if note >= 0:
         job = jobs.read(shared.mailbox, kept.received)
-        weights = edges.masked_edge(weights, 0.0, note, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg)
+        weights = edges.masked_edge(
+            weights, 0.0, note, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg
+        )
     return weights
 
 
@@ -93,7 +95,9 @@ def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
 def _factors(coming_scores, coming_grads, bias_sum, shared, count, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     """The weights and dS, from the two products that have been started."""
     slot = slot_of(count, cfg.stages)
-    scores = capped(warpgroup_mma_wait(1 + (cfg.in_registers and cfg.block_n == 64), deps=[coming_scores]), kept.scaling, cfg)
+    scores = capped(
+        warpgroup_mma_wait(1 + (cfg.in_registers and cfg.block_n == 64), deps=[coming_scores]), kept.scaling, cfg
+    )
     weights = _weights(scores, shared, slot, kept, GROUP, cfg)
     if cfg.mode == 2:
         delta = _deltas(shared, slot, cfg)
@@ -196,6 +200,6 @@ def key_step(k_sums, bias_sum, shared, count, kept, cfg: gl.constexpr):
     factors, growing = as_factors(score_grads(logit_grads, scores, cfg), shared.q[0]), ()
     for part in gl.static_range(cfg.parts):
         growing += (warpgroup_mma(factors, matrix(shared.q[part], slot), k_sums[part], is_async=True),)
-    finished = warpgroup_mma_wait(0, deps=growing + (factors,))  # noqa: RUF005
+    finished = warpgroup_mma_wait(0, deps=growing + (factors,))
     release(shared.pipe, slot)
     return finished[: cfg.parts], bias_sum

@@ -57,6 +57,4 @@ def masked_edge(values, FILL: gl.constexpr, note, sides, batch, outer_start, ban
     values = masked(values, FILL, outer, inner, band, cfg)
     if cfg.straddles:
         values = masked_by_blocks(values, FILL, note, outer, inner, cfg)
-    if cfg.by_keys and not (cfg.banded or cfg.segmented):
-        values = gl.where(outer.real[:, None], values, FILL)
     return values

@@ -15,13 +15,13 @@ from xkern.kernels.attention.hopper import edges, jobs, pipes, tiles
 from xkern.kernels.attention.hopper.instructions import give_turn, opaque_pairs, take_turn, warp_has_any_above
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
 from xkern.kernels.attention.masks import BlockMask
-from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, weights_of, with_bias
+from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, with_bias
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
 from xkern.kernels.attention.traversal import Band, locate, tile_start
 from xkern.kernels.numerics import INF, load_wide
 
-_LARGEST_WEIGHT = gl.constexpr(2.0**14)  # fp16 holds it
+_LARGEST_FP16_WEIGHT, _LARGEST_WEIGHT = gl.constexpr(2.0**15), gl.constexpr(2.0**40)
 _NO_REFERENCE = gl.constexpr(-3.4028234e38)  # against this, a masked key weighs 0 and any other too much
 # A step's notes outlive its keys. Their slot is free again once the loader has claimed the keys' slot `stages` later.
 _NOTES = gl.constexpr(4)
@@ -64,7 +64,9 @@ def _load(shared, descriptors, arrays, layout, queue, band, cfg: gl.constexpr):
             pipes.put(shared.notes.index(note), edges.note_for(is_edge, tile, start, mask, band, cfg))
             if cfg.biased:
                 biases = bias_row(bias, batch, head, sides[1].size, cfg) + start
-                shared.biases.index(note).store(gl.load(biases + gl.arange(0, cfg.block_n, pipes.spread(1)), steps > 0, 0))
+                shared.biases.index(note).store(
+                    gl.load(biases + gl.arange(0, cfg.block_n, pipes.spread(1)), steps > 0, 0)
+                )
             tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), ((k, shared.k),), batch, start, kv_head)
             if index == 0:
                 slot = claim(shared.q_pipe, posted)
@@ -142,11 +144,13 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         scores, factor = _visible(products, note, outer, band, scaling, cfg)
         weights = gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], bias, cfg)))
         added = _partial_sums(weights)
-        acquire(shared.v_pipe, count + step - 1)  # long since full, but ptxas would move the next wait above the weights
+        acquire(
+            shared.v_pipe, count + step - 1
+        )  # long since full, but ptxas would move the next wait above the weights
         acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
         release(shared.v_pipe, v_slot)
         factors = tiles.as_factors(weights, values)
-        if warp_has_any_above(added, _LARGEST_WEIGHT):
+        if warp_has_any_above(added, _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT):
             weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
             added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
             sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)

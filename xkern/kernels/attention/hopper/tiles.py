@@ -129,7 +129,9 @@ def start_with_panel(panel, outer, outer_slot, FIRST: gl.constexpr, inner, inner
     """As `start_row_products`, but this reads less shared memory."""
     if cfg.in_registers:
         right = matrix(inner[0], inner_slot)
-        coming = warpgroup_mma(panel, right.slice(0, 64, 1).permute([1, 0]), zero_product(cfg.block_n), use_acc=False, is_async=True)
+        coming = warpgroup_mma(
+            panel, right.slice(0, 64, 1).permute([1, 0]), zero_product(cfg.block_n), use_acc=False, is_async=True
+        )
         if right.shape[1] > 64:
             left = matrix(outer[0], outer_slot).slice(FIRST, 64).slice(64, 64, 1)
             coming = warpgroup_mma(left, right.slice(64, 64, 1).permute([1, 0]), coming, is_async=True)

@@ -1,0 +1,180 @@
+"""What is particular to the Gluon kernels. They also run the tables that every backend runs."""
+
+import functools
+import logging
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jax_api._runtime.gluon
+import torch_api._runtime.framework
+import xkern.jax
+import xkern.torch
+from tests.attention_cases import check_attention, documents, make_grads, make_qkv
+from tests.fronts import JAX, TORCH, to_numpy, to_torch
+from tests.oracles import assert_attention, assert_same_bits, visibility
+from xkern.attention.block import Band, Problem
+from xkern.attention.select import select
+from xkern.attention.spec import Operands, Spec
+from xkern.framework import Target
+from xkern.launch.signature import gluon_obstacle
+
+H100 = Target(True, 90, multiprocessors=132)
+hopper = pytest.mark.hopper
+# One set of heads, since each needs its own compilation. A batch of 3 has more jobs than the GPU has multiprocessors.
+many_jobs = functools.partial(make_qkv, batch=3, heads=16, kv_heads=8, dim=128)
+
+
+def chosen(name, dtype="bfloat16", dim=128, keys=4096, target=H100):
+    q = torch.empty(1, keys, 1, dim, device="meta")
+    band = Band(keys, keys, 1 - keys, keys - 1)
+    problem = Problem(Operands(q, q, q), Spec(backend=name), dtype, target, [band], keys, False, False)
+    return select(torch_api._runtime.framework.TORCH, problem, ("cudnn", "flash")).name
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"target": Target(True, 80)}, "Hopper"),
+        ({"target": Target(True, 100)}, "Hopper"),
+        ({"target": H100._replace(no_gluon="an old library")}, "an old library"),
+        ({"dtype": "float32"}, "bfloat16 only"),
+        ({"dim": 100}, "multiples of 8"),
+        ({"dim": 512}, "up to 256"),
+        ({"dtype": "float16", "keys": 2**17}, "faint"),
+    ],
+)
+def test_it_says_why_it_cannot_serve_and_auto_passes_over_it(change, reason):
+    assert (chosen("auto"), chosen("auto", **change)) == ("gluon", "triton")
+    with pytest.raises(ValueError, match=f"'gluon' cannot serve this call: .*{reason}"):
+        chosen("gluon", **change)
+
+
+def test_it_names_the_library_that_it_cannot_use(monkeypatch):
+    monkeypatch.setattr("jaxlib.version.__version_info__", (0, 11, 2))
+    assert jax_api._runtime.gluon.obstacle(90) is None
+    monkeypatch.setattr("jaxlib.version.__version_info__", (0, 11, 0))
+    assert "needs jaxlib 0.11.1" in jax_api._runtime.gluon.obstacle(90)
+    monkeypatch.setattr("triton.__version__", "3.10.0")
+    assert "this is 3.10.0" in gluon_obstacle(90)
+
+
+@hopper
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window": (200, 70)}], ids=["plain", "causal", "window"])
+def test_programs_take_job_after_job(front, rng, mask, deterministic):
+    for lengths in ((777, 777), (300, 900), (900, 790)):
+        check_attention(
+            front, rng, many_jobs(rng, "bfloat16", *lengths), deterministic=deterministic, backend="gluon", **mask
+        )
+
+
+@hopper
+@pytest.mark.parametrize("block_size", [64, 128])
+def test_jobs_and_heads_without_any_tile(front, rng, block_size):
+    mask = rng.random((3, 16, *[-(-777 // block_size)] * 2)) < 0.15
+    check_attention(
+        front, rng, many_jobs(rng, "bfloat16", 777), block_mask=mask, block_size=block_size, backend="gluon"
+    )
+
+
+@hopper
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (192, 128), (256, 256), (136, 40), (24, 128)])
+def test_every_width_with_every_option(front, rng, dim, v_dim):
+    qkv = make_qkv(rng, "float16", 700, batch=4, heads=8, kv_heads=4, dim=dim, v_dim=v_dim)
+    options = {"segment_ids": documents(rng, 4, 700), "block_mask": rng.random((1, 8, 11, 11)) < 0.8, "block_size": 64}
+    options |= {"sinks": np.linspace(-1, 3, 8, dtype=np.float32), "key_bias": qkv[1][..., 0].copy(), "softcap": 5.0}
+    check_attention(front, rng, qkv, window=(400, 9), backend="gluon", **options)
+
+
+@hopper
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_tile_overflows_the_reference_before(front, rng, dtype):
+    q, k, v = many_jobs(rng, dtype, 130, 1024)
+    q[..., 0], k[..., 0] = 16, (np.arange(1024) // 128 * 80)[:, None]  # 113 more with each tile
+    check_attention(front, rng, (q, k, v), backend="gluon")
+
+
+@hopper
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_ragged_length_under_an_lse_below_minus_88(front, rng, causal):
+    q, k, v = many_jobs(rng, "bfloat16", 333)
+    q[..., 0], k[..., 0] = 32, -48
+    _, lse, *_ = check_attention(front, rng, (q, k, v), causal=causal, backend="gluon")
+    assert lse.max() < -100
+
+
+@hopper
+def test_expanded_keys(rng):
+    q, k, v = many_jobs(rng, "bfloat16", 150)
+    k, v = (np.broadcast_to(x[:1, :, :1], x.shape) for x in (k, v))
+    views = (to_torch(x[:1, :, :1]).expand(x.shape) for x in (k, v))
+    assert_attention(
+        [to_numpy(xkern.torch.attention(to_torch(q), *views, backend="gluon"))], q, k, v, visibility(q.shape, 150)
+    )
+
+
+@hopper
+@pytest.mark.parametrize("masked", [False, True])
+def test_frameworks_agree_bit_for_bit(rng, masked):
+    qkv = many_jobs(rng, "bfloat16", 1500)
+    options = {"return_lse": True, "grads": make_grads(rng, qkv[0]), "deterministic": True, "backend": "gluon"}
+    options |= {"causal": True, "segment_ids": documents(rng, 3, 1500)} if masked else {}
+    jax.tree.map(assert_same_bits, TORCH("attention", *qkv, **options), JAX("attention", *qkv, **options))
+
+
+def _both_ways(attend, *leaves):
+    out = attend(*leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, leaves[0].detach())
+
+
+@hopper
+def test_it_repeats_under_pytorchs_switch_in_graphs_and_compiled(rng, request, caplog):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    leaves = [to_torch(x).requires_grad_() for x in many_jobs(rng, "bfloat16", 4000)]
+    attend, stream, graph = (
+        functools.partial(xkern.torch.attention, causal=True),
+        torch.cuda.Stream(),
+        torch.cuda.CUDAGraph(),
+    )
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), caplog.at_level(logging.DEBUG, "xkern"):
+        first = _both_ways(attend, *leaves)
+    assert caplog.messages == ["backend gluon"] * 2
+    with torch.cuda.graph(graph, stream=stream):
+        captured = _both_ways(attend, *leaves)
+    for _ in range(250):
+        graph.replay()
+        assert all(map(torch.equal, captured, first))
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    assert all(map(torch.equal, _both_ways(compiled, *leaves), first))
+
+
+@hopper
+def test_vmap_of_grad(rng):
+    qkv = many_jobs(rng, "bfloat16", 800)
+    options = {"causal": True, "deterministic": True, "backend": "gluon"}
+    gradients = jax.grad(lambda *x: (xkern.jax.attention(*x, **options) * x[0]).astype("float32").sum(), (0, 1, 2))
+    mapped = jax.jit(jax.vmap(gradients))(*(x[:, None] for x in qkv))
+    for ours, whole in zip(mapped, jax.jit(gradients)(*qkv), strict=True):
+        assert_same_bits(np.asarray(ours)[:, 0], np.asarray(whole))
+
+
+@hopper
+@pytest.mark.xdist_group("large")
+def test_gradients_past_offsets_of_two_to_the_thirty_one():
+    q = torch.randn(2**20 // 256 + 1, 256, 16, 128, device="cuda", dtype=torch.bfloat16)
+    attend = functools.partial(xkern.torch.attention, causal=True, deterministic=True, backend="gluon")
+    results = [
+        [
+            x[-1].clone()
+            for x in _both_ways(attend, *(x.detach().requires_grad_() for x in (rows, rows[:, :, :8], rows[:, :, 8:])))
+        ]
+        for rows in (q, q[-1:])
+    ]
+    del q
+    torch.cuda.empty_cache()
+    assert all(map(torch.equal, *results))
