@@ -15,8 +15,10 @@ import jax
 import jax.numpy as jnp
 
 import jax_api._runtime.framework
+import jax_api._runtime.gluon
 import jax_api._runtime.launch
 import xkern.jax
+import xkern.launch.compiler
 from tests.every_op import calls, unit_calls
 from xkern.framework import Target
 
@@ -37,6 +39,18 @@ for function, arguments, differentiable in (*calls(xkern.jax, jnp.zeros, ["hif8"
 
     lowered = jax.jit(both_ways if differentiable else function).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert "triton_kernel_call" in lowered.as_text()
+
+if arch == 90 and jax_api._runtime.gluon.obstacle(arch) is None:
+    compile_plan, q = xkern.launch.compiler.compile_plan, jnp.zeros((1, 1024, 8, 128), "bfloat16")
+
+    def compile_and_dump(plan, *rest):
+        kernel = compile_plan(plan, *rest)
+        Path(dumps.name, f"{plan.kernel}.ptx").write_text(kernel.asm["ptx"])
+        return kernel
+
+    xkern.launch.compiler.compile_plan = compile_and_dump
+    gradient = jax.grad(lambda q: xkern.jax.attention(q, q, q, backend="gluon").sum())
+    assert "output_operand_alias" in jax.jit(gradient).trace(q).lower(lowering_platforms=("cuda",)).as_text()
 
 # The Makefile installs the oldest one that JAX's CUDA 13 plugin accepts.
 (ptxas,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")

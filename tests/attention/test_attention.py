@@ -11,6 +11,7 @@ import xkern.torch
 from tests.attention_cases import GLUON, check_attention, documents, make_grads, make_qkv, served
 from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
 from tests.oracles import assert_attention, assert_same_bits, visibility, wide
+from torch_api._runtime import vendors
 
 MASKS = {
     "plain": {},
@@ -166,6 +167,15 @@ def test_flash(rng, mask, lengths):
         check_attention(TORCH, rng, qkv, backend="auto", **mask)
     else:
         check_attention(TORCH, rng, qkv, backend="flash", **mask)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dim", "v_dim", "softcap"), [(192, 128, None), (40, 40, 2.0), (256, 256, None)])
+def test_flash_is_version_4_where_that_is_installed(rng, dim, v_dim, softcap):
+    pytest.importorskip("flash_attn.cute")
+    assert isinstance(vendors.KERNELS["flash"](), vendors.Flash4)
+    qkv = make_qkv(rng, "bfloat16", 333, kv_heads=2, dim=dim, v_dim=v_dim)
+    check_attention(TORCH, rng, qkv, causal=True, softcap=softcap, backend="flash")
 
 
 @pytest.mark.gpu

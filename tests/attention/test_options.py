@@ -17,14 +17,9 @@ from tests.attention_cases import check_attention, check_ring, documents, make_g
 from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
 from tests.machine import GPU, HOPPER
 from tests.oracles import assert_attention, assert_same_bits, normal, visibility
-from torch_api._runtime import vendors
 from xkern.attention.backends import REGISTRY
 
 VENDORS = [name for name, kind in REGISTRY.items() if kind.framework_kernel]
-
-
-def has_flash_4():
-    return isinstance(vendors.KERNELS["flash"](), vendors.Flash4)
 
 
 def learned(rng, k, heads, bias_heads):
@@ -73,7 +68,7 @@ def test_every_backend_is_right_or_says_why(front, rng, name, case):
     qkv = make_qkv(rng, "bfloat16", 130, batch=2 if GPU else 1, heads=4, kv_heads=2, **dims)
     options = {key: x for key, x in (learned(rng, qkv[1], 4, 2) | {"deterministic": True}).items() if key == case}
     check = functools.partial(check_attention, front, rng, qkv, causal=True, backend=name, **options)
-    lacking = case in ("key_bias", "deterministic") or ((name, case) == ("flash", "deepseek") and not has_flash_4())
+    lacking = case in ("key_bias", "deterministic") or (name, case) == ("flash", "deepseek")
     if (name in VENDORS and (not GPU or lacking)) or (name == "gluon" and not HOPPER):
         with pytest.raises(ValueError, match=f"'{name}' cannot serve this call: its? "):
             check()

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from tests import compile_gluon
 from tests.commands import ROOT, python
 from xkern.launch.tiles import Kernel
 
@@ -14,6 +15,10 @@ SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 
 MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect", "pack_bias", "sum_rows"}
+FOR_GLUON = {
+    *(f"attention.hopper.{name}" for name in ("forward.forward", "backward.backward", "query_sums.finish")),
+    "sum_parts.sum_stacked",
+}
 
 
 def without_interpreter(*arguments):
@@ -24,7 +29,7 @@ def launched_kernels():
     sources = "".join(
         path.read_text() for folder in ("ops", "attention") for path in (ROOT / "xkern" / folder).rglob("*.py")
     )
-    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) | {kernel.value for kernel in Kernel}
+    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in Kernel}
 
 
 @pytest.mark.parametrize("arch", [90, *(pytest.param(x, marks=pytest.mark.sweep) for x in (80, 89, 100, 120))])
@@ -45,9 +50,20 @@ def test_every_kernel_compiles_with_wide_loads(arch):
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
 
 
+@pytest.mark.parametrize("case", compile_gluon.CASES)
+def test_the_gluon_kernels_compile_and_the_tuned_ones_keep_their_registers(case):
+    reports = without_interpreter("tests.compile_gluon", case)
+    kernels = {report["kernel"] for report in reports}
+    assert kernels == FOR_GLUON if "ring" in case else "attention.hopper.backward.backward" in kernels
+    for report in reports:
+        assert report["shared"] <= SHARED_MEMORY[90], report
+        assert not report.get("serialized"), report
+        assert case not in compile_gluon.TUNED or not report.get("spills"), report
+
+
 @pytest.mark.parametrize("arch", [pytest.param(90, marks=pytest.mark.sweep), 120])
 def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
     # JAX has no transposed views for the tiled addcmul to read.
-    assert set(without_interpreter("tests.lower_jax", str(arch))) == launched_kernels() - {"addcmul.tiled"}
+    assert set(without_interpreter("tests.lower_jax", str(arch))) - FOR_GLUON == launched_kernels() - {"addcmul.tiled"}

@@ -158,8 +158,10 @@ class Flash4:
     def admits(self, problem: Problem) -> bool:  # noqa: ARG002
         return True
 
-    def missing(self, problem: Problem) -> str | None:  # noqa: ARG002
-        return None
+    def missing(self, problem: Problem) -> str | None:
+        q, v = problem.operands.q, problem.operands.v
+        lacking = q.shape[2] != v.shape[2] and q.shape[3] != v.shape[3]
+        return "its values need the keys' head size where heads are grouped" if lacking else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         from flash_attn.cute.interface import _flash_attn_fwd

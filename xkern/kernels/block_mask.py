@@ -122,6 +122,16 @@ def _optional_weight(row, first_chunk, span, cut, CHUNK: tl.constexpr):
 
 
 @triton.jit
+def _bisect(row, first_chunk, span, missing, CHUNK: tl.constexpr):
+    """The bits of the largest score from which on the blocks that are not forced weigh `missing`."""
+    cut = tl.zeros([], tl.int32)
+    for bit in range(31):
+        trial = cut | (1 << (30 - bit))
+        cut = tl.where(_optional_weight(row, first_chunk, span, trial, CHUNK) >= missing, trial, cut)
+    return cut
+
+
+@triton.jit
 def select_blocks(
     scores,
     q_length, k_length, threshold,
@@ -143,10 +153,11 @@ def select_blocks(
         every, kept = every + weight, kept + tl.where(is_forced, weight, 0.0)
     missing = threshold * tl.sum(every) - tl.sum(kept)
     _first_blocks, first_scores, first_forced = _load_chunk(row, 0, span, CHUNK)
-    first_chunk, cut = tl.where(first_forced, 0.0, first_scores), tl.zeros([], tl.int32)
-    for bit in range(31):
-        trial = cut | (1 << (30 - bit))
-        cut = tl.where(_optional_weight(row, first_chunk, span, trial, CHUNK) >= missing, trial, cut)
+    first_chunk = tl.where(first_forced, 0.0, first_scores)
+    if visible_end <= CHUNK:  # the compiler then drops the loop over chunks
+        cut = _bisect(row, first_chunk, (0, 0, 0), missing, CHUNK)
+    else:
+        cut = _bisect(row, first_chunk, span, missing, CHUNK)
     heavier, ties = _optional_weight(row, first_chunk, span, cut.to(tl.int64) + 1, CHUNK), tl.zeros([], tl.int32)
     for first in range(0, k_blocks, CHUNK):
         block, score, forced = _load_chunk(row, first, span, CHUNK)

@@ -22,3 +22,17 @@ def sum_parts(part_0, part_1, part_2, part_3, size, total, COUNT: tl.constexpr, 
         _add(parts, total, at, None, COUNT)
     else:
         _add(parts, total, at, at < size, COUNT)
+
+
+@triton.jit
+def sum_stacked(x, count, eighth, out, BLOCK: tl.constexpr):
+    """One program gives BLOCK elements of `out` [A, 8 * eighth] from `x` [A, count, 8 * eighth]."""
+    size = tl.cast(eighth, tl.int64) * 8
+    row, index = (
+        tl.program_id(0) // tl.cdiv(size, BLOCK),
+        tl.program_id(0) % tl.cdiv(size, BLOCK) * BLOCK + tl.arange(0, BLOCK),
+    )
+    total = tl.zeros([BLOCK], tl.float32)
+    for part in range(count):
+        total += tl.load(x + (row * count + part) * size + index, index < size, 0.0)
+    store_narrow(out + row * size + index, total, index < size)

@@ -29,9 +29,7 @@ class GluonTile(NamedTuple):
     stages: int
     outer_stages: int = 1
     registers: int = 232  # for each thread of the two warpgroups; the loader has what they leave
-    in_registers: bool = False
     l2_mebibytes: int = 32
-    mode: int = 0
 
 
 class Kernel(enum.Enum):
@@ -70,7 +68,7 @@ STREAMING = {
     "quantize_8_bits": StreamingTile(4096, 4),
     "quantize_4_bits": StreamingTile(4096, 4),
     "quantize_hifloat": StreamingTile(8192, 4),
-    "dequantize_8_bits": StreamingTile(2048, 8),
+    "dequantize_8_bits": StreamingTile(2048, 4),
     "dequantize_4_bits": StreamingTile(4096, 4),
     "dequantize_hifloat": StreamingTile(4096, 4),
 }

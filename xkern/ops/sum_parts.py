@@ -1,4 +1,4 @@
-"""An fp32 sum of a few arrays in one pass, for the ring's gradients."""
+"""An fp32 sum of a few arrays in one pass, for attention's gradients."""
 
 import math
 from collections.abc import Sequence
@@ -25,3 +25,16 @@ def _plan(shape: tuple[int, ...], count: int, dtype: str) -> Launch:
     tile, size = tiles.STREAMING["sum_parts"], math.prod(shape)
     arguments = {"size": size, "COUNT": count, "BLOCK": tile.elements}
     return Launch("sum_parts.sum_parts", cdiv(size, tile.elements), arguments, (Output(shape, dtype),), tile.warps)
+
+
+def sum_stacked(fw: Framework, x: Array, dtype: str) -> Array:
+    """Over axis 1 of a dense fp32 array whose last axis is a multiple of 8, with Triton."""
+    return fw.launch(_plan_stacked(tuple(x.shape), dtype), [x])[0]
+
+
+@planner
+def _plan_stacked(shape: tuple[int, ...], dtype: str) -> Launch:
+    (leading, count, *rest), tile = shape, tiles.STREAMING["sum_parts"]
+    arguments = {"count": count, "eighth": math.prod(rest) // 8, "BLOCK": tile.elements}
+    programs = leading * cdiv(math.prod(rest), tile.elements)
+    return Launch("sum_parts.sum_stacked", programs, arguments, (Output((leading, *rest), dtype),), tile.warps)

@@ -10,6 +10,7 @@ from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch
 from xkern.launch.signature import gluon_obstacle
+from xkern.ops.sum_parts import sum_stacked
 
 _WIDEST, _WIDEST_WITH_QUERIES = 256, 128
 _FOR_TRANSFERS = 4  # multiprocessors. The programs never leave theirs, so NCCL's kernels could not start otherwise.
@@ -44,10 +45,14 @@ class GluonBackend(TritonBackend):
 
     @classmethod
     def merit(cls, problem: Problem) -> float | None:
-        if problem.target.arch != 90:
+        """As measured. Triton's is 3, and cuDNN's 4."""
+        operands = problem.operands
+        dim, v_dim = operands.q.shape[3], operands.v.shape[3]
+        if problem.target.arch != 90 or max(dim, v_dim) > _WIDEST:
             return None
-        width, _ = gluon_plans.widths(*(min(x.shape[3], _WIDEST) for x in (problem.operands.q, problem.operands.v)))
-        return 3.5 if problem.backward and width == 192 else 6  # there cuDNN is faster
+        if max(dim, v_dim) <= 32 or (operands.block_mask is not None and problem.spec.block_size == 64):
+            return 2.5  # its tiles are larger than these
+        return 3.5 if problem.backward and gluon_plans.widths(dim, v_dim) == (192, 128) else 6
 
     def extend(self, band: Band, block: Operands, earlier: Result | None, sinks: Array | None, dtype: str) -> Result:
         extra = *(earlier or (None, None)), None if sinks is None else self.fw.dense(sinks)
@@ -68,7 +73,11 @@ class GluonBackend(TritonBackend):
         if job.wants_queries:
             q_sum = earlier["q"] if "q" in earlier else self.zero_gradient("q", block.q)
         extra = *prepared, q_sum, earlier.get("k"), earlier.get("v")
-        q_sum, k_grad, v_grad, bias_terms, _ = self._run(gluon_plans.backward, job, band, block, extra)
+        q_sum, k_grad, v_grad, k_terms, v_terms, bias_terms, _ = self._run(
+            gluon_plans.backward, job, band, block, extra
+        )
+        if k_terms.ndim > 1:
+            k_grad, v_grad = (sum_stacked(self.fw, x, self.result_dtype) for x in (k_terms, v_terms))
         if not job.wants_queries:
             q_sum = self.query_grad(band, block, prepared, earlier.get("q"))
         return {"q": q_sum, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)

@@ -12,6 +12,7 @@ from xkern.launch import tiles
 from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, cdiv, dense_spec, live_strides, planner
 
 _REGISTERS = 504  # that one thread of each of the three warpgroups has together
+_MOST_REGISTERS = 240
 _SQUARE = (16, 256)  # how TMA sees 64 queries and 64 channels of the sums for dQ
 # Places among the backward kernel's arrays.
 _GRAD, _EARLIER_Q, _Q_SUMS = 9, 11, 14
@@ -34,8 +35,6 @@ class HopperConfig(WalkConfig):
     outer_stages: int
     registers: int
     loader_registers: int
-    in_registers: bool
-    mode: int
     parts: int  # of a head of q or k
     straddles: bool  # whether a tile covers several blocks of the block mask
     continued: bool
@@ -59,6 +58,8 @@ def _configure(
     heads, kv_heads, dim, v_dim = sizes
     width, _ = widths(dim, v_dim)
     tile = (tiles.GLUON_BACKWARD if by_keys else tiles.GLUON_FORWARD)[width]
+    if features.bias_heads or features.segmented:
+        tile = tile._replace(registers=_MOST_REGISTERS)
     config = HopperConfig(
         **plans.walk_fields(features, dtype),
         **{name: x for name, x in job._asdict().items() if name not in ("result_dtype", "multiprocessors")},
@@ -68,7 +69,7 @@ def _configure(
         kv_heads=kv_heads,
         dim=dim,
         v_dim=v_dim,
-        banded=True,  # only edges pay for it, and one kernel then serves all blocks of a ring
+        banded=True,  # only edges pay for a band, so one kernel serves all blocks of a ring
         loader_registers=_REGISTERS - 2 * tile.registers,
         parts=3 if width == 192 else 1,
         straddles=0 < features.block_size < max(tile.block_m, tile.block_n),
@@ -76,13 +77,22 @@ def _configure(
     return config, tile
 
 
+def _splits(job: Job, config: HopperConfig, shapes: Shapes) -> int:
+    """Among how many jobs a group of heads is split: the fewest that fill the GPU. Unequal walks need twice the jobs."""
+    group, wanted = config.heads // config.kv_heads, 0.9 * job.multiprocessors * (1 + shapes.band.cuts)
+    count = plans.job_count(config, shapes)
+    return next((n for n in range(1, group) if group % n == 0 and n * count >= wanted), group)
+
+
 def _arguments(job: Job, features: Features, shapes: Shapes, by_keys: bool) -> dict[str, Any]:
     q, _, v, _, band = shapes
     config, tile = _configure(job, features, by_keys, q.dtype, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
-    count = plans.job_count(config, shapes)
+    splits = _splits(job, config, shapes) if by_keys else 1
+    count = plans.job_count(config, shapes) * splits
     return {
         **plans.walk_arguments(config, features, shapes, tile.l2_mebibytes if band.cuts or job.ordered else 0),
         **plans.mask_strides(config, shapes),
+        **({"splits": splits} if by_keys else {}),
         "job_count": count,
         "queued": int(count > job.multiprocessors or job.ordered),
     }
@@ -124,10 +134,12 @@ def backward(job: Job, features: Features, shapes: Shapes) -> Launch:
     q, k, v, _, band = shapes
     arguments, sums = _arguments(job, features, shapes, True), query_sums_shape(q.shape, v.shape[3])
     config, programs = arguments["cfg"], min(arguments["job_count"], job.multiprocessors)
+    splits = arguments["splits"]
     outputs = (
         Output(sums, "float32", reuses=_EARLIER_Q) if job.wants_queries else None,
-        Output(k.shape, job.result_dtype),
-        Output(v.shape, job.result_dtype),
+        # Neither pair is absent, since that would be another compilation.
+        *(Output(x.shape if splits == 1 else (1,), job.result_dtype) for x in (k, v)),
+        *(Output((1,) if splits == 1 else (x.shape[0], splits, *x.shape[1:]), "float32") for x in (k, v)),
         Output((*k.shape[:2], q.shape[2]), "float32") if config.biased else None,
         # The queue's counter, and each square's count of the terms that it has taken.
         Output((1 + job.ordered * sums[0] // _SQUARE[0],), "int32", zeroed=bool(arguments["queued"])),

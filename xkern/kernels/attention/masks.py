@@ -42,17 +42,27 @@ def tokens_from(ids, start, offset, length, cfg: tl.constexpr):
 
 @triton.jit
 def masked(values, FILL: tl.constexpr, outer, inner, band, cfg: tl.constexpr):
-    column = inner.offset[None, :]
     if cfg.banded:
-        first = outer.position + band.low
-        width = tl.maximum(tl.minimum(outer.position + band.high + 1, band.inner_length) - first, 0)
-        values = where_below(column + (inner.start - first)[:, None], width[:, None], values, FILL)
+        first, width = seen_span(outer.position, band)
+        values = where_below(inner.offset[None, :] + (inner.start - first)[:, None], width[:, None], values, FILL)
     elif not cfg.segmented:
-        values = where_below(column, band.inner_length - inner.start, values, FILL)
+        values = where_below(inner.offset[None, :], band.inner_length - inner.start, values, FILL)
     if cfg.segmented:
-        # Padding rows of the outer side may match, but their results are dropped.
-        values = tl.where(outer.segment[:, None] == inner.segment[None, :], values, FILL)
+        values = masked_by_segments(values, FILL, outer, inner)
     return values
+
+
+@triton.jit
+def seen_span(position, band):
+    """The first inner row that the band leaves to each outer row, and how many."""
+    first = position + band.low
+    return first, tl.maximum(tl.minimum(position + band.high + 1, band.inner_length) - first, 0)
+
+
+@triton.jit
+def masked_by_segments(values, FILL: tl.constexpr, outer, inner):
+    """Padding rows of the outer side may match, so their results must be dropped."""
+    return tl.where(outer.segment[:, None] == inner.segment[None, :], values, FILL)
 
 
 @triton.constexpr_function
@@ -75,8 +85,8 @@ def kept_blocks(mask, outer_start, inner_start, wanted, band, cfg: tl.constexpr)
 
 
 @triton.jit
-def masked_by_blocks(values, FILL: tl.constexpr, bits, outer, inner, cfg: tl.constexpr):
+def masked_by_blocks(values, FILL: tl.constexpr, bits, outer_position, inner_offset, cfg: tl.constexpr):
     """For a tile that is larger than a block. `bits` is from `kept_blocks`."""
-    row = outer.position % cfg.block_m // cfg.block_size * blocks_across(cfg.block_n, cfg.block_size)
-    bit = row[:, None] + (inner.offset // cfg.block_size)[None, :]
+    row = outer_position % cfg.block_m // cfg.block_size * blocks_across(cfg.block_n, cfg.block_size)
+    bit = row[:, None] + (inner_offset // cfg.block_size)[None, :]
     return tl.where((bits >> bit) & 1 != 0, values, FILL)

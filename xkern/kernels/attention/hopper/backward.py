@@ -1,4 +1,4 @@
-"""The backward pass: a job keeps some keys of one key head, and walks over the queries of all heads in its group.
+"""The backward pass: a job keeps some keys of one key head, and walks over the queries of its group of heads.
 
 This file is the loader and the loop over jobs. `backward_steps.py` has the arithmetic, and `query_sums.py` adds up dQ.
 """
@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from xkern.kernels.attention.backward import query_terms
 from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pipes, query_sums, tiles
-from xkern.kernels.attention.hopper.instructions import give_turn
+from xkern.kernels.attention.hopper.instructions import give_turn, opaque
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release
 from xkern.kernels.attention.masks import BlockMask
 from xkern.kernels.attention.scores import bias_row, read_scaling
@@ -41,9 +41,9 @@ def _load_step(shared, count, descriptors, arrays, queries, job, start, is_edge,
     row = start + gl.arange(0, cfg.block_n, pipes.spread(1))
     shifts, deltas = query_terms(terms, batch, head, queries.size, cfg)
     shift, delta = gl.load(shifts + row), gl.load(deltas + row)
-    padding = edges.padding_in(queries, batch, start, band.inner_length, is_edge, cfg.block_n, cfg)
     mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
-    note, slot = edges.note_for(is_edge, tile, start, mask, band, cfg), claim(shared.pipe, count)
+    note, padding = edges.inspect(is_edge, queries, batch, tile, start, mask, band, cfg)
+    slot = claim(shared.pipe, count)
     pipes.put(shared.notes.index(slot), note)
     shared.shifts.index(slot).store(shift)
     shared.deltas.index(slot).store(delta)
@@ -55,7 +55,8 @@ def _load_step(shared, count, descriptors, arrays, queries, job, start, is_edge,
 @gluon.jit
 def _load_keys(shared, count, descriptors, keys, batch, head, start, band, cfg: gl.constexpr):
     sources = ((descriptors[1], shared.k), (descriptors[2], shared.v))
-    padding = edges.padding_in(keys, batch, start, band.outer_length, True, cfg.block_m, cfg)
+    rows = edges.tokens(keys, batch, start, band.outer_length, cfg.block_m, pipes.spread(1), cfg)
+    padding = ~rows.real & (rows.position < band.outer_length)
     slot = claim(shared.outer_pipe, count)
     if cfg.segmented:
         tiles.fill_and_clear(shared.outer_pipe, slot, sources, batch, start, head, padding, shared.spare_barrier)
@@ -64,16 +65,18 @@ def _load_keys(shared, count, descriptors, keys, batch, head, start, band, cfg: 
 
 
 @gluon.jit
-def _load(shared, descriptors, arrays, sides, lists, swizzle, queue, band, cfg: gl.constexpr):
+def _load(shared, descriptors, arrays, sides, lists, swizzle, splits, queue, band, cfg: gl.constexpr):
     GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
-        batch, kv_head, tile = locate(ticket, gl.cdiv(sides[0].size, cfg.block_m), cfg.kv_heads, swizzle, False)
-        jobs.post(shared.mailbox, posted, jobs.Job(batch, kv_head, tile, gl.to_tensor(0)))
-        for member in range(GROUPED):
+        parts, outer_tiles = opaque(splits) if GROUPED > 1 else 1, gl.cdiv(opaque(sides[0].size), cfg.block_m)
+        batch, part, tile = locate(ticket, outer_tiles, cfg.kv_heads * parts, opaque(swizzle), False)
+        heads = gl.to_tensor(GROUPED // parts)
+        jobs.post(shared.mailbox, posted, jobs.Job(batch, part * heads, tile, heads))
+        for member in range(heads):
             job = jobs.read(shared.mailbox, posted)
-            walk = jobs.walk_of(lists, job.batch, job.head * GROUPED + member, job.tile, band, cfg)
+            walk = jobs.walk_of(lists, job.batch, job.head + member, job.tile, band, cfg)
             steps = walk.edge_count + walk.full_count
             for index in range(gl.maximum(steps, 1)):
                 job = jobs.read(shared.mailbox, posted)
@@ -81,12 +84,12 @@ def _load(shared, descriptors, arrays, sides, lists, swizzle, queue, band, cfg: 
                     start, is_edge = tile_from_end(walk, index, cfg)
                     # A key past the end has a score of 0, whose weight is infinite under a very low LSE.
                     is_edge |= (job.tile + 1) * cfg.block_m > band.outer_length
-                    where = (job.batch.to(gl.int64), (job.head * GROUPED + member).to(gl.int64), job.tile)
+                    where = (job.batch.to(gl.int64), (job.head + member).to(gl.int64), job.tile)
                     _load_step(shared, count, descriptors, arrays, sides[1], where, start, is_edge, band, cfg)
                     count += 1
                 if member + index == 0:  # only now, since this waits for the job before to end
                     first = job.tile * cfg.block_m
-                    _load_keys(shared, posted, descriptors, sides[0], job.batch, job.head, first, band, cfg)
+                    _load_keys(shared, posted, descriptors, sides[0], job.batch, job.head // GROUPED, first, band, cfg)
         posted += 1
         ticket = jobs.next_ticket(queue, queue.size)
     jobs.post_end(shared.mailbox, posted)
@@ -101,19 +104,23 @@ def _my_keys(shared, kept, COLUMNS: gl.constexpr, GROUP: gl.constexpr, cfg: gl.c
 
 @gluon.jit
 def _store(arrays, shared, kept, parts, factor, DIM: gl.constexpr, GROUP: gl.constexpr, cfg: gl.constexpr):
-    earlier, result = arrays
+    GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
+    earlier, result, terms = arrays
     job, keys = _my_keys(shared, kept, parts[0].shape[1], GROUP, cfg)
-    size = kept[1][0].size
+    size, head, member = kept[1][0].size, job.head // GROUPED, job.head % GROUPED
     for part in gl.static_range(len(parts)):
         rows = tiles.only_rows(parts[part] * factor, keys.real)
-        if cfg.continued:
-            rows += tiles.load_rows(earlier, job.batch, job.head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
-        tiles.store_rows(result, job.batch, job.head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
+        if cfg.continued and member == 0:
+            rows += tiles.load_rows(earlier, job.batch, head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
+        if GROUPED > 1 and job.size < GROUPED:
+            split = (job.batch * GROUPED + member) // job.size
+            tiles.store_rows(terms, split, head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
+        else:
+            tiles.store_rows(result, job.batch, head, keys.start, size, part * 64, rows, cfg.kv_heads, DIM)
 
 
 @gluon.jit
 def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
-    GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
     SPLIT: gl.constexpr = cfg.block_m == 64  # then warpgroup 0 makes dV and warpgroup 1 dK, of the same keys
     biases, k_grads, v_grads, bias_grad = arrays
     received, count = pipes.first_count(), pipes.first_count()
@@ -122,13 +129,13 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
         acquire(shared.outer_pipe, received)
         if not SPLIT and GROUP == 1:
             give_turn(0)
-        panel, whose = tiles.first_panel(shared.v, 0, GROUP * 64, cfg), (received, sides, band)
-        for member in range(GROUPED):
+        whose = (received, sides, band)
+        for member in range(jobs.head_count(jobs.read(shared.mailbox, received), cfg)):
             job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
-            walk = jobs.walk_of(lists, job.batch, job.head * GROUPED + member, job.tile, band, cfg)
-            row = bias_row(biases, job.batch.to(gl.int64), job.head * GROUPED + member, sides[0].size, cfg)
+            walk = jobs.walk_of(lists, job.batch, job.head + member, job.tile, band, cfg)
+            row = bias_row(biases, job.batch.to(gl.int64), job.head + member, sides[0].size, cfg)
             bias = gl.load(row + keys.position)[:, None] if cfg.biased else gl.to_tensor(0.0)
-            kept = backward_steps.Kept(received, sides, band, scaling, bias, panel)
+            kept = backward_steps.Kept(received, sides, band, scaling, bias)
             bias_sum = gl.zeros([64], gl.float32, tiles.rows_of(cfg.block_n))
             steps = walk.edge_count + walk.full_count
             if SPLIT:
@@ -143,7 +150,7 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
             count += steps
             if cfg.biased and (not SPLIT or GROUP == 1):
                 job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
-                at = (job.batch.to(gl.int64) * sides[0].size + keys.position) * cfg.heads + job.head * GROUPED + member
+                at = (job.batch.to(gl.int64) * sides[0].size + keys.position) * cfg.heads + job.head + member
                 gl.store(bias_grad + at, gl.where(keys.real, bias_sum, 0.0), keys.position < sides[0].size)
         if not SPLIT and GROUP == 0:
             backward_steps.catch_up(shared, count, first, cfg)
@@ -159,13 +166,14 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
 def backward(
     q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
     q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
-    swizzle, job_count, queued, scale, softcap,
-    q_sums, k_grad, v_grad, bias_grad, counters,
+    swizzle, splits, job_count, queued, scale, softcap,
+    q_sums, k_grad, v_grad, k_parts, v_parts, bias_grad, counters,
     cfg: gl.constexpr,
 ):  # fmt: skip
     """With `cfg.wants_queries`, this adds to `q_sums`, which is the memory of any `earlier_q`.
 
-    With `cfg.continued`, dK and dV include the fp32 `earlier_k` and `earlier_v`.
+    With `cfg.continued`, dK and dV include the fp32 `earlier_k` and `earlier_v`. If several jobs split a group of
+    heads, they write fp32 terms [B, splits, k_size, Hkv, D] to `k_parts` and `v_parts` in their place.
     """
     shared = Shared(
         jobs.make_mailbox(4 if cfg.wants_queries else 2), pipes.make_pipe(1, 2), pipes.make_pipe(cfg.stages, 2),
@@ -177,7 +185,7 @@ def backward(
         backward_steps.make_exchange(q, q_sums, cfg),
     )  # fmt: skip
     band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
-    results = (bias, (earlier_k, k_grad), (earlier_v, v_grad), bias_grad)
+    results = (bias, (earlier_k, k_grad, k_parts), (earlier_v, v_grad, v_parts), bias_grad)
     descriptors, arrays = (q, k, v, grad), (terms, block_mask, mask_b, mask_h, mask_outer, mask_inner)
     sides, queue = (edges.Side(k_ids, k_size), edges.Side(q_ids, q_size)), jobs.Queue(counters, job_count, queued)
     listing = jobs.Lists(lists, list_b, list_h, list_width)
@@ -187,7 +195,7 @@ def backward(
             [
                 (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
                 (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
-                (_load, (shared, descriptors, arrays, sides, listing, swizzle, queue, band, cfg)),
+                (_load, (shared, descriptors, arrays, sides, listing, swizzle, splits, queue, band, cfg)),
                 (query_sums.add_up, (mailbox, staging[0], q_sums, turns, q_size, listing, band, 0, cfg)),
                 (query_sums.add_up, (mailbox, staging[1], q_sums, turns, q_size, listing, band, 1, cfg)),
             ],
@@ -199,7 +207,7 @@ def backward(
             [
                 (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
                 (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
-                (_load, (shared, descriptors, arrays, sides, listing, swizzle, queue, band, cfg)),
+                (_load, (shared, descriptors, arrays, sides, listing, swizzle, splits, queue, band, cfg)),
             ],
             [4, 1],
             [cfg.registers, cfg.loader_registers],

@@ -21,7 +21,6 @@ class Kept(NamedTuple):
     band: Any
     scaling: Any
     bias: Any
-    panel: Any  # of the values
 
 
 class ScoreGrads(NamedTuple):
@@ -95,11 +94,9 @@ def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
 def _factors(coming_scores, coming_grads, bias_sum, shared, count, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     """The weights and dS, from the two products that have been started."""
     slot = slot_of(count, cfg.stages)
-    scores = capped(
-        warpgroup_mma_wait(1 + (cfg.in_registers and cfg.block_n == 64), deps=[coming_scores]), kept.scaling, cfg
-    )
+    scores = capped(warpgroup_mma_wait(1, deps=[coming_scores]), kept.scaling, cfg)
     weights = _weights(scores, shared, slot, kept, GROUP, cfg)
-    if cfg.mode == 2:
+    if cfg.block_n == 64 and not (cfg.capped or cfg.biased):  # there are registers to load these during the wait
         delta = _deltas(shared, slot, cfg)
         logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta)
     else:
@@ -136,13 +133,10 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
     if not LAST:
         following = acquire(shared.pipe, count + 1)
         coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, following)
-        if cfg.mode == 1:
-            give_turn(1 - GROUP)
     finished = warpgroup_mma_wait(0 if LAST else 1, deps=[k_growing, v_growing, factors[0], factors[1]])
     if not LAST:
-        coming_grads = tiles.start_with_panel(kept.panel, shared.v, only, GROUP * 64, shared.grad, following, cfg)
-        if cfg.mode != 1:
-            give_turn(1 - GROUP)
+        coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, following)
+        give_turn(1 - GROUP)
     release(shared.pipe, slot)
     if not LAST:
         factors, bias_sum = _factors(coming_scores, coming_grads, bias_sum, shared, count + 1, kept, GROUP, cfg)
@@ -154,7 +148,7 @@ def walk(sums, shared, count, steps, first, kept, GROUP: gl.constexpr, cfg: gl.c
     """Adds at least one step to the sums for dK, dV and the bias. `first` is the count at which the job began."""
     slot, only = acquire(shared.pipe, count), _only_slot(count)
     coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot)
-    coming_grads = tiles.start_with_panel(kept.panel, shared.v, only, GROUP * 64, shared.grad, slot, cfg)
+    coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, slot)
     factors, bias_sum = _factors(coming_scores, coming_grads, sums[2], shared, count, kept, GROUP, cfg)
     sums = (sums[0], sums[1], bias_sum)
     for step in range(steps - 1):

@@ -1,6 +1,6 @@
 """The loader notes beside each inner tile whether it is an edge, and the warpgroups mask by that note.
 
-A note is -1 for a full tile. For an edge it is the first row, with `kept_blocks` in the low bits.
+A note is -1 for a full tile. For an edge it is the first row, with `_MIXED` and `kept_blocks` in the low bits.
 """
 
 from typing import Any, NamedTuple
@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from xkern.kernels.attention.hopper.instructions import opaque
+from xkern.kernels.attention.hopper.instructions import opaque, where_between
 from xkern.kernels.attention.hopper.pipes import spread
 from xkern.kernels.attention.hopper.tiles import columns_of, rows_of
-from xkern.kernels.attention.masks import Tokens, kept_blocks, masked, masked_by_blocks, tokens_from
+from xkern.kernels.attention.masks import (
+    kept_blocks,
+    masked_by_blocks,
+    masked_by_segments,
+    seen_span,
+    tokens_from,
+)
+
+_MIXED = gl.constexpr(16)  # its rows do not all have the same segment id
 
 
 class Side(NamedTuple):
@@ -22,39 +30,44 @@ class Side(NamedTuple):
 
 
 @gluon.jit
-def note_for(is_edge, tile, start, block_mask, band, cfg: gl.constexpr):
-    note = gl.where(is_edge, start, -1)
-    if cfg.straddles:
-        note |= kept_blocks(block_mask, tile * cfg.block_m, start, is_edge, band, cfg)
-    return note
+def _ids(side, batch):
+    return side.ids + batch.to(gl.int64) * side.size
 
 
 @gluon.jit
 def tokens(side, batch, start, length, ROWS: gl.constexpr, LAYOUT: gl.constexpr, cfg: gl.constexpr):
-    return tokens_from(side.ids + batch.to(gl.int64) * side.size, start, gl.arange(0, ROWS, LAYOUT), length, cfg)
+    return tokens_from(_ids(side, batch), start, gl.arange(0, ROWS, LAYOUT), length, cfg)
 
 
 @gluon.jit
-def padding_in(side, batch, start, length, is_edge, ROWS: gl.constexpr, cfg: gl.constexpr):
-    """For the loader: the rows with a negative id. This also brings the ids into the L1 cache for the warpgroups."""
-    length = gl.where(is_edge, length, 0)
-    rows = tokens(side, batch, start, length, ROWS, spread(1), cfg)
-    return ~rows.real & (rows.position < length)
+def inspect(is_edge, side, batch, tile, start, block_mask, band, cfg: gl.constexpr):
+    """An inner tile's note, and its rows with a negative id. This also brings its ids into the L1 cache."""
+    note, length = gl.where(is_edge, start, -1), gl.where(is_edge, band.inner_length, 0)
+    rows = tokens(side, batch, start, length, cfg.block_n, spread(1), cfg)
+    if cfg.segmented:
+        first = gl.load(_ids(side, batch) + start, start < length, -1)
+        note |= gl.max(gl.where((rows.segment == first) & rows.real, 0, _MIXED), 0)
+    if cfg.straddles:
+        note |= kept_blocks(block_mask, tile * cfg.block_m, start, is_edge, band, cfg)
+    return note, ~rows.real & (rows.position < length)
 
 
 @gluon.jit
 def masked_edge(values, FILL: gl.constexpr, note, sides, batch, outer_start, band, cfg: gl.constexpr):
     """All of this is worked out afresh for each edge, since the full tiles have no registers to keep it in."""
-    rows = tokens(sides[0], batch, opaque(outer_start), band.outer_length, 64, rows_of(cfg.block_n), cfg)
-    # Two bits of a column depend on the thread. Apart from them, the rest are constants and need no registers.
-    column = gl.arange(0, cfg.block_n, columns_of(cfg.block_n))
-    column = (column & 6) + opaque(gl.to_tensor(0)) + (column & ~6)
-    inner = tokens_from(sides[1].ids + batch.to(gl.int64) * sides[1].size, note & ~15, column, band.inner_length, cfg)
-    # Outer padding matches nothing, so that what it holds cannot change the other rows' bits.
-    position = gl.where(rows.real, rows.position, band.inner_length - band.low)
-    outer = Tokens(rows.start, rows.offset, position, gl.where(rows.real, rows.segment, -1), rows.real)
-    inner = Tokens(inner.start, inner.offset, inner.position, gl.where(inner.real, inner.segment, -2), inner.real)
-    values = masked(values, FILL, outer, inner, band, cfg)
+    outer = tokens(sides[0], batch, opaque(outer_start), band.outer_length, 64, rows_of(cfg.block_n), cfg)
+    # Two bits of a column depend on the thread. The rest are constants, which need no registers.
+    start, column = note & -32, gl.arange(0, cfg.block_n, columns_of(cfg.block_n))
+    own, common, sees = (column & 6) + opaque(gl.to_tensor(0)), column & ~6, outer.real
+    if cfg.segmented:
+        ids = _ids(sides[1], batch)
+        if note & _MIXED:
+            inner = tokens_from(ids, start, own + common, band.inner_length, cfg)
+            values = masked_by_segments(values, FILL, outer, inner)
+        else:
+            sees &= outer.segment == gl.load(ids + start)
     if cfg.straddles:
-        values = masked_by_blocks(values, FILL, note, outer, inner, cfg)
-    return values
+        values = masked_by_blocks(values, FILL, note, outer.position, common, cfg)
+    first, width = seen_span(outer.position, band)
+    first = (first - start)[:, None] - own[None, :]
+    return where_between(common[None, :], first, first + gl.where(sees, width, 0)[:, None], values, FILL)

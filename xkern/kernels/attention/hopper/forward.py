@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from xkern.kernels.attention.hopper import edges, jobs, pipes, tiles
-from xkern.kernels.attention.hopper.instructions import give_turn, opaque_pairs, take_turn, warp_has_any_above
+from xkern.kernels.attention.hopper.instructions import give_turn, opaque, opaque_pairs, take_turn, warp_has_any_above
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
 from xkern.kernels.attention.masks import BlockMask
 from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, with_bias
@@ -48,7 +48,9 @@ def _load(shared, descriptors, arrays, layout, queue, band, cfg: gl.constexpr):
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
-        batch, head, tile = locate(ticket, gl.cdiv(sides[0].size, cfg.block_m), cfg.heads, swizzle, True)
+        batch, head, tile = locate(
+            ticket, gl.cdiv(opaque(sides[0].size), cfg.block_m), cfg.heads, opaque(swizzle), True
+        )
         kv_head = head // (cfg.heads // cfg.kv_heads)
         walk = jobs.walk_of(lists, batch, head, tile, band, cfg)
         steps = walk.edge_count + walk.full_count
@@ -60,8 +62,8 @@ def _load(shared, descriptors, arrays, layout, queue, band, cfg: gl.constexpr):
             start, following = following, tile_start(walk, index + 1, True, cfg)
             mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
             is_edge, note = (index < walk.edge_count) | (steps == 0), slot_of(count, _NOTES)
-            padding = edges.padding_in(sides[1], batch, start, band.inner_length, is_edge, cfg.block_n, cfg)
-            pipes.put(shared.notes.index(note), edges.note_for(is_edge, tile, start, mask, band, cfg))
+            written, padding = edges.inspect(is_edge, sides[1], batch, tile, start, mask, band, cfg)
+            pipes.put(shared.notes.index(note), written)
             if cfg.biased:
                 biases = bias_row(bias, batch, head, sides[1].size, cfg) + start
                 shared.biases.index(note).store(
@@ -83,10 +85,16 @@ def _load(shared, descriptors, arrays, layout, queue, band, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _read_note(shared, count, cfg: gl.constexpr):
-    slot = slot_of(count, _NOTES)
-    bias = shared.biases.index(slot).load(tiles.columns_of(cfg.block_n))[None, :] if cfg.biased else 0.0
-    return pipes.get(shared.notes.index(slot)), bias
+def _note(shared, count):
+    return pipes.get(shared.notes.index(slot_of(count, _NOTES)))
+
+
+@gluon.jit
+def _bias(shared, count, cfg: gl.constexpr):
+    """Read at each use, since no registers are free to keep it."""
+    return (
+        shared.biases.index(slot_of(count, _NOTES)).load(tiles.columns_of(cfg.block_n))[None, :] if cfg.biased else 0.0
+    )
 
 
 @gluon.jit
@@ -115,43 +123,37 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
     """Each turn starts the scores of one tile, and the product of the weights before with their values."""
     values = shared.v[0]
     k_slot = acquire(shared.k_pipe, count)
-    if cfg.mode & 1:
-        take_turn(GROUP)
+    take_turn(GROUP)
     coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
-    if cfg.mode & 1:
-        give_turn(1 - GROUP)
-    panel = tiles.first_panel(shared.q, q_slot, GROUP * 64, cfg)
-    note, bias = _read_note(shared, count, cfg)
+    give_turn(1 - GROUP)
+    note = _note(shared, count)
     products = warpgroup_mma_wait(0, deps=[coming])
     release(shared.k_pipe, k_slot)
     scores, factor = _visible(products, note, outer, band, scaling, cfg)
     peak = gl.full([64], _NO_REFERENCE, gl.float32, tiles.rows_of(cfg.block_n))
-    weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
+    weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count, cfg), peak, cfg)
     sums, factors, acc = _partial_sums(weights), tiles.as_factors(weights, values), tiles.empty_sum(values)
 
     for step in range(1, steps):
         k_slot = acquire(shared.k_pipe, count + step)
-        if cfg.mode & 2:
-            take_turn(GROUP)
-        coming = tiles.start_with_panel(panel, shared.q, q_slot, GROUP * 64, shared.k, k_slot, cfg)
+        take_turn(GROUP)
+        coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
         v_slot = acquire(shared.v_pipe, count + step - 1)
         growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
-        if cfg.mode & 2:
-            give_turn(1 - GROUP)
-        note, bias = _read_note(shared, count + step, cfg)
+        give_turn(1 - GROUP)
+        note = _note(shared, count + step)
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
         scores, factor = _visible(products, note, outer, band, scaling, cfg)
-        weights = gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], bias, cfg)))
+        weights = gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], _bias(shared, count + step, cfg), cfg)))
         added = _partial_sums(weights)
-        acquire(
-            shared.v_pipe, count + step - 1
-        )  # long since full, but ptxas would move the next wait above the weights
+        # The values came long ago. Without this, ptxas moves the next wait above the weights.
+        acquire(shared.v_pipe, count + step - 1)
         acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
         release(shared.v_pipe, v_slot)
         factors = tiles.as_factors(weights, values)
         if warp_has_any_above(added, _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT):
-            weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
+            weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count + step, cfg), peak, cfg)
             added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
             sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)
         sums += added
@@ -171,7 +173,7 @@ def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
     earlier_out, earlier_lse, sinks, out, lse = arrays
     q_size = sides[0].size
     received, count = pipes.first_count(), pipes.first_count()
-    if GROUP == 1 and cfg.mode:
+    if GROUP == 1:
         give_turn(0)
     while jobs.has_arrived(shared.mailbox, received):
         batch, head, tile, steps = jobs.read(shared.mailbox, received)
@@ -192,7 +194,7 @@ def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
         tiles.store_rows(out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
         gl.store(lse + lse_at + row, row_lse, row < q_size)
         received, count = jobs.close(shared.mailbox, received), count + steps
-    if GROUP == 0 and cfg.mode:
+    if GROUP == 0:
         take_turn(0)
 
 

@@ -10,6 +10,9 @@ _ANY_ABOVE = gl.constexpr(
     "{ .reg .pred above; setp.gt.f32 above, $4, $8; setp.gt.or.f32 above, $5, $8, above; "
     "setp.gt.or.f32 above, $6, $8, above; setp.gt.or.f32 above, $7, $8, above;"
 )
+_SELECT_BETWEEN = gl.constexpr(
+    "{ .reg .pred p; setp.le.s32 p, $2, $1; setp.gt.and.s32 p, $3, $1, p; selp.f32 $0, $4, $5, p; }"
+)
 _VOTE = gl.constexpr("vote.sync.any.pred above, above, 0xffffffff; selp.b32 $0, 1, 0, above; }")
 # With Triton's own atomics, ptxas no longer sees that warps stay converged, and stops using uniform registers.
 _FIRST_LANE = "{ .reg .pred first; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 first, n, 0;"
@@ -91,6 +94,13 @@ def read_and_acquire(counter):
 def await_additions():
     """Until TMA's sums are in global memory. `tma.store_wait` only waits until it has read their terms."""
     _ptx("cp.async.bulk.wait_group 0;")
+
+
+@gluon.jit
+def where_between(index, first, end, values, FILL: gl.constexpr):
+    """`values` where `first <= index < end`. With a constant index, this takes no register but predicates."""
+    operands = [index, first, end, values, gl.to_tensor(FILL)]
+    return gl.inline_asm_elementwise(_SELECT_BETWEEN, "=f,r,r,r,f,f", operands, gl.float32, True, 1)
 
 
 @gluon.jit

@@ -25,9 +25,9 @@ class Lists(NamedTuple):
 
 class Job(NamedTuple):
     batch: Any
-    head: Any
+    head: Any  # the first query head
     tile: Any
-    steps: Any  # negative when no job is left
+    size: Any  # its steps in the forward pass, and its query heads in the backward pass; negative when no job is left
 
 
 class Mailbox(NamedTuple):
@@ -50,6 +50,11 @@ def next_ticket(queue, otherwise):
 def walk_of(lists, batch, head, tile, band, cfg: gl.constexpr):
     row = batch.to(gl.int64) * lists.batch_stride + head * lists.head_stride + tile
     return plan_walk(lists.first, row, lists.width, tile, band, cfg)
+
+
+@gluon.jit
+def head_count(job, cfg: gl.constexpr):
+    return 1 if cfg.heads == cfg.kv_heads else job.size
 
 
 @gluon.jit
@@ -82,7 +87,7 @@ def read(mailbox, count):
 def has_arrived(mailbox, count):
     """Waits for a job, or for word that none is left."""
     acquire(mailbox.pipe, count)
-    return read(mailbox, count).steps >= 0
+    return read(mailbox, count).size >= 0
 
 
 @gluon.jit

@@ -50,11 +50,10 @@ def _first_square(batch, head, start, size, HEADS: tl.constexpr, WIDTH: tl.const
 
 @gluon.jit
 def add_up(mailbox, staging, sums, turns, q_size, lists, band, GROUP: gl.constexpr, cfg: gl.constexpr):
-    GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
     received, count = pipes.first_count(), pipes.first_count()
     while jobs.has_arrived(mailbox, received):
         job = jobs.read(mailbox, received)
-        for head in range(job.head * GROUPED, (job.head + 1) * GROUPED):
+        for head in range(job.head, job.head + jobs.head_count(job, cfg)):
             walk = jobs.walk_of(lists, job.batch, head, job.tile, band, cfg)
             for index in range(walk.edge_count + walk.full_count):
                 start = tile_from_end(walk, index, cfg)[0]

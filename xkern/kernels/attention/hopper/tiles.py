@@ -114,33 +114,6 @@ def start_row_products(outer, outer_slot, FIRST: gl.constexpr, inner, inner_slot
 
 
 @gluon.jit
-def first_panel(outer, outer_slot, FIRST: gl.constexpr, cfg: gl.constexpr):
-    """The first 64 channels of those rows, in registers, if the tile has room for them."""
-    if cfg.in_registers:
-        panel = matrix(outer[0], outer_slot).slice(FIRST, 64).slice(0, 64, 1)
-        kept = panel.load(gl.DotOperandLayout(0, product_layout(cfg.block_n), 2))
-    else:
-        kept = gl.to_tensor(0)
-    return kept
-
-
-@gluon.jit
-def start_with_panel(panel, outer, outer_slot, FIRST: gl.constexpr, inner, inner_slot, cfg: gl.constexpr):
-    """As `start_row_products`, but this reads less shared memory."""
-    if cfg.in_registers:
-        right = matrix(inner[0], inner_slot)
-        coming = warpgroup_mma(
-            panel, right.slice(0, 64, 1).permute([1, 0]), zero_product(cfg.block_n), use_acc=False, is_async=True
-        )
-        if right.shape[1] > 64:
-            left = matrix(outer[0], outer_slot).slice(FIRST, 64).slice(64, 64, 1)
-            coming = warpgroup_mma(left, right.slice(64, 64, 1).permute([1, 0]), coming, is_async=True)
-    else:
-        coming = start_row_products(outer, outer_slot, FIRST, inner, inner_slot)
-    return coming
-
-
-@gluon.jit
 def as_factors(values, part):
     """Ready to multiply a part from the left, in registers."""
     return gl.convert_layout(values.to(part.dtype), gl.DotOperandLayout(0, product_layout(part.shape[4]), 2))

@@ -1,0 +1,100 @@
+"""Compiles the Gluon kernels of one call without a GPU, and prints what the assembler made of them.
+
+python -m tests.compile_gluon CASE
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+from triton import knobs
+
+import torch_api._runtime.framework
+import xkern.torch
+from benchmarks.one_rank import EchoCommunicator, as_torch_groups
+from xkern.framework import Target
+from xkern.launch.compiler import Pointer, compile_plan
+
+SIZE = 1024
+reports = {}
+
+
+def array(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
+
+
+def every_option():
+    masks = {"segment_ids": array(1, SIZE, dtype=torch.int64), "block_mask": array(1, 8, 16, 16, dtype=torch.bool)}
+    scores = {"softcap": 300.0, "scale": torch.tensor(0.1), "sinks": array(8), "key_bias": array(1, SIZE, 1)}
+    return masks | scores | {"block_size": 64, "dtype": torch.float16}
+
+
+# Lengths, bands and batch sizes are no variants.
+TUNED = {
+    "128": {},
+    "64": {"dim": 64},
+    "192": {"dim": 192},
+    "256": {"dim": 256},
+    "grouped and ordered, in a ring": {"kv_heads": 2, "deterministic": True, "group": EchoCommunicator(1, 2)},
+    "documents": {"segment_ids": array(1, SIZE, dtype=torch.int32)},
+    "blocks": {"block_mask": array(1, 8, 8, 8, dtype=torch.bool)},
+}
+CASES = TUNED | {
+    "every option, 40": every_option() | {"dim": 40},
+    "every option, 128, ordered": every_option() | {"deterministic": True},
+    "every option, 192": every_option() | {"dim": 192, "kv_heads": 1},
+    "every option, 256": every_option() | {"dim": 256},
+}
+
+
+def spills_in_product_loops(sass):
+    """Loads and stores of local memory, in the innermost loops that hold matrix products."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/ +(.*?);", sass)]
+    products = [at for at, text in lines if "HGMMA" in text]
+    # Waits at barriers come after the exit, and jump back from there.
+    end = min(at for at, text in lines if "EXIT" in text and at > products[-1])
+    jumps = [(int(found[1], 16), at) for at, text in lines if at < end and (found := re.search(r"BRA.* (0x\w+)", text))]
+    loops = [(first, last) for first, last in jumps if any(first <= at <= last for at in products)]
+    inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    assert len(inner) == 2, "one for each warpgroup"
+    return sum(bool(re.search("STL|LDL", text)) for at, text in lines for a in inner if a[0] <= at <= a[1])
+
+
+def disassembled(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+
+
+def compile_only(plan, inputs, _into):
+    outputs = [spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
+    if plan.gluon or plan.kernel.endswith(("finish", "sum_stacked", "list_tiles")):
+        first = next(x for x in inputs if x is not None)
+        dtypes = [str((first if x is None else x).dtype).removeprefix("torch.") for x in (*inputs, *outputs)]
+        kernel = compile_plan(plan, list(map(Pointer, dtypes)), 90)
+        report = {"kernel": plan.kernel, "shared": kernel.metadata.shared}
+        if plan.gluon and kernel.hash not in reports:
+            sass = disassembled(kernel)
+            # Where ptxas serializes the products, it waits after each.
+            report |= {"serialized": sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")}
+            report |= {"spills": spills_in_product_loops(sass)}
+        reports.setdefault(kernel.hash, report)
+    return outputs
+
+
+def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, **options):
+    shapes = (8, dim), (kv_heads, dim), (kv_heads, 128 if dim == 192 else dim)
+    out = xkern.torch.ring_attention(*(array(1, SIZE, *x, dtype=dtype) for x in shapes), backend="gluon", **options)
+    out.backward(out.detach())
+
+
+if __name__ == "__main__":
+    torch_api._runtime.framework.launch = compile_only
+    torch_api._runtime.framework.device_target = lambda _: Target(True, 90, multiprocessors=132)
+    with as_torch_groups():
+        compile_call(**CASES[sys.argv[1]])
+    print(json.dumps(list(reports.values())))
