@@ -28,8 +28,11 @@ both_ways(xk.ring_attention(q, q, q, seq_len=200, sinks=learned["sinks"]))
 with as_torch_groups():
     many_heads, keys = random(1, 203, 256, 72).detach(), random(1, 203, 1, 72).detach()
     xk.ring_attention(many_heads, keys, keys, group=EchoCommunicator(1, 2), causal=True, backend="triton")
-    both_ways(xk.ring_attention(q, q, q, group=EchoCommunicator(1, 2), causal=True, deterministic=True))
-both_ways(xk.attention(random(1, 203, 2, 136), random(1, 331, 1, 136), v, causal=True))
+    if torch.cuda.get_device_capability() == (9, 0):
+        gluon = functools.partial(xk.ring_attention, causal=True, backend="gluon")
+        both_ways(gluon(many_heads.requires_grad_(), keys, keys, group=EchoCommunicator(1, 2), deterministic=True))
+        both_ways(gluon(q, k, v, segment_ids=ids, block_mask=mask, block_size=64, **learned))
+        both_ways(gluon(random(1, 203, 2, 136), random(1, 331, 1, 136), v))
 long_keys = random(1, 4099, 1, 72).detach()
 xk.attention(many_heads[:, :101], long_keys, long_keys, backend="triton")
 both_ways(xk.attention(*(random(1, 131, 1, 128) for _ in range(3)), backend="triton"))

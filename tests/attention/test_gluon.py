@@ -27,7 +27,7 @@ hopper = pytest.mark.hopper
 many_jobs = functools.partial(make_qkv, batch=3, heads=16, kv_heads=8, dim=128)
 
 
-def chosen(name, dtype="bfloat16", dim=128, keys=4096, target=H100):
+def chosen(name, dtype="bfloat16", dim=128, keys=8192, target=H100):
     q = torch.empty(1, keys, 1, dim, device="meta")
     band = Band(keys, keys, 1 - keys, keys - 1)
     problem = Problem(Operands(q, q, q), Spec(backend=name), dtype, target, [band], keys, False, False)
@@ -50,6 +50,11 @@ def test_it_says_why_it_cannot_serve_and_auto_passes_over_it(change, reason):
     assert (chosen("auto"), chosen("auto", **change)) == ("gluon", "triton")
     with pytest.raises(ValueError, match=f"'gluon' cannot serve this call: .*{reason}"):
         chosen("gluon", **change)
+
+
+def test_auto_leaves_small_blocks_and_narrow_heads_to_triton():
+    assert chosen("auto", keys=1024) == chosen("auto", dim=32) == "triton"
+    assert chosen("gluon", keys=1024) == chosen("gluon", dim=32) == "gluon"
 
 
 def test_it_names_the_library_that_it_cannot_use(monkeypatch):

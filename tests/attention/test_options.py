@@ -28,7 +28,7 @@ def learned(rng, k, heads, bias_heads):
 
 @settings(max_examples=3 if GPU else 6)
 @given(seed=st.integers(0, 2**16))
-def test_new_and_old_options_compose(ranked, attender, seed):
+def test_new_and_old_options_compose(ranked, backend, seed):
     rng = np.random.default_rng(seed)
 
     def pick(*choices):
@@ -38,9 +38,7 @@ def test_new_and_old_options_compose(ranked, attender, seed):
     blocked = layout == "contiguous" and pick(False, True)
     length, text = size * (64 if blocked else 2 * int(rng.integers(3, 12))), pick(0, 0, 3)
     dim, v_dim = pick((32, 32), (24, 16), (16, 40))
-    qkv = make_qkv(
-        rng, served(attender, pick(*FLOATS)), length + text, batch=pick(1, 2), heads=4, kv_heads=2, dim=dim, v_dim=v_dim
-    )
+    qkv = make_qkv(rng, pick(*FLOATS), length + text, batch=pick(1, 2), heads=4, kv_heads=2, dim=dim, v_dim=v_dim)
     optional = learned(rng, qkv[1], 4, pick(1, 2, 4)) | {
         "scale": np.array(0.3, np.float32),
         "softcap": 3.0,
@@ -56,7 +54,14 @@ def test_new_and_old_options_compose(ranked, attender, seed):
     }
     if blocked:
         options |= {"block_mask": rng.random((1, 4, *[size + bool(text)] * 2)) < 0.7, "block_size": 64}
-    check_ring(ranked, rng, size, qkv, layout=layout, joint_len=text, backend=attender, **options)
+    check_ring(ranked, rng, size, qkv, layout=layout, joint_len=text, backend=backend, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("seed", range(3))
+def test_they_compose_in_gluon(ranked, seed, monkeypatch):
+    monkeypatch.setitem(globals(), "FLOATS", ["float16", "bfloat16"])
+    test_new_and_old_options_compose.hypothesis.inner_test(ranked, "gluon", seed)
 
 
 @pytest.mark.parametrize("name", REGISTRY)

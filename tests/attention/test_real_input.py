@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from tests import capture
-from tests.attention_cases import check_ring
+from tests.attention_cases import GLUON, check_ring
 from tests.fronts import TORCH
 from tests.machine import GPU
 
 
-@pytest.mark.parametrize("name", ["auto", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["auto", pytest.param("triton", marks=pytest.mark.gpu), GLUON])
 @pytest.mark.parametrize("layer", [capture.USUAL, pytest.param(capture.SINK, marks=pytest.mark.gpu)])
 def test_ring_on_a_real_models_activations(ranked, name, layer):
     # A CPU takes a quarter of the tokens.

@@ -9,6 +9,7 @@ import xkern.torch as xk
 from benchmarks.memory import extra_bytes, ring_peaks
 from benchmarks.one_rank import LocalCommunicator, as_torch_groups
 from tests.commands import python
+from tests.machine import HOPPER
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
@@ -91,7 +92,7 @@ def test_offsets_past_two_to_the_thirty_one():
     assert torch.equal(xk.mean_pool(x, bounds, 64)[1], xk.mean_pool(tail, bounds[1:] - bounds[1], 64)[0])
     assert torch.equal(xk.reduce_scatter(x)[-64:], xk.reduce_scatter(tail))
     q, last = x.view(-1, 64, 8, 128), tail.view(1, 64, 8, 128)
-    for name in ("triton", "auto"):
+    for name in ("triton", "gluon")[: 1 + HOPPER]:
         assert torch.equal(xk.attention(q, q, q, backend=name)[-1:], xk.attention(last, last, last, backend=name))
 
 

@@ -20,13 +20,13 @@ from tests.commands import torchrun
 pytestmark = pytest.mark.gpu
 
 
-def _trace_with_a_late_peer(rank, size):
+def _trace_with_a_late_peer(rank, size, kernel):
     """The transfer cannot end before the peer joins it, so only a block that does not wait for it ends first."""
     q = torch.randn(1, 256, 2, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 
     def step(delay):
         time.sleep(delay)
-        out = xkern.torch.ring_attention(q, q, q, group=pools.GROUPS[size], backend="triton")
+        out = xkern.torch.ring_attention(q, q, q, group=pools.GROUPS[size], backend=kernel)
         torch.cuda.synchronize()
         time.sleep(delay)
         out.backward(out.detach())
@@ -40,14 +40,14 @@ def _trace_with_a_late_peer(rank, size):
     for event in trace.profiler.kineto_results.events():
         if "SendRecv" in event.name():
             moments.append((event.start_ns() + event.duration_ns(), "arrived"))
-        elif event.name() in ("forward", "key_grad"):
-            moments.append((event.start_ns() + event.duration_ns(), event.name()))
+        elif event.name() in ("forward", "key_grad", "backward"):
+            moments.append((event.start_ns() + event.duration_ns(), event.name().replace("key_grad", "backward")))
     return [name for _, name in sorted(moments)]
 
 
-def test_in_a_pytorch_trace(torch_ranks):
-    order, _ = torch_ranks.run(2, _trace_with_a_late_peer)
-    assert order[:5] == ["forward", "arrived", "forward", "key_grad", "arrived"], order
+def test_in_a_pytorch_trace(torch_ranks, kernel):
+    order, _ = torch_ranks.run(2, _trace_with_a_late_peer, kernel)
+    assert order[:5] == ["forward", "arrived", "forward", "backward", "arrived"], order
 
 
 def _compiled_order(*_):

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.attention_cases import check_ring, documents, make_grads, make_qkv, run_ring, served
+from tests.attention_cases import GLUON, check_ring, documents, make_grads, make_qkv, run_ring, served
 from tests.fronts import JAX, TORCH
 from tests.machine import GPU
 from tests.oracles import assert_attention, dense_attention, shard_positions, visibility, wide
@@ -13,7 +13,17 @@ LAYOUTS = ["contiguous", "zigzag", "striped"]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("size", "name"), [(1, "triton"), (2, "triton"), (3, "triton"), (4, "triton"), (3, "auto")])
+@pytest.mark.parametrize(
+    ("size", "name"),
+    [
+        (1, "triton"),
+        (2, "triton"),
+        (3, "triton"),
+        (4, "triton"),
+        (3, "auto"),
+        pytest.param(2, "gluon", marks=pytest.mark.hopper),
+    ],
+)
 def test_causal_ring(ranked, rng, size, name, layout):
     check_ring(ranked, rng, size, make_qkv(rng, "bfloat16", 48), layout=layout, causal=True, backend=name)
 
@@ -147,7 +157,7 @@ def test_error_does_not_grow_with_the_ring(attender, rng, one, sizes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [40, 64, 96, 128, 256])
-@pytest.mark.parametrize("name", ["triton", "auto"])
+@pytest.mark.parametrize("name", ["triton", GLUON])
 def test_head_sizes(ranked, rng, name, dim):
     size = 4 if ranked is TORCH else 2
     qkv = make_qkv(rng, "bfloat16", 1500 + 4, batch=2, heads=4, kv_heads=2, dim=dim)

@@ -4,6 +4,7 @@ import inspect
 import re
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -16,7 +17,9 @@ import jax_api._runtime.compat
 from tests import pools
 from tests.commands import ROOT
 from tests.machine import DEVICE, GPU
-from torch_api._runtime import compat
+from torch_api._runtime import compat, launch
+from xkern.launch.compiler import shared_layout
+from xkern.launch.plan import Descriptor
 
 PRIVATE = re.compile(r"\b(?:torch|dist|jax|aten|forward_ad|jax_triton)(?:\.\w+)*(?:\._[a-zA-Z]| import _[a-z])")
 VENDOR_ARGUMENTS = {
@@ -110,6 +113,21 @@ def test_jaxs_varying_axes():
     )
     jax.eval_shape(note, jax.numpy.ones(1))
     assert seen == [{"ring"}]
+
+
+def test_tritons_launcher_reads_our_descriptors_as_its_own(monkeypatch):
+    from triton.backends.nvidia import driver
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    x, block, fills = torch.empty(2, 9, 3, 64, dtype=torch.bfloat16), (1, 64, 1, 64), []
+    fill = dict.fromkeys(("fill_tma_descriptor", "fill_tma_descriptor_tiled"), lambda *given: fills.append(given))
+    monkeypatch.setattr("triton.runtime.driver._active", SimpleNamespace(utils=SimpleNamespace(**fill)))
+    facts = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": block, "fp4_padded": False}
+    rest = [None] * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
+    theirs = TensorDescriptor(x, list(x.shape), list(x.stride()), list(block), shared_layout("bfloat16", block))
+    ours = launch.describer(Descriptor(x.shape, x.stride(), block))(x.data_ptr())
+    assert driver.make_tensordesc_arg(ours, facts, *rest) == driver.make_tensordesc_arg(theirs, facts, *rest)
+    assert fills[0] == fills[1]
 
 
 def test_jaxs_cudnn_primitives():

@@ -115,7 +115,7 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
         loaded = _loaded[variant] = _load(plan, pointers, device)
     kernel, run, unhooked, constants, runtime = loaded
     split, current_stream = len(pointers[0]) - len(plan.outputs), compat.current_raw_stream
-    describers = [(n, _describer(x)) for n, x in plan.descriptors.items()]
+    describers = [(n, describer(x)) for n, x in plan.descriptors.items()]
 
     def start(addresses: Sequence[Any]) -> None:
         if describers:
@@ -133,7 +133,7 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
     return start
 
 
-def _describer(descriptor: Descriptor) -> Callable[[int], Any]:
+def describer(descriptor: Descriptor) -> Callable[[int], Any]:
     """From an address to Triton's form of a descriptor. Its own class would check the same shapes at each call."""
     shape, strides = list(descriptor.shape), list(descriptor.strides)
     return lambda address: _TensorDescriptor(_Address(address), shape, strides)

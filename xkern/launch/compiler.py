@@ -12,8 +12,8 @@ from xkern.launch.plan import ITEM_SIZE, Launch
 from xkern.launch.signature import TRITON_TYPES, bind, scalar_dtype
 
 # Three warpgroups start with equal registers, and then share them out. jaxlib assembles the PTX again, so its version
-# is one that the oldest ptxas of JAX can read.
-_GLUON_OPTIONS = {"maxnreg": 168, "ptx_version": 85}
+# is the oldest that the kernels allow, CUDA 12.8's.
+_GLUON_OPTIONS = {"maxnreg": 168, "ptx_version": 87}
 
 
 class Pointer(NamedTuple):

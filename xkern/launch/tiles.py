@@ -30,6 +30,7 @@ class GluonTile(NamedTuple):
     outer_stages: int = 1
     registers: int = 232  # for each thread of the two warpgroups; the loader has what they leave
     l2_mebibytes: int = 32
+    early: int = 0  # keys of a forward step whose weights are computed under the product before
 
 
 class Kernel(enum.Enum):
@@ -105,10 +106,10 @@ HOPPER_FP32 = {
 
 # By the padded head size of q and k. The backward pass of wide heads keeps 64 keys, and leaves dQ to the plain kernel.
 GLUON_FORWARD = {
-    64: GluonTile(128, 128, 3, outer_stages=2),
-    128: GluonTile(128, 128, 2, outer_stages=2),
-    192: GluonTile(128, 128, 2),
-    256: GluonTile(128, 64, 2),
+    64: GluonTile(128, 128, 3, outer_stages=2, early=96),
+    128: GluonTile(128, 128, 2, outer_stages=2, early=64),
+    192: GluonTile(128, 128, 2, early=48),
+    256: GluonTile(128, 64, 2, early=16),
 }
 GLUON_BACKWARD = {
     64: GluonTile(128, 128, 2, registers=240),

@@ -35,6 +35,7 @@ class HopperConfig(WalkConfig):
     outer_stages: int
     registers: int
     loader_registers: int
+    early: int
     parts: int  # of a head of q or k
     straddles: bool  # whether a tile covers several blocks of the block mask
     continued: bool
@@ -78,7 +79,7 @@ def _configure(
 
 
 def _splits(job: Job, config: HopperConfig, shapes: Shapes) -> int:
-    """Among how many jobs a group of heads is split: the fewest that fill the GPU. Unequal walks need twice the jobs."""
+    """The fewest jobs for each group of heads that fill the GPU. Unequal walks need twice as many."""
     group, wanted = config.heads // config.kv_heads, 0.9 * job.multiprocessors * (1 + shapes.band.cuts)
     count = plans.job_count(config, shapes)
     return next((n for n in range(1, group) if group % n == 0 and n * count >= wanted), group)

@@ -108,6 +108,11 @@ def _visible(products, note, outer, band, scaling, cfg: gl.constexpr):
 
 
 @gluon.jit
+def _weights(scores, factor, peak, shared, count, cfg: gl.constexpr):
+    return gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], _bias(shared, count, cfg), cfg)))
+
+
+@gluon.jit
 def _partial_sums(weights):
     """[64, 8] sums that need no shuffles: columns 8 apart are in one thread."""
     return gl.sum(weights.reshape([64, weights.shape[1] // 8, 8]), 1)
@@ -145,13 +150,15 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
         scores, factor = _visible(products, note, outer, band, scaling, cfg)
-        weights = gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], _bias(shared, count + step, cfg), cfg)))
-        added = _partial_sums(weights)
-        # The values came long ago. Without this, ptxas moves the next wait above the weights.
+        early = _weights(scores, factor, peak, shared, count + step, cfg)
+        # The values came long ago. Without this, ptxas moves the next wait above the early weights.
         acquire(shared.v_pipe, count + step - 1)
-        acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
+        acc, factors, peak = warpgroup_mma_wait(0, deps=[growing, factors, peak])
         release(shared.v_pipe, v_slot)
-        factors = tiles.as_factors(weights, values)
+        # Only some weights fit the registers while that product runs. The compiler drops what is not chosen here.
+        is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
+        weights = gl.where(is_early, early, _weights(scores, factor, peak, shared, count + step, cfg))
+        added, factors = _partial_sums(weights), tiles.as_factors(weights, values)
         if warp_has_any_above(added, _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT):
             weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count + step, cfg), peak, cfg)
             added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
