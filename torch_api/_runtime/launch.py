@@ -1,7 +1,7 @@
 """The one place where PyTorch starts a Triton kernel."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +85,8 @@ def _launch(plan: Launch, inputs: Sequence[Any], into: Sequence[Tensor] | None, 
         plan.compiled[device, pointers] = start
     start(addresses)
     if active is not None:
-        made = [(x, spec.zeroed) for x, spec in zip(outputs, plan.outputs, strict=True) if spec and spec.reuses is None]
+        pairs: Iterable[tuple[Any, Output | None]] = zip(outputs, plan.outputs, strict=True)
+        made = [(x, spec.zeroed) for x, spec in pairs if spec and spec.reuses is None]
         active.launch(start, [first if x is None else x for x in arrays], made)
     return outputs
 

@@ -106,8 +106,8 @@ HOPPER_FP32 = {
 
 # By the padded head size of q and k. The backward pass of wide heads keeps 64 keys, and leaves dQ to the plain kernel.
 GLUON_FORWARD = {
-    64: GluonTile(128, 128, 3, outer_stages=2, early=96),
-    128: GluonTile(128, 128, 2, outer_stages=2, early=64),
+    64: GluonTile(128, 128, 3, outer_stages=2, early=128),
+    128: GluonTile(128, 128, 2, outer_stages=2, early=48),
     192: GluonTile(128, 128, 2, early=48),
     256: GluonTile(128, 64, 2, early=16),
 }

@@ -63,7 +63,7 @@ class TritonBackend(Backend):
         job = Job(Kernel.QUERY_GRAD, self.result_dtype, continued=earlier is not None)
         return self.run(job, band, block, (*prepared, earlier))[0]
 
-    def bias_grad(self, block: Operands, terms: Array | None, earlier: Gradients) -> Gradients:
+    def bias_grad(self, block: Operands, terms: Array, earlier: Gradients) -> Gradients:
         """From one term for each query head."""
         if block.key_bias is None:
             return {}

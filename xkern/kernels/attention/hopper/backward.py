@@ -13,7 +13,6 @@ from xkern.kernels.attention.backward import query_terms
 from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pipes, query_sums, tiles
 from xkern.kernels.attention.hopper.instructions import give_turn, opaque
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release
-from xkern.kernels.attention.masks import BlockMask
 from xkern.kernels.attention.scores import bias_row, read_scaling
 from xkern.kernels.attention.traversal import Band, locate, tile_from_end
 from xkern.kernels.numerics import INF
@@ -34,27 +33,33 @@ class Shared(NamedTuple):
     exchange: Any  # between the warpgroups
 
 
+class Inputs(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    grad: Any
+    terms: Any
+    masks: Any
+
+
 @gluon.jit
-def _load_step(shared, count, descriptors, arrays, queries, job, start, is_edge, band, cfg: gl.constexpr):
-    terms, block_mask, mask_b, mask_h, mask_outer, mask_inner = arrays
-    batch, head, tile = job
+def _load_step(shared, count, inputs, queries, job, start, is_edge, band, cfg: gl.constexpr):
     row = start + gl.arange(0, cfg.block_n, pipes.spread(1))
-    shifts, deltas = query_terms(terms, batch, head, queries.size, cfg)
+    shifts, deltas = query_terms(inputs.terms, job.batch.to(gl.int64), job.head, queries.size, cfg)
     shift, delta = gl.load(shifts + row), gl.load(deltas + row)
-    mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
-    note, padding = edges.inspect(is_edge, queries, batch, tile, start, mask, band, cfg)
+    note, padding = edges.inspect(is_edge, queries, job, start, inputs.masks, band, cfg)
     slot = claim(shared.pipe, count)
     pipes.put(shared.notes.index(slot), note)
     shared.shifts.index(slot).store(shift)
     shared.deltas.index(slot).store(delta)
-    sources = ((descriptors[0], shared.q), (descriptors[3], shared.grad))
+    sources = (tiles.Source(inputs.q, shared.q), tiles.Source(inputs.grad, shared.grad))
     sees_no_key = padding | ((shift == -INF) & (row < band.inner_length))
-    tiles.fill_and_clear(shared.pipe, slot, sources, batch, start, head, sees_no_key, shared.spare_barrier)
+    tiles.fill_and_clear(shared.pipe, slot, sources, job.batch, start, job.head, sees_no_key, shared.spare_barrier)
 
 
 @gluon.jit
-def _load_keys(shared, count, descriptors, keys, batch, head, start, band, cfg: gl.constexpr):
-    sources = ((descriptors[1], shared.k), (descriptors[2], shared.v))
+def _load_keys(shared, count, inputs, keys, batch, head, start, band, cfg: gl.constexpr):
+    sources = (tiles.Source(inputs.k, shared.k), tiles.Source(inputs.v, shared.v))
     rows = edges.tokens(keys, batch, start, band.outer_length, cfg.block_m, pipes.spread(1), cfg)
     padding = ~rows.real & (rows.position < band.outer_length)
     slot = claim(shared.outer_pipe, count)
@@ -65,12 +70,12 @@ def _load_keys(shared, count, descriptors, keys, batch, head, start, band, cfg: 
 
 
 @gluon.jit
-def _load(shared, descriptors, arrays, sides, lists, swizzle, splits, queue, band, cfg: gl.constexpr):
+def _load(shared, inputs, sides, lists, swizzle, splits, queue, band, cfg: gl.constexpr):
     GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
-        parts, outer_tiles = opaque(splits) if GROUPED > 1 else 1, gl.cdiv(opaque(sides[0].size), cfg.block_m)
+        parts, outer_tiles = opaque(splits) if GROUPED > 1 else 1, gl.cdiv(opaque(sides.outer.size), cfg.block_m)
         batch, part, tile = locate(ticket, outer_tiles, cfg.kv_heads * parts, opaque(swizzle), False)
         heads = gl.to_tensor(GROUPED // parts)
         jobs.post(shared.mailbox, posted, jobs.Job(batch, part * heads, tile, heads))
@@ -82,14 +87,14 @@ def _load(shared, descriptors, arrays, sides, lists, swizzle, splits, queue, ban
                 job = jobs.read(shared.mailbox, posted)
                 if index < steps:
                     start, is_edge = tile_from_end(walk, index, cfg)
-                    # A key past the end has a score of 0, whose weight is infinite under a very low LSE.
+                    # A key past the end has a score of 0, unbiased weight is infinite under a very low LSE.
                     is_edge |= (job.tile + 1) * cfg.block_m > band.outer_length
-                    where = (job.batch.to(gl.int64), (job.head + member).to(gl.int64), job.tile)
-                    _load_step(shared, count, descriptors, arrays, sides[1], where, start, is_edge, band, cfg)
+                    one_head = jobs.Job(job.batch, job.head + member, job.tile, steps)
+                    _load_step(shared, count, inputs, sides.inner, one_head, start, is_edge, band, cfg)
                     count += 1
                 if member + index == 0:  # only now, since this waits for the job before to end
                     first = job.tile * cfg.block_m
-                    _load_keys(shared, posted, descriptors, sides[0], job.batch, job.head // GROUPED, first, band, cfg)
+                    _load_keys(shared, posted, inputs, sides.outer, job.batch, job.head // GROUPED, first, band, cfg)
         posted += 1
         ticket = jobs.next_ticket(queue, queue.size)
     jobs.post_end(shared.mailbox, posted)
@@ -97,9 +102,11 @@ def _load(shared, descriptors, arrays, sides, lists, swizzle, splits, queue, ban
 
 @gluon.jit
 def _my_keys(shared, kept, COLUMNS: gl.constexpr, GROUP: gl.constexpr, cfg: gl.constexpr):
-    job = jobs.read(shared.mailbox, kept[0])
+    job = jobs.read(shared.mailbox, kept.received)
     start = backward_steps.first_key(job, GROUP, cfg)
-    return job, edges.tokens(kept[1][0], job.batch, start, kept[2].outer_length, 64, tiles.rows_of(COLUMNS), cfg)
+    return job, edges.tokens(
+        kept.sides.outer, job.batch, start, kept.band.outer_length, 64, tiles.rows_of(COLUMNS), cfg
+    )
 
 
 @gluon.jit
@@ -107,7 +114,7 @@ def _store(arrays, shared, kept, parts, factor, DIM: gl.constexpr, GROUP: gl.con
     GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
     earlier, result, terms = arrays
     job, keys = _my_keys(shared, kept, parts[0].shape[1], GROUP, cfg)
-    size, head, member = kept[1][0].size, job.head // GROUPED, job.head % GROUPED
+    size, head, member = kept.sides.outer.size, job.head // GROUPED, job.head % GROUPED
     for part in gl.static_range(len(parts)):
         rows = tiles.only_rows(parts[part] * factor, keys.real)
         if cfg.continued and member == 0:
@@ -121,24 +128,24 @@ def _store(arrays, shared, kept, parts, factor, DIM: gl.constexpr, GROUP: gl.con
 
 @gluon.jit
 def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
-    SPLIT: gl.constexpr = cfg.block_m == 64  # then warpgroup 0 makes dV and warpgroup 1 dK, of the same keys
+    WIDE: gl.constexpr = cfg.block_m == 64  # then warpgroup 0 makes dV and warpgroup 1 dK, of the same keys
     biases, k_grads, v_grads, bias_grad = arrays
     received, count = pipes.first_count(), pipes.first_count()
     while jobs.has_arrived(shared.mailbox, received):
         k_sums, v_sum, first = tiles.empty_sums(shared.k), tiles.empty_sum(shared.v[0]), count
         acquire(shared.outer_pipe, received)
-        if not SPLIT and GROUP == 1:
+        if not WIDE and GROUP == 1:
             give_turn(0)
-        whose = (received, sides, band)
+        unbiased = backward_steps.Kept(received, sides, band, scaling, gl.to_tensor(0.0))
         for member in range(jobs.head_count(jobs.read(shared.mailbox, received), cfg)):
-            job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
+            job, keys = _my_keys(shared, unbiased, cfg.block_n, GROUP, cfg)
             walk = jobs.walk_of(lists, job.batch, job.head + member, job.tile, band, cfg)
-            row = bias_row(biases, job.batch.to(gl.int64), job.head + member, sides[0].size, cfg)
-            bias = gl.load(row + keys.position)[:, None] if cfg.biased else gl.to_tensor(0.0)
+            row = bias_row(biases, job.batch.to(gl.int64), job.head + member, sides.outer.size, cfg)
+            bias = gl.load(row + keys.position)[:, None] if cfg.biased else unbiased.bias
             kept = backward_steps.Kept(received, sides, band, scaling, bias)
             bias_sum = gl.zeros([64], gl.float32, tiles.rows_of(cfg.block_n))
             steps = walk.edge_count + walk.full_count
-            if SPLIT:
+            if WIDE:
                 for step in range(steps):
                     if GROUP == 0:
                         v_sum = backward_steps.value_step(v_sum, shared, count + step, kept, cfg)
@@ -148,17 +155,17 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
                 sums = backward_steps.walk((k_sums[0], v_sum, bias_sum), shared, count, steps, first, kept, GROUP, cfg)
                 k_sums, v_sum, bias_sum = (sums[0],), sums[1], sums[2]
             count += steps
-            if cfg.biased and (not SPLIT or GROUP == 1):
-                job, keys = _my_keys(shared, whose, cfg.block_n, GROUP, cfg)
-                at = (job.batch.to(gl.int64) * sides[0].size + keys.position) * cfg.heads + job.head + member
-                gl.store(bias_grad + at, gl.where(keys.real, bias_sum, 0.0), keys.position < sides[0].size)
-        if not SPLIT and GROUP == 0:
+            if cfg.biased and (not WIDE or GROUP == 1):
+                job, keys = _my_keys(shared, unbiased, cfg.block_n, GROUP, cfg)
+                at = (job.batch.to(gl.int64) * sides.outer.size + keys.position) * cfg.heads + job.head + member
+                gl.store(bias_grad + at, gl.where(keys.real, bias_sum, 0.0), keys.position < sides.outer.size)
+        if not WIDE and GROUP == 0:
             backward_steps.catch_up(shared, count, first, cfg)
         release(shared.outer_pipe, 0)
-        if not SPLIT or GROUP == 0:
-            _store(v_grads, shared, whose, (v_sum,), 1.0, cfg.v_dim, GROUP, cfg)
-        if not SPLIT or GROUP == 1:
-            _store(k_grads, shared, whose, k_sums, scaling.scale, cfg.dim, GROUP, cfg)
+        if not WIDE or GROUP == 0:
+            _store(v_grads, shared, unbiased, (v_sum,), 1.0, cfg.v_dim, GROUP, cfg)
+        if not WIDE or GROUP == 1:
+            _store(k_grads, shared, unbiased, k_sums, scaling.scale, cfg.dim, GROUP, cfg)
         received = jobs.close(shared.mailbox, received)
 
 
@@ -186,16 +193,16 @@ def backward(
     )  # fmt: skip
     band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
     results = (bias, (earlier_k, k_grad, k_parts), (earlier_v, v_grad, v_parts), bias_grad)
-    descriptors, arrays = (q, k, v, grad), (terms, block_mask, mask_b, mask_h, mask_outer, mask_inner)
-    sides, queue = (edges.Side(k_ids, k_size), edges.Side(q_ids, q_size)), jobs.Queue(counters, job_count, queued)
-    listing = jobs.Lists(lists, list_b, list_h, list_width)
+    inputs = Inputs(q, k, v, grad, terms, edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner))
+    sides = edges.Sides(edges.Side(k_ids, k_size), edges.Side(q_ids, q_size))
+    queue, listing = jobs.Queue(counters, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
     if cfg.wants_queries:
         mailbox, staging, turns = shared.mailbox, shared.exchange.staging, counters + 1
         gl.warp_specialize(
             [
                 (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
                 (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
-                (_load, (shared, descriptors, arrays, sides, listing, swizzle, splits, queue, band, cfg)),
+                (_load, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
                 (query_sums.add_up, (mailbox, staging[0], q_sums, turns, q_size, listing, band, 0, cfg)),
                 (query_sums.add_up, (mailbox, staging[1], q_sums, turns, q_size, listing, band, 1, cfg)),
             ],
@@ -207,7 +214,7 @@ def backward(
             [
                 (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
                 (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
-                (_load, (shared, descriptors, arrays, sides, listing, swizzle, splits, queue, band, cfg)),
+                (_load, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
             ],
             [4, 1],
             [cfg.registers, cfg.loader_registers],

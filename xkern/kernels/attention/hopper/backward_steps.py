@@ -125,7 +125,8 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
     v_growing = warpgroup_mma(factors[0], matrix(shared.grad[0], slot), v_sum, is_async=True)
     k_growing = warpgroup_mma(factors[1], matrix(shared.q[0], slot), k_sum, is_async=True)
     if cfg.wants_queries:
-        q_grad = warpgroup_mma_wait(0 if LAST else 2, deps=[coming])  # ptxas would serialize all products otherwise
+        # With a partial wait in the last turn, ptxas serializes every product.
+        q_grad = warpgroup_mma_wait(0 if LAST else 2, deps=[coming])
     if LAST:
         give_turn(1 - GROUP)
     if cfg.wants_queries and (GROUP == 1 or count != first):

@@ -12,6 +12,7 @@ from xkern.kernels.attention.hopper.instructions import opaque, where_between
 from xkern.kernels.attention.hopper.pipes import spread
 from xkern.kernels.attention.hopper.tiles import columns_of, rows_of
 from xkern.kernels.attention.masks import (
+    BlockMask,
     kept_blocks,
     masked_by_blocks,
     masked_by_segments,
@@ -29,6 +30,21 @@ class Side(NamedTuple):
     size: Any
 
 
+class Sides(NamedTuple):
+    outer: Any
+    inner: Any
+
+
+class BlockMasks(NamedTuple):
+    """Of all batches and heads."""
+
+    first: Any
+    batch_stride: Any
+    head_stride: Any
+    outer_stride: Any
+    inner_stride: Any
+
+
 @gluon.jit
 def _ids(side, batch):
     return side.ids + batch.to(gl.int64) * side.size
@@ -40,27 +56,30 @@ def tokens(side, batch, start, length, ROWS: gl.constexpr, LAYOUT: gl.constexpr,
 
 
 @gluon.jit
-def inspect(is_edge, side, batch, tile, start, block_mask, band, cfg: gl.constexpr):
+def inspect(is_edge, side, job, start, masks, band, cfg: gl.constexpr):
     """An inner tile's note, and its rows with a negative id. This also brings its ids into the L1 cache."""
+    batch = job.batch.to(gl.int64)
     note, length = gl.where(is_edge, start, -1), gl.where(is_edge, band.inner_length, 0)
     rows = tokens(side, batch, start, length, cfg.block_n, spread(1), cfg)
     if cfg.segmented:
         first = gl.load(_ids(side, batch) + start, start < length, -1)
         note |= gl.max(gl.where((rows.segment == first) & rows.real, 0, _MIXED), 0)
     if cfg.straddles:
-        note |= kept_blocks(block_mask, tile * cfg.block_m, start, is_edge, band, cfg)
+        blocks = masks.first + batch * masks.batch_stride + job.head.to(gl.int64) * masks.head_stride
+        mask = BlockMask(blocks, masks.outer_stride, masks.inner_stride)
+        note |= kept_blocks(mask, job.tile * cfg.block_m, start, is_edge, band, cfg)
     return note, ~rows.real & (rows.position < length)
 
 
 @gluon.jit
 def masked_edge(values, FILL: gl.constexpr, note, sides, batch, outer_start, band, cfg: gl.constexpr):
     """All of this is worked out afresh for each edge, since the full tiles have no registers to keep it in."""
-    outer = tokens(sides[0], batch, opaque(outer_start), band.outer_length, 64, rows_of(cfg.block_n), cfg)
+    outer = tokens(sides.outer, batch, opaque(outer_start), band.outer_length, 64, rows_of(cfg.block_n), cfg)
     # Two bits of a column depend on the thread. The rest are constants, which need no registers.
     start, column = note & -32, gl.arange(0, cfg.block_n, columns_of(cfg.block_n))
     own, common, sees = (column & 6) + opaque(gl.to_tensor(0)), column & ~6, outer.real
     if cfg.segmented:
-        ids = _ids(sides[1], batch)
+        ids = _ids(sides.inner, batch)
         if note & _MIXED:
             inner = tokens_from(ids, start, own + common, band.inner_length, cfg)
             values = masked_by_segments(values, FILL, outer, inner)

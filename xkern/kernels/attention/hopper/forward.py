@@ -14,7 +14,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from xkern.kernels.attention.hopper import edges, jobs, pipes, tiles
 from xkern.kernels.attention.hopper.instructions import give_turn, opaque, opaque_pairs, take_turn, warp_has_any_above
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
-from xkern.kernels.attention.masks import BlockMask
 from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, with_bias
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
@@ -41,39 +40,36 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _load(shared, descriptors, arrays, layout, queue, band, cfg: gl.constexpr):
-    q, k, v = descriptors
-    sides, lists, bias, block_mask = arrays
-    mask_b, mask_h, mask_outer, mask_inner, swizzle = layout
+def _load(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg: gl.constexpr):
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
         batch, head, tile = locate(
-            ticket, gl.cdiv(opaque(sides[0].size), cfg.block_m), cfg.heads, opaque(swizzle), True
+            ticket, gl.cdiv(opaque(sides.outer.size), cfg.block_m), cfg.heads, opaque(swizzle), True
         )
         kv_head = head // (cfg.heads // cfg.kv_heads)
         walk = jobs.walk_of(lists, batch, head, tile, band, cfg)
         steps = walk.edge_count + walk.full_count
-        jobs.post(shared.mailbox, posted, jobs.Job(batch, head, tile, gl.maximum(steps, 1)))
+        job = jobs.Job(batch, head, tile, gl.maximum(steps, 1))
+        jobs.post(shared.mailbox, posted, job)
         # Queries without keys get one edge tile past the end, which spares the warpgroups a case.
         past_end = gl.cdiv(band.inner_length, cfg.block_n) * cfg.block_n
         following = gl.where(steps > 0, tile_start(walk, 0, True, cfg), past_end)
-        for index in range(gl.maximum(steps, 1)):
+        for index in range(job.size):
             start, following = following, tile_start(walk, index + 1, True, cfg)
-            mask = BlockMask(block_mask + batch * mask_b + head * mask_h, mask_outer, mask_inner)
             is_edge, note = (index < walk.edge_count) | (steps == 0), slot_of(count, _NOTES)
-            written, padding = edges.inspect(is_edge, sides[1], batch, tile, start, mask, band, cfg)
+            written, padding = edges.inspect(is_edge, sides.inner, job, start, masks, band, cfg)
             pipes.put(shared.notes.index(note), written)
             if cfg.biased:
-                biases = bias_row(bias, batch, head, sides[1].size, cfg) + start
+                biases = bias_row(bias, batch, head, sides.inner.size, cfg) + start
                 shared.biases.index(note).store(
                     gl.load(biases + gl.arange(0, cfg.block_n, pipes.spread(1)), steps > 0, 0)
                 )
-            tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), ((k, shared.k),), batch, start, kv_head)
+            tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), (tiles.Source(k, shared.k),), batch, start, kv_head)
             if index == 0:
                 slot = claim(shared.q_pipe, posted)
-                tiles.fill(shared.q_pipe, slot, ((q, shared.q),), batch, tile * cfg.block_m, head)
-            slot, sources = claim(shared.v_pipe, count), ((v, shared.v),)
+                tiles.fill(shared.q_pipe, slot, (tiles.Source(q, shared.q),), batch, tile * cfg.block_m, head)
+            slot, sources = claim(shared.v_pipe, count), (tiles.Source(v, shared.v),)
             if cfg.segmented:
                 tiles.fill_and_clear(shared.v_pipe, slot, sources, batch, start, kv_head, padding, shared.spare_barrier)
             else:
@@ -100,9 +96,10 @@ def _bias(shared, count, cfg: gl.constexpr):
 @gluon.jit
 def _visible(products, note, outer, band, scaling, cfg: gl.constexpr):
     """Scores, and the factor that makes them logits. An edge's are scaled before the mask: the scale has any sign."""
+    sides, batch, start = outer
     scores, factor = capped(products, scaling, cfg), logit_scale(scaling, cfg)
     if note >= 0:
-        scores = edges.masked_edge(scores * factor, -INF, note, outer[0], outer[1], outer[2], band, cfg)
+        scores = edges.masked_edge(scores * factor, -INF, note, sides, batch, start, band, cfg)
         factor = gl.to_tensor(1.0)
     return scores, factor
 
@@ -110,6 +107,12 @@ def _visible(products, note, outer, band, scaling, cfg: gl.constexpr):
 @gluon.jit
 def _weights(scores, factor, peak, shared, count, cfg: gl.constexpr):
     return gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], _bias(shared, count, cfg), cfg)))
+
+
+@gluon.jit
+def _minus_zero():
+    """The term that a compiler may drop from a sum."""
+    return gl.to_tensor(-(2**31)).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
@@ -127,6 +130,7 @@ def _by_row(column, like):
 def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
     """Each turn starts the scores of one tile, and the product of the weights before with their values."""
     values = shared.v[0]
+    LARGEST: gl.constexpr = _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT
     k_slot = acquire(shared.k_pipe, count)
     take_turn(GROUP)
     coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
@@ -150,16 +154,20 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
         scores, factor = _visible(products, note, outer, band, scaling, cfg)
-        early = _weights(scores, factor, peak, shared, count + step, cfg)
-        # The values came long ago. Without this, ptxas moves the next wait above the early weights.
-        acquire(shared.v_pipe, count + step - 1)
+        # Only some weights fit the registers while the second product runs. The compiler drops what is not chosen.
+        is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
+        weights = _weights(scores, factor, peak, shared, count + step, cfg)
+        added = _partial_sums(gl.where(is_early, weights, _minus_zero()))
+        too_large = warp_has_any_above(added, LARGEST)
+        acquire(shared.v_pipe, count + step - 1)  # long since full, but ptxas would hoist the next wait
         acc, factors, peak = warpgroup_mma_wait(0, deps=[growing, factors, peak])
         release(shared.v_pipe, v_slot)
-        # Only some weights fit the registers while that product runs. The compiler drops what is not chosen here.
-        is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
-        weights = gl.where(is_early, early, _weights(scores, factor, peak, shared, count + step, cfg))
-        added, factors = _partial_sums(weights), tiles.as_factors(weights, values)
-        if warp_has_any_above(added, _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT):
+        if cfg.early < cfg.block_n:
+            weights = gl.where(is_early, weights, _weights(scores, factor, peak, shared, count + step, cfg))
+            added += _partial_sums(gl.where(is_early, _minus_zero(), weights))
+            too_large |= warp_has_any_above(added, LARGEST)
+        factors = tiles.as_factors(weights, values)
+        if too_large:
             weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count + step, cfg), peak, cfg)
             added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
             sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)
@@ -178,7 +186,7 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
 @gluon.jit
 def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
     earlier_out, earlier_lse, sinks, out, lse = arrays
-    q_size = sides[0].size
+    q_size = sides.outer.size
     received, count = pipes.first_count(), pipes.first_count()
     if GROUP == 1:
         give_turn(0)
@@ -224,14 +232,14 @@ def forward(
     )  # fmt: skip
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     results = (earlier_out, earlier_lse, sinks, out, lse)
-    sides = (edges.Side(q_ids, q_size), edges.Side(k_ids, k_size))
-    layout = (mask_b, mask_h, mask_outer, mask_inner, swizzle)
+    sides = edges.Sides(edges.Side(q_ids, q_size), edges.Side(k_ids, k_size))
+    masks = edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner)
     queue, listing = jobs.Queue(counter, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
     gl.warp_specialize(
         [
             (_compute, (shared, results, sides, band, scaling, 0, cfg)),
             (_compute, (shared, results, sides, band, scaling, 1, cfg)),
-            (_load, (shared, (q, k, v), (sides, listing, bias, block_mask), layout, queue, band, cfg)),
+            (_load, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
         ],
         [4, 1],
         [cfg.registers, cfg.loader_registers],

@@ -75,6 +75,7 @@ def acquire(pipe, count):
 
 @gluon.jit
 def release(pipe, slot):
+    sync_warps()
     mbarrier.arrive(pipe.empty.index(slot))
 
 

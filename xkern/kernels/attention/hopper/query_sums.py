@@ -17,7 +17,6 @@ from xkern.kernels.attention.hopper.instructions import (
     await_additions,
     count_and_release,
     read_and_acquire,
-    sync_warps,
     tma_add,
 )
 from xkern.kernels.attention.traversal import earlier_visitors, tile_from_end
@@ -65,7 +64,6 @@ def add_up(mailbox, staging, sums, turns, q_size, lists, band, GROUP: gl.constex
                 slot = pipes.acquire(staging.pipe, count)
                 tma_add(sums, [square * 16, 0], staging.square)
                 tma.store_wait(0)
-                sync_warps()
                 pipes.release(staging.pipe, slot)
                 if cfg.ordered:
                     await_additions()

@@ -4,6 +4,8 @@ A shape must be a power of two, so a head of 192 channels is three parts of 64. 
 zeros past the end of a head, and past the last real row.
 """
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
@@ -11,6 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from xkern.kernels.attention.hopper.instructions import reinterpret, sync_warps, tma_load
 from xkern.kernels.attention.hopper.pipes import UNSWIZZLED, publish, spread
 from xkern.kernels.numerics import where_below
+
+
+class Source(NamedTuple):
+    """Where tiles come from, and the `buffers` that they go to."""
+
+    desc: Any
+    parts: Any
 
 
 @gluon.constexpr_function
@@ -55,14 +64,14 @@ def _bytes(parts, block):
 
 @gluon.jit
 def _fetch(sources, slot, batch, start, head, barrier):
-    """`sources` is two pairs of a descriptor and its buffers, or one."""
-    SECOND: gl.constexpr = _bytes(len(sources[-1][1]), sources[-1][0].block_type) * (len(sources) - 1)
+    """From one source or two."""
+    SECOND: gl.constexpr = _bytes(len(sources[-1].parts), sources[-1].desc.block_type) * (len(sources) - 1)
     sync_warps()  # the same barrier announces whatever this warp has stored for the slot
-    mbarrier.expect(barrier, _bytes(len(sources[0][1]), sources[0][0].block_type) + SECOND)
+    mbarrier.expect(barrier, _bytes(len(sources[0].parts), sources[0].desc.block_type) + SECOND)
     for source in gl.static_range(len(sources)):
-        for part in gl.static_range(len(sources[source][1])):
-            at = [batch.to(gl.int32), start, head.to(gl.int32), part * sources[source][0].block_shape[3]]
-            tma_load(sources[source][0], at, barrier, sources[source][1][part].index(slot))
+        for part in gl.static_range(len(sources[source].parts)):
+            at = [batch.to(gl.int32), start, head.to(gl.int32), part * sources[source].desc.block_shape[3]]
+            tma_load(sources[source].desc, at, barrier, sources[source].parts[part].index(slot))
 
 
 @gluon.jit
@@ -95,8 +104,8 @@ def fill_and_clear(pipe, slot, sources, batch, start, head, unwanted, spare_barr
         mbarrier.wait(spare_barrier, 0)
         while row < ROWS:
             for source in gl.static_range(len(sources)):
-                for part in gl.static_range(len(sources[source][1])):
-                    _clear_row(sources[source][1][part], slot, row)
+                for part in gl.static_range(len(sources[source].parts)):
+                    _clear_row(sources[source].parts[part], slot, row)
             row = gl.min(gl.where(rows > row, rows, ROWS), 0)
         fence_async_shared()
         publish(pipe, slot)
