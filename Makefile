@@ -3,6 +3,7 @@ PYTHON ?= python3
 PYTHON_3_12 ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 NEWER := .cache/newer-jax
+TUNED := .cache/triton-3.6
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 # jax-triton lowers for CUDA without a GPU if the plugin is there. The other wheel has the oldest ptxas that it accepts.
 PLUGIN = pip install -q --no-deps nvidia-cuda-nvcc==13.0.48 "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
@@ -16,7 +17,7 @@ test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 10 --dist loadgroup $(if $(GPU),,-m "not slow")
 
 # Compiles every kernel for Hopper, and runs the trainings, the examples and the largest meshes. It needs no GPU.
-test-slow: .venv/ready
+test-slow: .venv/ready $(TUNED)/ready
 	$(BIN)/python -m pytest -q -n auto -m "slow and not sweep"
 
 # Compiles for four more generations of GPU.
@@ -50,6 +51,11 @@ ifeq ($(GPU),)
 else
 	$(BIN)/pip install -q -e ".[dev]" "jax[cuda13]"
 endif
+	touch $@
+
+# The Gluon kernels are tuned with this Triton, and .venv has the newest.
+$(TUNED)/ready: .venv/ready
+	$(BIN)/pip install -q --no-deps --upgrade --target $(TUNED) triton==3.6.0
 	touch $@
 
 $(NEWER)/ready: pyproject.toml

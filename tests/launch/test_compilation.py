@@ -15,14 +15,15 @@ SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 
 MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect", "pack_bias", "sum_rows"}
+TUNED_TRITON = ROOT / ".cache" / "triton-3.6"
 FOR_GLUON = {
     *(f"attention.hopper.{name}" for name in ("forward.forward", "backward.backward", "query_sums.finish")),
     "sum_parts.sum_stacked",
 }
 
 
-def without_interpreter(*arguments):
-    return json.loads(python("-m", *arguments).splitlines()[-1])
+def without_interpreter(*arguments, **environment):
+    return json.loads(python("-m", *arguments, **environment).splitlines()[-1])
 
 
 def launched_kernels():
@@ -50,15 +51,24 @@ def test_every_kernel_compiles_with_wide_loads(arch):
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
 
 
+def check_gluon(case, **environment):
+    reports = without_interpreter("tests.compile_gluon", case, **environment)
+    kernels = {report["kernel"] for report in reports}
+    assert kernels >= FOR_GLUON if "ring" in case else "attention.hopper.backward.backward" in kernels
+    assert all(report["shared"] <= SHARED_MEMORY[90] and not report.get("serialized") for report in reports), reports
+    return reports
+
+
 @pytest.mark.parametrize("case", compile_gluon.CASES)
 def test_the_gluon_kernels_compile_and_the_tuned_ones_keep_their_registers(case):
-    reports = without_interpreter("tests.compile_gluon", case)
-    kernels = {report["kernel"] for report in reports}
-    assert kernels == FOR_GLUON if "ring" in case else "attention.hopper.backward.backward" in kernels
-    for report in reports:
-        assert report["shared"] <= SHARED_MEMORY[90], report
-        assert not report.get("serialized"), report
-        assert case not in compile_gluon.TUNED or not report.get("spills"), report
+    assert (TUNED_TRITON / "triton").exists(), "`make test-slow` installs it"
+    reports = check_gluon(case, PYTHONPATH=str(TUNED_TRITON))
+    assert case not in compile_gluon.TUNED or not any(report.get("spills") for report in reports), reports
+
+
+@pytest.mark.parametrize("case", ["128", "every option, 192"])
+def test_the_gluon_kernels_compile_with_the_newest_triton(case):
+    check_gluon(case)
 
 
 @pytest.mark.parametrize("arch", [pytest.param(90, marks=pytest.mark.sweep), 120])

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.commands import python
-from tests.machine import GPU
+from tests.machine import GPU, HOPPER
 from xkern.check.cases import cases
 from xkern.check.report import Outcome, judge
 
@@ -10,7 +10,8 @@ from xkern.check.report import Outcome, judge
 def test_every_op_matches_on_two_real_ranks():
     rows = [line for line in python("-m", "xkern", "check").splitlines() if line.endswith(" ok")]
     assert len(rows) == len(cases())
-    assert all(row.count("triton" if GPU else "portable") == 2 for row in rows)
+    for row in rows:
+        assert row.count("gluon" if HOPPER and "large" in row else "triton" if GPU else "portable") == 2, row
 
 
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.01, lambda x: x * float("nan"), lambda x: x[:1]])

@@ -66,6 +66,10 @@ def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     def alone(xk: Any, _: Any, *qkv: Any) -> Any:
         return xk.attention(*qkv, causal=True)
 
+    def large(xk: Any, _: Any, *qkv: Any) -> Any:
+        """Enough copies that `"auto"` takes its kernel for large blocks."""
+        return xk.attention(*(x[np.zeros(256, np.int32)] for x in qkv), causal=True)[-1:]
+
     def ring(xk: Any, ranks: Any, *qkv: Any) -> Any:
         return xk.ring_attention(*qkv, layout="zigzag", causal=True, **ranks)
 
@@ -76,6 +80,8 @@ def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     shards = tuple(map(zigzag, qkv))
     yield Case("attention", alone, qkv, out, _ATTENTION)
     yield Case("attention backward", alone, qkv, grads, _ATTENTION, grad)
+    yield Case("large attention", large, qkv, out, _ATTENTION)
+    yield Case("large attention backward", large, qkv, grads, _ATTENTION, grad)
     yield Case("ring_attention", ring, shards, zigzag(out), _ATTENTION)
     yield Case("ring_attention backward", ring, shards, zigzag(grads), _ATTENTION, zigzag(grad))
 

@@ -68,7 +68,7 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def _versions() -> str:
     found = ""
-    for package in ("torch", "jax", "triton", "jax-triton", "flash-attn"):
+    for package in ("torch", "jax", "triton", "jax-triton", "flash-attn", "flash-attn-4"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found += f", {package} {importlib.metadata.version(package)}"
     return found
