@@ -22,7 +22,7 @@ from xkern.kernels.numerics import INF, load_wide
 
 _LARGEST_FP16_WEIGHT, _LARGEST_WEIGHT = gl.constexpr(2.0**15), gl.constexpr(2.0**40)
 _NO_REFERENCE = gl.constexpr(-3.4028234e38)  # against this, a masked key weighs 0 and any other too much
-# A step's notes outlive its keys. Their slot is free again once the loader has claimed the keys' slot `stages` later.
+# A note is read until its step ends. The loader is at most `stages` steps ahead of that, so this covers 3 stages.
 _NOTES = gl.constexpr(4)
 
 
