@@ -50,13 +50,25 @@ CASES = TUNED | {
 }
 
 
-def spills_in_product_loops(sass):
+def jump_target(text):
+    return int(found[1], 16) if (found := re.search(r"BRA.* (0x\w+)", text)) else None
+
+
+def barriers_in_rescaling(lines):
+    """Only some warps take the branch that finds a new maximum, so a barrier in it would wait for ever."""
+    spans = [(at, target) for at, text in lines if (target := jump_target(text)) and target > at]
+    branches = [" ".join(text for at, text in lines if first < at < last) for first, last in spans]
+    rescaling = [x for x in branches if "FMNMX" in x and "HGMMA" not in x]
+    assert len(rescaling) >= 2, "one for each warpgroup"
+    return sum(x.count("BAR.") for x in rescaling)
+
+
+def spills_in_product_loops(lines):
     """Loads and stores of local memory, in the innermost loops that hold matrix products."""
-    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/ +(.*?);", sass)]
     products = [at for at, text in lines if "HGMMA" in text]
     # Waits at barriers come after the exit, and jump back from there.
     end = min(at for at, text in lines if "EXIT" in text and at > products[-1])
-    jumps = [(int(found[1], 16), at) for at, text in lines if at < end and (found := re.search(r"BRA.* (0x\w+)", text))]
+    jumps = [(target, at) for at, text in lines if at < end and (target := jump_target(text))]
     loops = [(first, last) for first, last in jumps if any(first <= at <= last for at in products)]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
     assert len(inner) == 2, "one for each warpgroup"
@@ -67,7 +79,8 @@ def disassembled(kernel):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+        sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+    return [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/ +(.*?);", sass)]
 
 
 def compile_only(plan, inputs, _into):
@@ -78,10 +91,11 @@ def compile_only(plan, inputs, _into):
         kernel = compile_plan(plan, list(map(Pointer, dtypes)), 90)
         report = {"kernel": plan.kernel, "shared": kernel.metadata.shared}
         if plan.gluon and kernel.hash not in reports:
-            sass = disassembled(kernel)
+            lines = disassembled(kernel)
+            waits, products = (sum(name in text for _, text in lines) for name in ("WARPGROUP.DEPBAR", "HGMMA"))
             # Where ptxas serializes the products, it waits after each.
-            report |= {"serialized": sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")}
-            report |= {"spills": spills_in_product_loops(sass)}
+            report |= {"serialized": waits >= products, "spills": spills_in_product_loops(lines)}
+            report |= {"deadlocks": "forward" in plan.kernel and barriers_in_rescaling(lines)}
         reports.setdefault(kernel.hash, report)
     return outputs
 

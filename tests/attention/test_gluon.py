@@ -95,6 +95,16 @@ def test_every_width_with_every_option(front, rng, dim, v_dim):
 
 
 @hopper
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_a_bias_makes_only_some_warps_rescale(rng, dim, v_dim):
+    q, k, v = make_qkv(rng, "float16", 128, 512, dim=dim, v_dim=v_dim)
+    q[:, 20, :, 0], k[:, 300, :, 0] = 16, 30
+    options = {"key_bias": k[..., 1].copy()}
+    out = TORCH("attention", q, k, v, backend="gluon", **options)
+    assert_attention([out], q, k, v, visibility(q.shape, 512), **options)
+
+
+@hopper
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_tile_overflows_the_reference_before(front, rng, dtype):
     q, k, v = many_jobs(rng, dtype, 130, 1024)
@@ -174,10 +184,7 @@ def test_gradients_past_offsets_of_two_to_the_thirty_one():
     q = torch.randn(2**20 // 256 + 1, 256, 16, 128, device="cuda", dtype=torch.bfloat16)
     attend = functools.partial(xkern.torch.attention, causal=True, deterministic=True, backend="gluon")
     results = [
-        [
-            x[-1].clone()
-            for x in _both_ways(attend, *(x.detach().requires_grad_() for x in (rows, rows[:, :, :8], rows[:, :, 8:])))
-        ]
+        [x[-1].clone() for x in _both_ways(attend, *(x.detach().requires_grad_() for x in [rows] * 3))]
         for rows in (q, q[-1:])
     ]
     del q

@@ -55,7 +55,9 @@ def check_gluon(case, **environment):
     reports = without_interpreter("tests.compile_gluon", case, **environment)
     kernels = {report["kernel"] for report in reports}
     assert kernels >= FOR_GLUON if "ring" in case else "attention.hopper.backward.backward" in kernels
-    assert all(report["shared"] <= SHARED_MEMORY[90] and not report.get("serialized") for report in reports), reports
+    for report in reports:
+        assert report["shared"] <= SHARED_MEMORY[90], report
+        assert not report.get("serialized") and not report.get("deadlocks"), report
     return reports
 
 

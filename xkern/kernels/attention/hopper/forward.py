@@ -62,9 +62,8 @@ def _load(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg:
             pipes.put(shared.notes.index(note), written)
             if cfg.biased:
                 biases = bias_row(bias, batch, head, sides.inner.size, cfg) + start
-                shared.biases.index(note).store(
-                    gl.load(biases + gl.arange(0, cfg.block_n, pipes.spread(1)), steps > 0, 0)
-                )
+                columns = gl.arange(0, cfg.block_n, pipes.spread(1))
+                shared.biases.index(note).store(gl.load(biases + columns, steps > 0, 0))
             tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), (tiles.Source(k, shared.k),), batch, start, kv_head)
             if index == 0:
                 slot = claim(shared.q_pipe, posted)
@@ -87,10 +86,8 @@ def _note(shared, count):
 
 @gluon.jit
 def _bias(shared, count, cfg: gl.constexpr):
-    """Read at each use, since no registers are free to keep it."""
-    return (
-        shared.biases.index(slot_of(count, _NOTES)).load(tiles.columns_of(cfg.block_n))[None, :] if cfg.biased else 0.0
-    )
+    biases = shared.biases.index(slot_of(count, _NOTES))
+    return biases.load(tiles.columns_of(cfg.block_n))[None, :] if cfg.biased else 0.0
 
 
 @gluon.jit
@@ -105,8 +102,8 @@ def _visible(products, note, outer, band, scaling, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _weights(scores, factor, peak, shared, count, cfg: gl.constexpr):
-    return gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], _bias(shared, count, cfg), cfg)))
+def _weights(scores, factor, peak, bias, cfg: gl.constexpr):
+    return gl.exp2(gl.fma(scores, factor, with_bias(-peak[:, None], bias, cfg)))
 
 
 @gluon.jit
@@ -156,19 +153,21 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         scores, factor = _visible(products, note, outer, band, scaling, cfg)
         # Only some weights fit the registers while the second product runs. The compiler drops what is not chosen.
         is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
-        weights = _weights(scores, factor, peak, shared, count + step, cfg)
+        weights = _weights(scores, factor, peak, _bias(shared, count + step, cfg), cfg)
         added = _partial_sums(gl.where(is_early, weights, _minus_zero()))
         too_large = warp_has_any_above(added, LARGEST)
         acquire(shared.v_pipe, count + step - 1)  # long since full, but ptxas would hoist the next wait
         acc, factors, peak = warpgroup_mma_wait(0, deps=[growing, factors, peak])
         release(shared.v_pipe, v_slot)
+        # Read here, since Triton may put a barrier before it, and only some warps take the branch below.
+        bias = _bias(shared, count + step, cfg)
         if cfg.early < cfg.block_n:
-            weights = gl.where(is_early, weights, _weights(scores, factor, peak, shared, count + step, cfg))
+            weights = gl.where(is_early, weights, _weights(scores, factor, peak, bias, cfg))
             added += _partial_sums(gl.where(is_early, _minus_zero(), weights))
             too_large |= warp_has_any_above(added, LARGEST)
         factors = tiles.as_factors(weights, values)
         if too_large:
-            weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count + step, cfg), peak, cfg)
+            weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
             added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
             sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)
         sums += added
