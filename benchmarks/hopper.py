@@ -27,7 +27,6 @@ def rows() -> Iterator[Row]:
         yield dense(16384, True, 1.0, peers=(FLASH_4, CUDNN), **sizes)
     yield dense(16384, True, 1.0, peers=(FLASH_4, CUDNN), dtype=torch.float16)
     yield from (real(layer, dtype) for layer in capture.LAYERS for dtype in (torch.bfloat16, torch.float16))
-    yield beside_nccl()
 
 
 def _flash_4(q: Any, k: Any, v: Any, *_: Any, **options: Any) -> torch.Tensor:

@@ -83,6 +83,7 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
     every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *ring.rows(), *host.rows()]
+    every.append(hopper.beside_nccl())  # last, since NCCL's threads would disturb the host's clock
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls]
     light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]

@@ -137,7 +137,7 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
 def describer(descriptor: Descriptor) -> Callable[[int], Any]:
     """From an address to Triton's form of a descriptor. Its own class would check the same shapes at each call."""
     shape, strides = list(descriptor.shape), list(descriptor.strides)
-    return lambda address: _TensorDescriptor(_Address(address), shape, strides)
+    return functools.lru_cache(maxsize=8)(lambda address: _TensorDescriptor(_Address(address), shape, strides))
 
 
 def _load(plan: Launch, pointers: _Pointers, device: int) -> _Loaded:

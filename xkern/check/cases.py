@@ -68,7 +68,7 @@ def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
 
     def large(xk: Any, _: Any, *qkv: Any) -> Any:
         """Enough copies that `"auto"` takes its kernel for large blocks."""
-        return xk.attention(*(x[np.zeros(256, np.int32)] for x in qkv), causal=True)[-1:]
+        return xk.attention(*(x[np.zeros(420, np.int32)] for x in qkv), causal=True)[-1:]
 
     def ring(xk: Any, ranks: Any, *qkv: Any) -> Any:
         return xk.ring_attention(*qkv, layout="zigzag", causal=True, **ranks)

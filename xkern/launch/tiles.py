@@ -69,7 +69,7 @@ STREAMING = {
     "quantize_8_bits": StreamingTile(4096, 4),
     "quantize_4_bits": StreamingTile(4096, 4),
     "quantize_hifloat": StreamingTile(8192, 4),
-    "dequantize_8_bits": StreamingTile(2048, 4),
+    "dequantize_8_bits": StreamingTile(2048, 8),
     "dequantize_4_bits": StreamingTile(4096, 4),
     "dequantize_hifloat": StreamingTile(4096, 4),
 }

@@ -13,7 +13,7 @@ from xkern.launch.signature import gluon_obstacle
 from xkern.ops.sum_parts import sum_stacked
 
 _WIDEST, _WIDEST_WITH_QUERIES = 256, 128
-_SMALL_BLOCK = 2**24  # pairs, in whole tiles. Up to this, Triton is as fast and costs less host time.
+_SMALL_BLOCK = 2**25  # pairs, in whole tiles. Below this, Triton is as fast and costs less host time.
 _FOR_TRANSFERS = 4  # multiprocessors. The programs never leave theirs, so NCCL's kernels could not start otherwise.
 
 
@@ -54,7 +54,7 @@ class GluonBackend(TritonBackend):
         if max(dim, v_dim) <= 32 or (operands.block_mask is not None and problem.spec.block_size == 64):
             return 2.5  # its tiles are larger than these
         batch, _, heads, _ = operands.q.shape
-        if batch * heads * max([max(x.rows, 128) * x.columns for x in problem.bands], default=0) <= _SMALL_BLOCK:
+        if batch * heads * max([max(x.rows, 128) * x.columns for x in problem.bands], default=0) < _SMALL_BLOCK:
             return 2.5
         return 3.5 if problem.backward and gluon_plans.widths(dim, v_dim) == (192, 128) else 6
 
