@@ -91,7 +91,7 @@ def _arguments(job: Job, features: Features, shapes: Shapes, by_keys: bool) -> d
     splits = _splits(job, config, shapes) if by_keys else 1
     count = plans.job_count(config, shapes) * splits
     return {
-        **plans.walk_arguments(config, features, shapes, tile.l2_mebibytes if band.cuts or job.ordered else 0),
+        **plans.walk_arguments(config, features, shapes, tile.l2_mebibytes if band.cuts else 0),
         **plans.mask_strides(config, shapes),
         **({"splits": splits} if by_keys else {}),
         "job_count": count,

@@ -155,9 +155,13 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
         weights = _weights(scores, factor, peak, _bias(shared, count + step, cfg), cfg)
         added = _partial_sums(gl.where(is_early, weights, _minus_zero()))
-        too_large = warp_has_any_above(added, LARGEST)
+        if cfg.early < cfg.block_n:
+            too_large = warp_has_any_above(added, LARGEST)  # this keeps the early sums early
         acquire(shared.v_pipe, count + step - 1)  # long since full, but ptxas would hoist the next wait
-        acc, factors, peak = warpgroup_mma_wait(0, deps=[growing, factors, peak])
+        if cfg.early < cfg.block_n:
+            acc, factors, peak = warpgroup_mma_wait(0, deps=[growing, factors, peak])
+        else:
+            acc, factors = warpgroup_mma_wait(0, deps=[growing, factors])
         release(shared.v_pipe, v_slot)
         # Read here, since Triton may put a barrier before it, and only some warps take the branch below.
         bias = _bias(shared, count + step, cfg)
@@ -165,6 +169,8 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
             weights = gl.where(is_early, weights, _weights(scores, factor, peak, bias, cfg))
             added += _partial_sums(gl.where(is_early, _minus_zero(), weights))
             too_large |= warp_has_any_above(added, LARGEST)
+        else:
+            too_large = warp_has_any_above(added, LARGEST)
         factors = tiles.as_factors(weights, values)
         if too_large:
             weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
