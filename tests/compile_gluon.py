@@ -35,6 +35,7 @@ def every_option():
 # Lengths, bands and batch sizes are no variants.
 TUNED = {
     "128": {},
+    "64": {"dim": 64},
     "192": {"dim": 192},
     "256": {"dim": 256},
     "grouped and ordered, in a ring": {"kv_heads": 2, "deterministic": True, "group": EchoCommunicator(1, 2)},
@@ -42,7 +43,6 @@ TUNED = {
     "blocks": {"block_mask": array(1, 8, 8, 8, dtype=torch.bool)},
 }
 CASES = TUNED | {
-    "64": {"dim": 64},
     "every option, 40": every_option() | {"dim": 40},
     "every option, 128, ordered": every_option() | {"deterministic": True},
     "every option, 192": every_option() | {"dim": 192, "kv_heads": 1},
