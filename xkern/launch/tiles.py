@@ -104,7 +104,7 @@ HOPPER_FP32 = {
     Kernel.KEY_GRAD: AttentionTile(128, 32, 8, 1),
 }
 
-# By the padded head size of q and k. The backward pass of wide heads keeps 64 keys, and leaves dQ to the plain kernel.
+# By the padded head size of q and k. The backward pass of heads over 128 leaves dQ to the plain kernel.
 GLUON_FORWARD = {
     64: GluonTile(128, 128, 3, outer_stages=2, early=128),
     128: GluonTile(128, 128, 2, outer_stages=2, early=48),
@@ -114,7 +114,7 @@ GLUON_FORWARD = {
 GLUON_BACKWARD = {
     64: GluonTile(128, 128, 2, registers=240),
     128: GluonTile(128, 64, 3, registers=240),
-    192: GluonTile(64, 64, 3),
+    192: GluonTile(128, 32, 4, registers=240),
     256: GluonTile(64, 64, 2),
 }
 

@@ -152,8 +152,8 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
                     else:
                         k_sums, bias_sum = backward_steps.key_step(k_sums, bias_sum, shared, count + step, kept, cfg)
             elif steps > 0:
-                sums = backward_steps.walk((k_sums[0], v_sum, bias_sum), shared, count, steps, first, kept, GROUP, cfg)
-                k_sums, v_sum, bias_sum = (sums[0],), sums[1], sums[2]
+                sums = (k_sums, v_sum, bias_sum)
+                k_sums, v_sum, bias_sum = backward_steps.walk(sums, shared, count, steps, first, kept, GROUP, cfg)
             count += steps
             if cfg.biased and (not WIDE or GROUP == 1):
                 job, keys = _my_keys(shared, unbiased, cfg.block_n, GROUP, cfg)

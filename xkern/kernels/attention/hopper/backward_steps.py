@@ -91,6 +91,14 @@ def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
 
 
 @gluon.jit
+def _start_key_grads(factors, shared, slot, k_sums):
+    growing = ()
+    for part in gl.static_range(len(k_sums)):
+        growing += (warpgroup_mma(factors, matrix(shared.q[part], slot), k_sums[part], is_async=True),)
+    return growing
+
+
+@gluon.jit
 def _factors(coming_scores, coming_grads, bias_sum, shared, count, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     """The weights and dS, from the two products that have been started."""
     slot = slot_of(count, cfg.stages)
@@ -117,13 +125,13 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
 
     Warpgroup 0 is half a step ahead, so its dQ is that of the step before. The turns also guard the exchange.
     """
-    k_sum, v_sum, bias_sum = sums
+    k_sums, v_sum, bias_sum = sums
     slot, only = slot_of(count, cfg.stages), _only_slot(count)
     take_turn(GROUP)
     if cfg.wants_queries:
         coming = _start_query_grad(shared, count + GROUP - 1, GROUP, cfg)
     v_growing = warpgroup_mma(factors[0], matrix(shared.grad[0], slot), v_sum, is_async=True)
-    k_growing = warpgroup_mma(factors[1], matrix(shared.q[0], slot), k_sum, is_async=True)
+    k_growing = _start_key_grads(factors[1], shared, slot, k_sums)
     if cfg.wants_queries:
         # With a partial wait in the last turn, ptxas serializes every product.
         q_grad = warpgroup_mma_wait(0 if LAST else 2, deps=[coming])
@@ -134,14 +142,14 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
     if not LAST:
         following = acquire(shared.pipe, count + 1)
         coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, following)
-    finished = warpgroup_mma_wait(0 if LAST else 1, deps=[k_growing, v_growing, factors[0], factors[1]])
+    finished = warpgroup_mma_wait(0 if LAST else cfg.parts, deps=k_growing + (v_growing, factors[0], factors[1]))
     if not LAST:
         coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, following)
         give_turn(1 - GROUP)
     release(shared.pipe, slot)
     if not LAST:
         factors, bias_sum = _factors(coming_scores, coming_grads, bias_sum, shared, count + 1, kept, GROUP, cfg)
-    return (finished[0], finished[1], bias_sum), factors
+    return (finished[: cfg.parts], finished[cfg.parts], bias_sum), factors
 
 
 @gluon.jit
@@ -192,9 +200,7 @@ def key_step(k_sums, bias_sum, shared, count, kept, cfg: gl.constexpr):
     logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming]) - delta)
     if cfg.biased:
         bias_sum += gl.sum(logit_grads, 1)
-    factors, growing = as_factors(score_grads(logit_grads, scores, cfg), shared.q[0]), ()
-    for part in gl.static_range(cfg.parts):
-        growing += (warpgroup_mma(factors, matrix(shared.q[part], slot), k_sums[part], is_async=True),)
-    finished = warpgroup_mma_wait(0, deps=growing + (factors,))
+    factors = as_factors(score_grads(logit_grads, scores, cfg), shared.q[0])
+    finished = warpgroup_mma_wait(0, deps=_start_key_grads(factors, shared, slot, k_sums) + (factors,))
     release(shared.pipe, slot)
     return finished[: cfg.parts], bias_sum
