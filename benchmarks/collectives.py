@@ -1,4 +1,4 @@
-"""Under torchrun: the real collectives beside NCCL's own."""
+"""Under torchrun: the real collectives beside NCCL's own, and the strategies of attention side by side."""
 
 import functools
 import os
@@ -11,6 +11,10 @@ import torch
 import torch.distributed as dist
 
 import xkern.torch as xk
+from benchmarks.parallel import PLAIN, TRAINING, WORKLOADS, Workload
+from benchmarks.plain_ulysses import plain_ulysses
+from benchmarks.row import random
+from xkern.attention.spec import STRATEGIES
 from xkern.check.processes import keep_to_loopback
 
 
@@ -43,9 +47,39 @@ def run() -> dict[str, Any] | None:
         if dist.get_rank() == 0:
             print(rows[-1], flush=True)
     report = {"gpu": torch.cuda.get_device_name(), "ranks": size, "ranks_share_a_gpu": shared_gpu, "rows": rows}
+    works = [TRAINING._replace(name="a short one", length=256)] if shared_gpu else WORKLOADS
+    report["attention"] = [_strategies(work, size, 1 if shared_gpu else 9) for work in works]
     is_first = dist.get_rank() == 0
     dist.destroy_process_group()
     return report if is_first else None
+
+
+def _strategies(work: Workload, size: int, rounds: int) -> dict[str, Any]:
+    """Each strategy in the layout that suits it, checked against the ring in that layout."""
+    counts, length = (work.heads, work.kv_heads, work.kv_heads), size * work.length
+    qkv = [random(1, work.length, count, 128).requires_grad_(work.training) for count in counts]
+
+    def ours(strategy: str, layout: str) -> Callable[..., torch.Tensor]:
+        ids = xk.to_ring_order(work.labels(length)[None], size, layout).chunk(size, 1)[dist.get_rank()].cuda()
+        masks = {"causal": work.training, "segment_ids": ids if work.documents else None}
+        return functools.partial(xk.parallel_attention, strategy=strategy, layout=layout, **masks)
+
+    def step(attend: Callable[..., torch.Tensor]) -> torch.Tensor:
+        out = attend(*qkv)
+        return torch.autograd.grad(out, qkv, qkv[0])[1] if work.training else out
+
+    attenders = {name: ours(**work.options(name)) for name in STRATEGIES}
+    if work.kv_heads % size == 0:
+        attenders[PLAIN] = functools.partial(plain_ulysses, work.vendor(length), size)
+    for name, attend in attenders.items():
+        truth = step(ours("ring", work.options(name)["layout"])).float()
+        if not (step(attend) - truth).norm() <= 0.01 * truth.norm():
+            raise RuntimeError(f"{name} gave a wrong result for {work.name}")
+    turns = [{name: _milliseconds(functools.partial(step, x)) for name, x in attenders.items()} for _ in range(rounds)]
+    row = {"work": work.name, "median_ms": {name: statistics.median(t[name] for t in turns) for name in attenders}}
+    if dist.get_rank() == 0:
+        print(row, flush=True)
+    return row
 
 
 def _exact(x: torch.Tensor) -> torch.Tensor:

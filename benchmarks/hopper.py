@@ -11,8 +11,8 @@ import xkern.torch
 from benchmarks import attention
 from benchmarks.attention import BLOCK, CUDNN, cudnn
 from benchmarks.row import TORCH, Row, in_torch, ours, random
+from benchmarks.transport import join_alone
 from tests import capture
-from xkern.check.processes import keep_to_loopback
 
 SECTION, REAL, BESIDE = "Against FlashAttention-4", "Real activations", "Beside NCCL"
 FLASH_4, RANDOM = "FlashAttention-4", "random inputs"
@@ -81,22 +81,22 @@ def _masked(name: str, extras: Callable[[], Any], length: int, call: Any, peer: 
     return _row(f"{length}x16x128 causal, {name}", inputs, candidates, pairs * 16 * 256, targets)
 
 
+def flash_4_documents(labels: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """Causal attention within runs of equal labels, whose bounds it gets ready-made."""
+    from flash_attn.cute import flash_attn_varlen_func
+
+    sizes = labels.bincount()
+    bounds, longest = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int().cuda(), int(sizes.max())
+    keywords = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
+    return lambda *qkv: flash_attn_varlen_func(*(x.squeeze(0) for x in qkv), causal=True, **keywords)[0].unsqueeze(0)
+
+
 def documents(length: int = 65536) -> Row:
     labels = attention.document_labels(length)
-    sizes = labels.bincount()
-
-    def extras() -> Any:
-        bounds, longest = torch.nn.functional.pad(sizes.cumsum(0), (1, 0)).int().cuda(), int(sizes.max())
-        keywords = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
-        return labels.cuda()[None], keywords
-
-    def peer(q: Any, k: Any, v: Any, _: Any, keywords: Any) -> Any:
-        from flash_attn.cute import flash_attn_varlen_func
-
-        return flash_attn_varlen_func(*(x.squeeze(0) for x in (q, k, v)), causal=True, **keywords)[0].unsqueeze(0)
-
+    extras = lambda: (labels.cuda()[None], flash_4_documents(labels))  # noqa: E731
     call = lambda xk, q, k, v, ids: xk.attention(q, k, v, causal=True, segment_ids=ids)  # noqa: E731
-    return _masked("documents of 512 to 8192", extras, length, call, peer, float((sizes**2).sum() / 2))
+    peer = lambda q, k, v, _, attend: attend(q, k, v)  # noqa: E731
+    return _masked("documents of 512 to 8192", extras, length, call, peer, float((labels.bincount() ** 2).sum() / 2))
 
 
 def window(length: int = 65536, width: int = 4096) -> Row:
@@ -138,17 +138,11 @@ def real(layer: int, dtype: torch.dtype, batch: int = 64) -> Row:
     return Row(REAL, name, inputs, candidates, reference, {"forward": (0, (RANDOM, 0.97))})
 
 
-@functools.cache
-def _join_alone() -> None:
-    keep_to_loopback(0)
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=torch.device("cuda", 0))
-
-
 def beside_nccl(length: int = 16384, gibibytes: int = 1) -> Row:
     """A group of one sends to itself. That starts first, and its kernel holds multiprocessors while attention runs."""
 
     def beside(attend: Any, q: Any, k: Any, v: Any, sent: Any, received: Any) -> Any:
-        _join_alone()
+        join_alone()
         works = dist.batch_isend_irecv([dist.P2POp(dist.isend, sent, 0), dist.P2POp(dist.irecv, received, 0)])
         out = attend(q, k, v)
         for work in works:

@@ -1,14 +1,16 @@
 """Peak GPU memory of PyTorch calls."""
 
-import functools
 import gc
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 import xkern.torch
 from benchmarks.one_rank import EchoCommunicator, as_torch_groups
+from benchmarks.parallel import TRAINING, WORKLOADS, Workload
 from benchmarks.row import random
+from xkern.attention.spec import STRATEGIES
 
 
 def extra_bytes(function: Callable[[], object]) -> int:
@@ -23,13 +25,27 @@ def extra_bytes(function: Callable[[], object]) -> int:
     return max(peaks)
 
 
-def ring_peaks(length: int, heads: int, kv_heads: int) -> dict[int, int]:
-    """One rank's bytes for both passes of a causal zigzag ring, by the number of ranks."""
-    qkv = [random(1, length, count, 128).requires_grad_() for count in (heads, kv_heads, kv_heads)]
+def _peak(work: Workload, ranks: int, **options: Any) -> int:
+    counts = work.heads, work.kv_heads, work.kv_heads
+    qkv = [random(1, work.length, count, 128).requires_grad_(work.training) for count in counts]
+    options |= {"causal": work.training, "group": EchoCommunicator(1, ranks)}
+    if work.documents:
+        options["segment_ids"] = work.labels(work.length).cuda()[None]
 
-    def step(size: int) -> None:
-        out = xkern.torch.ring_attention(*qkv, group=EchoCommunicator(1, size), layout="zigzag", causal=True)
-        torch.autograd.grad(out, qkv, qkv[0])
+    def step() -> None:
+        out = xkern.torch.parallel_attention(*qkv, **options)
+        if work.training:
+            torch.autograd.grad(out, qkv, qkv[0])
 
     with as_torch_groups():
-        return {size: extra_bytes(functools.partial(step, size)) for size in (4, 8, 64)}
+        return extra_bytes(step)
+
+
+def ring_peaks() -> dict[int, int]:
+    """One rank's bytes for both passes of a causal zigzag ring, by the number of ranks."""
+    return {ranks: _peak(TRAINING, ranks, strategy="ring", layout="zigzag") for ranks in (4, 8, 64)}
+
+
+def strategy_peaks() -> dict[str, dict[str, int]]:
+    """One rank's of 8."""
+    return {work.name: {name: _peak(work, 8, **work.options(name)) for name in STRATEGIES} for work in WORKLOADS}

@@ -1,11 +1,11 @@
-"""One rank of a ring whose other ranks are buffers on the same device. The real driver runs; nothing travels."""
+"""One rank of a group whose other ranks are buffers on the same device. The real driver runs; nothing travels."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from xkern.parallel.communicator import Communicator, PendingTransfer
+from xkern.parallel.communicator import Communicator, PendingTransfer, Route
 
 
 class LocalCommunicator(Communicator):
@@ -30,13 +30,15 @@ class EchoCommunicator(Communicator):
         self.rank, self.size = rank, size
 
     def shift(self, arrays: Sequence[Any], _hops: int) -> PendingTransfer:
-        in_flight = [list(arrays), [x.clone() for x in arrays]]
+        return _echo(list(arrays), [x.clone() for x in arrays])
 
-        def transfer(_: Any) -> list[Any]:
-            in_flight[0].clear()
-            return in_flight[1]
+    def start(self, route: Route, arrays: Sequence[Any]) -> PendingTransfer:
+        rows = 1 if route.kind == "reduce_scatter" else route.ranks
+        return _echo(list(arrays), [x[:1].repeat(rows, 1, 1, 1) for x in arrays])
 
-        return transfer
+
+def _echo(sent: list[Any], received: list[Any]) -> PendingTransfer:
+    return lambda _: sent.clear() or received
 
 
 @contextlib.contextmanager

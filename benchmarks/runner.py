@@ -77,13 +77,13 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, hopper, host, memory, options, ring, streaming, timing
+    from benchmarks import attention, hopper, host, memory, options, parallel, streaming, timing, wire
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
-    every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *ring.rows(), *host.rows()]
-    every.append(hopper.beside_nccl())  # last, since NCCL's threads would disturb the host's clock
+    every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows()]
+    every += *parallel.rows(), hopper.beside_nccl()  # last, since NCCL's threads would disturb the host's clock
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls]
     light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]
@@ -109,6 +109,9 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
             except Exception:
                 pipe.send((index, row.name, traceback.format_exc()[-1500:]))
             torch.cuda.empty_cache()
-    if any(row.section == ring.SECTION for _, row in mine):
-        pipe.send((None, "ring_peak_bytes", memory.ring_peaks(8192, 32, 8)))
+    if any(row.section == parallel.RING for _, row in mine):
+        pipe.send((None, "ring_peak_bytes", memory.ring_peaks()))
+    if any(row.section == parallel.AUTO for _, row in mine):
+        pipe.send((None, "strategy_peak_bytes", memory.strategy_peaks()))
+        pipe.send((None, "wire_errors", wire.errors()))
     pipe.send(None)

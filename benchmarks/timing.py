@@ -16,6 +16,8 @@ from benchmarks.row import Row, Thunks
 _SAMPLE = 2**21
 # By a part of the kernel's name; the first match counts.
 _KINDS = {
+    "transport": ("nccl", "Memcpy"),
+    "packing": ("repack",),
     "attention": ("sdpa", "forward", "backward", "_grad"),
     "merges and sums": ("merge", "sum_parts"),
     "addcmul": ("flat", "tiled"),

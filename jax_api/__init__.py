@@ -1,7 +1,7 @@
 """The JAX front-end. Import it as `xkern.jax`."""
 
 from jax_api.addcmul import addcmul
-from jax_api.attention import attention, from_ring_order, ring_attention, to_ring_order
+from jax_api.attention import attention, from_ring_order, parallel_attention, ring_attention, to_ring_order
 from jax_api.block_mask import block_density, estimate_block_mask, observe_density
 from jax_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
 from jax_api.flax_hook import flax_attention_fn
@@ -24,6 +24,7 @@ __all__ = [
     "mean_pool",
     "nosa_mean_pooling",
     "observe_density",
+    "parallel_attention",
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",

@@ -1,4 +1,4 @@
-"""Attention and ring attention for JAX."""
+"""Attention on one rank or many, for JAX."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api._runtime.transforms import over_batch_axis, vary_like
 from xkern.attention.block import Gradients, Result, ResultAndGrad
 from xkern.attention.select import offered
-from xkern.attention.spec import ROLES, Keywords, Operands, RingKeywords, Spec, parse
+from xkern.attention.spec import ROLES, Keywords, Operands, ParallelKeywords, RingKeywords, Spec, parse
 from xkern.backends import requested
 from xkern.parallel import attention as shared
 from xkern.parallel import layouts
@@ -124,6 +124,70 @@ def ring_attention(
     return _run(locals(), axis_name)
 
 
+@overload
+def parallel_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    return_lse: Literal[False] = False,
+    **_: Unpack[ParallelKeywords[Array]],
+) -> Array: ...
+@overload
+def parallel_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    return_lse: Literal[True],
+    **_: Unpack[ParallelKeywords[Array]],
+) -> tuple[Array, Array]: ...
+@overload
+def parallel_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    return_lse: bool,
+    **_: Unpack[ParallelKeywords[Array]],
+) -> Array | tuple[Array, Array]: ...
+@plain_scalars
+def parallel_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    axis_name: AxisName | None = None,
+    strategy: str = "auto",
+    ulysses_size: int | None = None,
+    wire: str | None = None,
+    layout: str = "contiguous",
+    seq_len: int | None = None,
+    joint_len: int = 0,
+    causal: bool = False,
+    scale: float | Array | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    segment_ids: SegmentIds = None,
+    block_mask: Array | None = None,
+    block_size: int = 128,
+    sinks: Array | None = None,
+    key_bias: Array | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Array | tuple[Array, Array]:
+    """`ring_attention` by any `strategy`: "ring", "ulysses", "all_gather", "hybrid" or "auto". The shards are the same.
+
+    "hybrid" is Ulysses within each run of `ulysses_size` ranks. `wire` names an 8-bit format in which k and v travel.
+    """
+    communicator.check_named(axis_name)
+    return _run(locals(), axis_name)
+
+
 @plain_scalars
 def to_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, pad_value: float = 0) -> Array:
     """Pads and reorders a global array so that `world_size` equal pieces along `axis` are the shards."""
@@ -150,6 +214,7 @@ def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple
 def attend(operands: Operands, spec: Spec, axis_name: AxisName | None) -> tuple[Array, Array]:
     fw = framework_for(operands.q)
     shared.check(fw, operands, spec, communicator.axis_size(axis_name))
+    shared.check_strategy(spec, communicator.axis_size(axis_name))
     operands, too_large = with_signed_ids(operands)
     out, lse = _attention_jit(_Call(fw, spec, axis_name), communicator.vary_with_ranks(operands, axis_name))
     return spoiled(out, lse, too_large)

@@ -1,4 +1,4 @@
-"""Ring attention for global arrays in natural order, `shard_map` included."""
+"""`parallel_attention` for global arrays in natural order, `shard_map` included."""
 
 import dataclasses
 import functools
@@ -16,9 +16,9 @@ from jax_api._runtime.framework import framework_for
 from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api.attention import SegmentIds, attend, from_ring_order, parsed, to_ring_order
 from xkern import validate
-from xkern.attention.spec import ROLES, Operands, RingKeywords, Spec
+from xkern.attention.spec import ROLES, Operands, ParallelKeywords, Spec
 from xkern.launch.plan import cdiv
-from xkern.parallel.attention import check
+from xkern.parallel.attention import check, check_strategy
 from xkern.parallel.layouts import chunks_per_rank, pad_image_blocks
 from xkern.scalars import plain_scalars
 
@@ -32,7 +32,7 @@ def sharded_attention(
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
     return_lse: Literal[False] = False,
-    **_: Unpack[RingKeywords[Array]],
+    **_: Unpack[ParallelKeywords[Array]],
 ) -> Array: ...
 @overload
 def sharded_attention(
@@ -43,7 +43,7 @@ def sharded_attention(
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
     return_lse: Literal[True],
-    **_: Unpack[RingKeywords[Array]],
+    **_: Unpack[ParallelKeywords[Array]],
 ) -> tuple[Array, Array]: ...
 @overload
 def sharded_attention(
@@ -54,7 +54,7 @@ def sharded_attention(
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
     return_lse: bool,
-    **_: Unpack[RingKeywords[Array]],
+    **_: Unpack[ParallelKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
 @plain_scalars
 def sharded_attention(
@@ -64,6 +64,9 @@ def sharded_attention(
     *,
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
+    strategy: str = "ring",
+    ulysses_size: int | None = None,
+    wire: str | None = None,
     layout: str = "contiguous",
     seq_len: int | None = None,
     joint_len: int = 0,
@@ -87,6 +90,7 @@ def sharded_attention(
     operands, spec = parsed(locals())
     ring = ring_axes(mesh, axis_name)
     check(framework_for(q), operands, spec, 1)
+    check_strategy(spec, math.prod(mesh.shape[axis] for axis in ring))
     operands, too_large = with_signed_ids(operands)
     out, lse = _sharded(_Placement.of(q, k, mesh, ring), spec, operands)
     out, lse = spoiled(out, lse, too_large)

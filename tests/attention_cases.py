@@ -43,21 +43,22 @@ def check_attention(front, rng, qkv, lse_grad=True, **options):
 
 
 def run_ring(front, size, qkv, grads, layout="contiguous", joint_len=0, segment_ids=None, **options):
-    """Shards global arrays, runs the ring, and puts out, lse, dq, dk and dv together again.
+    """Shards global arrays, runs the ring or a `strategy`, and puts out, lse, dq, dk and dv together again.
 
-    Text rows come last. Their output gradient goes to rank 0 alone, and their copies' gradients are summed.
+    Text rows come last. Their output gradients are dealt out to the ranks, and their copies' gradients are summed.
     """
 
     def rows(x):
         length = x.shape[1] - joint_len
         return [np.concatenate([mine, length + np.arange(joint_len)]) for mine in shard_positions(layout, size, length)]
 
-    q_rows, k_rows = rows(qkv[0]), rows(qkv[1])
-    calls = []
+    q_rows, k_rows, shard_rows = rows(qkv[0]), rows(qkv[1]), (qkv[0].shape[1] - joint_len) // size
+    calls, function = [], "parallel_attention" if "strategy" in options else "ring_attention"
     for rank in range(size):
         out_grad, lse_grad = grads[0][:, q_rows[rank]], grads[1][:, :, q_rows[rank]]
-        if rank and joint_len:
-            out_grad[:, -joint_len:], lse_grad[:, :, -joint_len:] = 0, 0
+        if joint_len:
+            elsewhere = shard_rows + np.flatnonzero(np.arange(joint_len) % size != rank)
+            out_grad[:, elsewhere], lse_grad[:, :, elsewhere] = 0, 0
         kwargs = dict(options, layout=layout, joint_len=joint_len, return_lse=True, grads=(out_grad, lse_grad))
         if segment_ids is not None:
             kwargs["segment_ids"] = segment_ids[:, q_rows[rank]]
@@ -70,7 +71,7 @@ def run_ring(front, size, qkv, grads, layout="contiguous", joint_len=0, segment_
     ]
     leaves = [*zip(qkv, (q_rows, k_rows, k_rows), strict=True), *learned]
     gradients = [np.zeros(x.shape) for x, _ in leaves]
-    for rank, ((my_out, my_lse), mine) in enumerate(front.on_ranks("ring_attention", calls)):
+    for rank, ((my_out, my_lse), mine) in enumerate(front.on_ranks(function, calls)):
         out[:, q_rows[rank]], lse[:, :, q_rows[rank]] = my_out, my_lse
         for total, part, (leaf, where) in zip(gradients, mine, leaves, strict=True):
             assert part.dtype == leaf.dtype

@@ -9,7 +9,7 @@ import torch
 
 import torch_api._runtime.framework
 import xkern.torch
-from tests.every_op import calls
+from tests.every_op import calls, swaps
 from xkern.formats import FORMATS
 from xkern.framework import Target
 from xkern.launch.compiler import Pointer, compile_plan
@@ -63,6 +63,8 @@ hungriest = [
         (2**17, 128, "float16"),
     )
 ]
+usual = True
+swaps(torch_api._runtime.framework.TORCH, array)
 for usual, chosen in ((True, (*calls(xkern.torch, array, FORMATS), transposed, long_walk)), (False, hungriest)):  # noqa: B007
     for function, arguments, differentiable in chosen:
         result = function(*arguments)

@@ -1,5 +1,17 @@
 """One call of each op at GPU-like sizes, for either front-end's API."""
 
+from xkern.attention.spec import Spec
+from xkern.parallel import ulysses
+from xkern.parallel.call import Call
+from xkern.parallel.communicator import Communicator
+
+
+class Mirror(Communicator):
+    size = 2
+
+    def start(self, _route, arrays):
+        return lambda _: list(arrays)
+
 
 def calls(api, array, formats):
     """Yields `(function, arguments, differentiable)`. `array(shape, dtype)` makes an argument."""
@@ -28,6 +40,17 @@ def calls(api, array, formats):
     for name in formats:
         yield lambda x, name=name: api.all_reduce(x, name), (x,), False
     yield lambda x: api.dequantize(*api.quantize(x, "e4m3"), "e4m3"), (x,), False
+
+
+def swaps(fw, array):
+    """Every way through the packing kernel, from the shared code, since a front-end would need real ranks."""
+    q, k = array((2, 512, 4, 128), "bfloat16"), array((2, 512, 1, 128), "bfloat16")
+    call = Call(fw, Mirror(), Spec(ulysses_size=2, layout="zigzag", joint_len=128), (128, 128))
+    plan = ulysses._Plan(call, {"q": q, "k": k, "v": k})
+    ((stage, mine),) = plan.walk(lambda: None)
+    grads = {"q": mine["q"], "k": fw.cast(mine["k"], "float32")}
+    returning = plan.swap.send_to_tokens(stage, grads, are_gradients=True)
+    return plan.swap.receive_tokens([returning], None, dict.fromkeys(grads, "bfloat16"))
 
 
 def unit_calls(api, array):

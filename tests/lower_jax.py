@@ -19,7 +19,7 @@ import jax_api._runtime.gluon
 import jax_api._runtime.launch
 import xkern.jax
 import xkern.launch.compiler
-from tests.every_op import calls, unit_calls
+from tests.every_op import calls, swaps, unit_calls
 from xkern.framework import Target
 
 os.environ["XKERN_BACKEND"] = "triton"
@@ -39,6 +39,8 @@ for function, arguments, differentiable in (*calls(xkern.jax, jnp.zeros, ["hif8"
 
     lowered = jax.jit(both_ways if differentiable else function).trace(*arguments).lower(lowering_platforms=("cuda",))
     assert "triton_kernel_call" in lowered.as_text()
+
+jax.jit(lambda: swaps(on_gpu, jnp.zeros)).trace().lower(lowering_platforms=("cuda",))
 
 if arch == 90 and jax_api._runtime.gluon.obstacle(arch) is None:
     compile_plan, q = xkern.launch.compiler.compile_plan, jnp.zeros((1, 1024, 8, 128), "bfloat16")

@@ -28,6 +28,10 @@ both_ways(xk.ring_attention(q, q, q, seq_len=200, sinks=learned["sinks"]))
 with as_torch_groups():
     many_heads, keys = random(1, 203, 256, 72).detach(), random(1, 203, 1, 72).detach()
     xk.ring_attention(many_heads, keys, keys, group=EchoCommunicator(1, 2), causal=True, backend="triton")
+    for strategy in ("ulysses", "all_gather"):
+        options = {"layout": "zigzag", "seq_len": 570, "joint_len": 5, "wire": "int8", "key_bias": random(1, 203, 1)}
+        one = random(1, 203, 1, 40)
+        both_ways(xk.parallel_attention(q, one, one, group=EchoCommunicator(1, 3), strategy=strategy, **options))
     if torch.cuda.get_device_capability() == (9, 0):
         gluon = functools.partial(xk.ring_attention, causal=True, backend="gluon")
         both_ways(gluon(many_heads.requires_grad_(), keys, keys, group=EchoCommunicator(1, 2), deterministic=True))

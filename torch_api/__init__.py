@@ -1,7 +1,7 @@
 """The PyTorch front-end. Import it as `xkern.torch`."""
 
 from torch_api.addcmul import addcmul, addcmul_
-from torch_api.attention import attention, from_ring_order, ring_attention, to_ring_order
+from torch_api.attention import attention, from_ring_order, parallel_attention, ring_attention, to_ring_order
 from torch_api.block_mask import block_density, estimate_block_mask, observe_density
 from torch_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
 from torch_api.dropins.lightx2v import RingAttnWeight
@@ -49,6 +49,7 @@ __all__ = [
     "mean_pool",
     "nosa_mean_pooling",
     "observe_density",
+    "parallel_attention",
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",

@@ -1,4 +1,4 @@
-"""Attention and ring attention for PyTorch."""
+"""Attention on one rank or many, for PyTorch."""
 
 from typing import Any, Literal, Unpack, overload
 
@@ -11,9 +11,9 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import check_constant, plain_scalars
 from xkern import validate
-from xkern.attention.spec import Keywords, Operands, RingKeywords, parse
+from xkern.attention.spec import Keywords, Operands, ParallelKeywords, RingKeywords, parse
 from xkern.parallel import layouts
-from xkern.parallel.attention import check
+from xkern.parallel.attention import check, check_strategy
 
 SegmentIds = Tensor | tuple[Tensor, Tensor] | None
 
@@ -128,6 +128,71 @@ def ring_attention(
     return _run(arguments, *communicator.identify(group))
 
 
+@overload
+def parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    return_lse: Literal[False] = False,
+    **_: Unpack[ParallelKeywords[Tensor]],
+) -> Tensor: ...
+@overload
+def parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    return_lse: Literal[True],
+    **_: Unpack[ParallelKeywords[Tensor]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def parallel_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[ParallelKeywords[Tensor]]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+@replayable(_settings, collective=True)
+@communicator.refusing_together
+@plain_scalars
+def parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    strategy: str = "auto",
+    ulysses_size: int | None = None,
+    wire: str | None = None,
+    layout: str = "contiguous",
+    seq_len: int | None = None,
+    joint_len: int = 0,
+    causal: bool = False,
+    scale: float | Tensor | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    segment_ids: SegmentIds = None,
+    block_mask: Tensor | None = None,
+    block_size: int = 128,
+    sinks: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`ring_attention` by any `strategy`: "ring", "ulysses", "all_gather", "hybrid" or "auto". The shards are the same.
+
+    "hybrid" is Ulysses within each run of `ulysses_size` ranks. `wire` names an 8-bit format in which k and v travel.
+    """
+    arguments = dict(
+        q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
+        block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
+        deterministic=deterministic, backend=backend, layout=layout, seq_len=seq_len, joint_len=joint_len,
+        strategy=strategy, ulysses_size=ulysses_size, wire=wire,
+    )  # fmt: skip
+    return _run(arguments, *communicator.identify(group))
+
+
 @plain_scalars
 def to_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, pad_value: float = 0) -> Tensor:
     """Pads and reorders a global tensor so that `world_size` equal pieces along `axis` are the shards."""
@@ -146,9 +211,11 @@ def _run(arguments: dict[str, Any], group: str | None, world_size: int) -> Tenso
     if compat.any_autocast():
         operands = _autocast(operands)
     check(TORCH, operands, spec, world_size)
+    if "strategy" in arguments:
+        check_strategy(spec, world_size)
     if operands.scale_array is not None:
         operands = operands._replace(scale_array=operands.scale_array.to(operands.q.device))
-    out, lse = attention_ops.attend(operands, spec, group)
+    out, lse = attention_ops.attend(operands, spec, group, arguments["return_lse"])
     return (out, lse) if arguments["return_lse"] else out
 
 

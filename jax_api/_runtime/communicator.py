@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_api._runtime.transforms import vary_over, varying_axes
-from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer
+from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer, Route
 
 AxisName = Hashable  # one mesh axis, or a tuple of them
 _LARGEST_SELECTED = 2**25  # bytes
@@ -48,9 +48,20 @@ class AxisCommunicator(Communicator):
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         axes, places = _in_mesh_order(self.axis_name)
         pairs = [(places[rank], places[(rank + hops) % self.size]) for rank in range(self.size)]
-        received = lax.ppermute(list(arrays), axes, pairs)
-        # Without the barrier XLA may run every transfer first, and hold the whole sequence.
-        return lambda work: lax.optimization_barrier((received, work))[0]
+        return _pending(lax.ppermute(list(arrays), axes, pairs))
+
+    def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:
+        if route.kind == "all_to_all":
+            runs = None if route.ranks == self.size else np.arange(self.size).reshape(-1, route.ranks).tolist()
+            received = lax.all_to_all(list(arrays), self.axis_name, 0, 0, axis_index_groups=runs, tiled=True)
+        elif route.kind == "all_gather":
+            received = lax.all_gather(list(arrays), self.axis_name, tiled=True)
+        else:
+            received = lax.psum_scatter(list(arrays), self.axis_name, tiled=True)
+        return _pending(received) if route.overlapped else lambda _: received
+
+    def together(self, arrays: Any) -> Any:
+        return lax.optimization_barrier(arrays)
 
     def all_to_all(self, pieces: Array) -> Array:
         return lax.all_to_all(pieces, self.axis_name, 0, 0, tiled=True)
@@ -74,6 +85,11 @@ class AxisCommunicator(Communicator):
             jax.tree.map(functools.partial(jnp.where, mine == n), result, branch.idle())
             for n, branch in enumerate(branches)
         ]
+
+
+def _pending(received: list[Array]) -> PendingTransfer:
+    # Without the barrier XLA may run every transfer first, and hold the whole sequence.
+    return lambda work: lax.optimization_barrier((received, work))[0]
 
 
 def _in_mesh_order(axis_name: AxisName) -> tuple[tuple[Hashable, ...], list[int]]:

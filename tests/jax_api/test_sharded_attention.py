@@ -104,3 +104,19 @@ def test_collectives_over_axes_named_against_the_meshs_order():
         out, pullback = jax.vjp(jax.jit(total), x)
         np.testing.assert_allclose(out, 6 * x[:768], rtol=1e-6)
         np.testing.assert_array_equal(pullback(x[:768])[0], x)
+
+
+@pytest.mark.parametrize("strategy", ["ulysses", "all_gather", "hybrid"])
+def test_a_strategy_over_two_axes_named_against_the_mesh_and_under_remat(rng, strategy):
+    qkv, where = make_qkv(rng, "float32", 21, batch=2), {"mesh": cube(AxisType.Auto), "axis_name": ("heads", "ring")}
+    attend = functools.partial(xk.sharded_attention, strategy=strategy, layout="zigzag", causal=True, **where)
+    grad = make_grads(rng, qkv[0])[0]
+
+    @jax.jit
+    def run(*qkv):
+        out, pullback = jax.vjp(jax.checkpoint(attend), *qkv)
+        return out, *pullback(grad)
+
+    out, *gradients = map(np.asarray, run(*qkv))
+    assert_attention([out, None, *gradients], *qkv, visibility(out.shape, 21, causal=True), [grad])
+    assert ("all_gather" if strategy == "all_gather" else "all_to_all") in str(jax.make_jaxpr(attend)(*qkv))

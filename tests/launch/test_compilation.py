@@ -28,7 +28,9 @@ def without_interpreter(*arguments, **environment):
 
 def launched_kernels():
     sources = "".join(
-        path.read_text() for folder in ("ops", "attention") for path in (ROOT / "xkern" / folder).rglob("*.py")
+        path.read_text()
+        for folder in ("ops", "attention", "parallel")
+        for path in (ROOT / "xkern" / folder).rglob("*.py")
     )
     return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in Kernel}
 

@@ -1,5 +1,6 @@
-"""A ring transfer starts before the block that hides it, and is awaited after."""
+"""A transfer starts before the attention that hides it, and is awaited after."""
 
+import functools
 import json
 import re
 import time
@@ -74,7 +75,59 @@ def test_in_the_compiled_hlo(jax_ranks):
     assert re.match(r"(start )+kernel (done )+kernel", order), order
 
 
+TWO_STAGES = [(1, 32768, heads, 64) for heads in (8, 4, 4)]  # q, k and v of each of two ranks
+
+
+def _trace_of_stages(_rank, size, strategy):
+    qkv = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in TWO_STAGES]
+    attend = functools.partial(xkern.torch.parallel_attention, *qkv, group=pools.GROUPS[size], strategy=strategy)
+    attend()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        attend()
+        torch.cuda.synchronize()
+    events = [x for x in trace.profiler.kineto_results.events() if "ncclDev" in x.name() or x.name() == "forward"]
+    streams = {x.name() == "forward": x.device_resource_id() for x in events}
+    in_launch_order = sorted(events, key=lambda x: x.correlation_id())
+    return " ".join("kernel" if x.name() == "forward" else "send" for x in in_launch_order), len(set(streams.values()))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [("ulysses", "send send kernel send kernel send"), ("all_gather", "send send kernel kernel")],
+)
+def test_stages_in_a_pytorch_trace(torch_ranks, strategy, expected):
+    """The next stage's transfer is launched first, on a stream of its own."""
+    assert torch_ranks.run(2, _trace_of_stages, strategy)[0] == (expected, 2)
+
+
+def _compiled_stages(_rank, _size, strategy):
+    mesh, rows = Mesh(jax.devices(), ("ring",)), P(None, "ring")
+    attend = functools.partial(xkern.jax.parallel_attention, axis_name="ring", strategy=strategy, backend="triton")
+    qkv = [
+        jax.ShapeDtypeStruct((1, 2 * length, *rest), np.dtype("bfloat16"), sharding=NamedSharding(mesh, rows))
+        for _, length, *rest in TWO_STAGES
+    ]
+    text = jax.jit(jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)).lower(*qkv).compile().as_text()
+    marks = {
+        "start": r" (all-to-all|all-gather|async)-start\(",
+        "done": r" (all-to-all|all-gather|async)-done\(",
+        "kernel": r"f32\[1,\d+,\d+\]\S*\) custom-call\(",  # only attention gives an LSE
+    }
+    lines = text[text.index("ENTRY") :].splitlines()
+    return " ".join(name for line in lines for name, mark in marks.items() if re.search(mark, line))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [("ulysses", "start kernel done start kernel done"), ("all_gather", "start kernel done kernel")],
+)
+def test_stages_in_the_compiled_hlo(jax_ranks, strategy, expected):
+    order, _ = jax_ranks.run(2, _compiled_stages, strategy)
+    assert expected in order, order
+
+
 def test_the_benchmark_of_real_collectives_runs(tmp_path):
     torchrun("-m", "benchmarks", "--out", tmp_path / "collectives.json")
-    times = json.loads((tmp_path / "collectives.json").read_text())["rows"][0]["median_ms"]
-    assert len(times) == 5 and min(times.values()) > 0
+    report = json.loads((tmp_path / "collectives.json").read_text())
+    for times, count in ((report["rows"][0]["median_ms"], 5), (report["attention"][0]["median_ms"], 6)):
+        assert len(times) == count and min(times.values()) > 0

@@ -28,6 +28,10 @@ def ring(group, length=4, grad=False, **options):
     return xk.ring_attention(x, x, x, group=group, backend="portable", **options)
 
 
+def split(group, **options):
+    return xk.parallel_attention(*[ones(1, 4, 2, 8)] * 3, group=group, **options)
+
+
 def _under_autocast(odd, group):
     with torch.autocast(DEVICE, torch.float16 if odd else torch.bfloat16):
         return ring(group)
@@ -45,6 +49,11 @@ NEW_CALLS = {
     "sum gradient": (lambda odd, group: xk.all_reduce(ones(4, grad=odd), group=group), "on requires_grad"),
     "cu_seqlens": (_varlen, "on cu_seqlens: rank 0 has [0, 2, 6], rank 1 has [0, 3, 6]"),
     "window": (lambda odd, group: ring(group, window=(2 + odd, 0)), "on window[0]"),
+    "strategy": (lambda odd, group: split(group, strategy="ring" if odd else "ulysses"), "on strategy: rank 0 has 'ul"),
+    "wire": (lambda odd, group: split(group, wire="e4m3" if odd else "int8"), "on wire: rank 0 has 'int8', rank 1"),
+    "lse": (lambda odd, group: split(group, return_lse=odd), "on return_lse"),
+    "unknown strategy": (lambda odd, group: split(group, strategy="ulises" if odd else "ring"), "is 'ulises'"),
+    "ulysses_size": (lambda _, group: split(group, strategy="hybrid", ulysses_size=3), "a divisor of 2"),
     "function": (lambda odd, group: (xk.all_reduce, xk.reduce_scatter)[odd](ones(4), group=group), "on the function"),
     "rows": (
         lambda odd, group: xk.RingAttnWeight().apply(*[ones(6 + odd, 1, 8)] * 3, 4, [0, 6], None, group),

@@ -204,8 +204,11 @@ def test_lightx2v_apply_new(torch_ranks, rng, with_queries):
 def test_lightx2v_later_keywords_and_weight_methods(rng):
     qkv, weight = [to_torch(x[0]) for x in make_qkv(rng, "float16", 6, kv_heads=2)], xk.RingAttnWeight()
     later = {"slice_qkv_len": 6, "cu_seqlens_qkv": [0, 6], "use_tensor_fusion": True, "model_cls": "wan2.1"}
-    with pytest.warns(UserWarning, match="exactly, not in fp8"):
-        assert torch.equal(weight.apply(*qkv, use_fp8_comm=True, **later), weight.apply(*qkv, 6, [0, 6]))
+    with pytest.warns(UserWarning, match="exactly, not in fp4"):
+        assert torch.equal(weight.apply(*qkv, use_fp4_comm=True, **later), exact := weight.apply(*qkv, 6, [0, 6]))
+    in_fp8 = xk.parallel_attention(*(x[None] for x in qkv), wire="e4m3")[0].flatten(1)
+    assert torch.equal(weight.apply(*qkv, use_fp8_comm=True, **later), in_fp8) and not torch.equal(in_fp8, exact)
+    assert torch.equal(weight.apply_new(*qkv, quant_scheme="fp8")[0], in_fp8)
     with pytest.raises(NotImplementedError, match="causal is given"):
         weight.apply(*qkv, causal=True, **later)
     assert weight.config == {}

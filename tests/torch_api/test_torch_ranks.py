@@ -40,30 +40,33 @@ def assert_ring(results, seed):
     assert_attention([out, None, *gradients], *qkv, visibility(out.shape, 32, causal=True), [grad])
 
 
-def _in_subgroups(rank, _size):
+def _in_subgroups(rank, _size, strategy):
     group = [dist.new_group(members) for members in ([0, 2], [1, 3])][rank % 2]
-    ring = functools.partial(xk.ring_attention, group=group, causal=True)
+    ring = functools.partial(xk.parallel_attention, group=group, causal=True, strategy=strategy)
     total = xk.reduce_scatter(torch.full((2,), rank + 1.0, device=DEVICE), group=group)
     return both_ways(ring, *my_shards(rank % 2, rank // 2, 2)), total.item()
 
 
-def test_interleaved_subgroups(torch_ranks):
-    results, totals = zip(*torch_ranks.run(4, _in_subgroups), strict=True)
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+def test_interleaved_subgroups(torch_ranks, strategy):
+    results, totals = zip(*torch_ranks.run(4, _in_subgroups, strategy), strict=True)
     for seed in (0, 1):
         assert_ring(results[seed::2], seed)
     assert totals == pytest.approx((4, 6, 4, 6))
 
 
-def _with_views(rank, size):
+def _with_views(rank, size, strategy):
     qkv, grad = my_shards(0, rank, size)
     q, k, v = torch.stack(qkv, 2).unbind(2)
     k = k.transpose(1, 3).contiguous().transpose(1, 3) if rank else k
-    ring = functools.partial(xk.ring_attention, group=pools.GROUPS[size], causal=True, backend="triton")
+    options = {"group": pools.GROUPS[size], "causal": True, "strategy": strategy, "backend": "triton"}
+    ring = functools.partial(xk.parallel_attention, **options)
     return both_ways(ring, (q, k, v), grad.transpose(1, 2).contiguous().transpose(1, 2))
 
 
-def test_views_that_differ_between_ranks(torch_ranks):
-    assert_ring(torch_ranks.run(2, _with_views), 0)
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+def test_views_that_differ_between_ranks(torch_ranks, strategy):
+    assert_ring(torch_ranks.run(2, _with_views, strategy), 0)
 
 
 def _transformed(rank, size):
@@ -84,6 +87,35 @@ def _transformed(rank, size):
 def test_compiled_and_checkpointed(torch_ranks):
     for results in zip(*torch_ranks.run(2, _transformed), strict=True):
         assert_ring(results, 0)
+
+
+def _split_and_transformed(rank, size, strategy):
+    def attend(q, k, v):
+        return xk.parallel_attention(q, k, v, group=pools.GROUPS[size], causal=True, strategy=strategy)
+
+    compiler, shards = functools.partial(torch.compile, fullgraph=True, backend="aot_eager"), my_shards(0, rank, size)
+    recomputed = functools.partial(checkpoint, attend, use_reentrant=False)
+    torch.compiler.reset()
+    return [both_ways(function, *shards) for function in (compiler(attend), recomputed, compiler(recomputed))]
+
+
+@pytest.mark.parametrize("strategy", ["ulysses", "all_gather", "hybrid"])
+def test_every_strategy_compiled_and_checkpointed(torch_ranks, strategy):
+    for results in zip(*torch_ranks.run(4, _split_and_transformed, strategy), strict=True):
+        assert_ring(results, 0)
+
+
+def _repeated(rank, size, strategy, wire):
+    """The second call is recorded, and the third replayed on other values."""
+    options = {"group": pools.GROUPS[size], "strategy": strategy, "wire": wire, "backend": "triton"}
+    with torch.no_grad():
+        first, _, again = (xk.parallel_attention(*my_shards(seed, rank, size)[0], **options) for seed in (0, 1, 0))
+    return torch.equal(first, again)
+
+
+@pytest.mark.parametrize(("strategy", "wire"), [("ulysses", None), ("ulysses", "int8"), ("ring", "int8")])
+def test_a_replay_swaps_and_decodes_anew(torch_ranks, strategy, wire):
+    assert all(torch_ranks.run(2, _repeated, strategy, wire))
 
 
 def _saved_bytes(rank, size):

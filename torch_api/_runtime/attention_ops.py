@@ -31,6 +31,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     float | None: "float?",
     str | None: "str?",
 }
+_FORWARD, _BACKWARD = "ring_attention or parallel_attention", "attention's backward pass"
 _AS_USERS_SAY = {"q_ids": "segment_ids", "k_ids": "the keys' segment_ids", "left": "window[0]", "right": "window[1]"}
 
 
@@ -54,9 +55,12 @@ def settings(q: Tensor) -> tuple[Any, ...]:
     return TORCH.wants_determinism(), TORCH.switched_off(), q.dtype is torch.float32 and TORCH.tf32_allowed()
 
 
-def attend(operands: Operands, spec: Spec, group: str | None) -> tuple[Tensor, Tensor]:
+def attend(operands: Operands, spec: Spec, group: str | None, wants_lse: bool) -> tuple[Tensor, Tensor]:
     if is_direct(operands):
-        return attention.forward(TORCH, _connect("ring_attention", operands, spec, group, False), operands, spec)
+        # The ring's LSEs never travel, so its ranks need not agree on this.
+        wants_lse |= spec.strategy == "ring"
+        comm = _connect(_FORWARD, operands, spec, group, False, wants_lse)
+        return attention.forward(TORCH, comm, operands, spec, wants_lse)
     if group is None:
         return _attention(*_flat(operands, spec, group))
     return _ring(*_flat(operands, spec, group), needs_grad(*operands.differentiable().values()))
@@ -73,18 +77,20 @@ def _parse(arguments: Sequence[Any]) -> tuple[Operands, Spec, str | None]:
     return operands, Spec(**given), group
 
 
-def _connect(function: str, operands: Operands, spec: Spec, group: str | None, requires_grad: bool) -> Communicator:
+def _connect(
+    function: str, operands: Operands, spec: Spec, group: str | None, requires_grad: bool, wants_lse: bool = True
+) -> Communicator:
     if group is None:
         return ALONE
     comm = recording.recorded(communicator.find(group))
     arguments = {_AS_USERS_SAY.get(name, name): x for name, x in (operands._asdict() | vars(spec)).items()}
-    comm.agree(describe(function, arguments | {"requires_grad": requires_grad}))
+    comm.agree(describe(function, arguments | {"requires_grad": requires_grad, "return_lse": wants_lse}))
     return comm
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     operands, spec, group = _parse(arguments)
-    comm = _connect("ring_attention", operands, spec, group, any(arguments[len(_NAMES) :]))
+    comm = _connect(_FORWARD, operands, spec, group, any(arguments[len(_NAMES) :]))
     return tuple(attention.forward(TORCH, comm, operands, spec))
 
 
@@ -106,7 +112,7 @@ def _backward(
 ) -> list[Tensor]:
     operands, spec, group = _parse(arguments)
     comm, result = (
-        _connect("ring_attention's backward pass", operands, spec, group, True),
+        _connect(_BACKWARD, operands, spec, group, True),
         ResultAndGrad(out, lse, grad, lse_grad),
     )
     return list(attention.backward(TORCH, comm, operands, spec, result, switched_off.split()).values())

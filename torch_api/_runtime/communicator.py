@@ -13,12 +13,17 @@ from torch import Tensor
 
 from torch_api._runtime import compat
 from torch_api._runtime.agreement import Agreement, Call, Details, DisagreementError
-from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer
+from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer, Route
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 Group = Any  # a ProcessGroup, or None for the world
 
+_COLLECTIVES: dict[str, Callable[..., Any]] = {
+    "all_to_all": dist.all_to_all_single,
+    "all_gather": compat.all_gather,
+    "reduce_scatter": compat.reduce_scatter,
+}
 _agreements: "weakref.WeakKeyDictionary[Any, Agreement | None]" = weakref.WeakKeyDictionary()
 
 
@@ -101,18 +106,18 @@ class GroupCommunicator(Communicator):
             )
             for tag, x in enumerate(tensors)
         ]
-        requests = dist.batch_isend_irecv(transfers)
+        return _pending(dist.batch_isend_irecv(transfers), sent, received)
 
-        def transfer(_: Any) -> list[Tensor]:
-            while requests:
-                requests.pop(0).wait()
-            sent.clear()
-            return received
-
-        if arrays[0].is_cuda and _nccl_has_no_watchdog():
-            # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
-            transfer(None)
-        return transfer
+    def start(self, route: Route, arrays: Sequence[Tensor]) -> PendingTransfer:
+        sent, rows = [x.contiguous() for x in arrays], 1 if route.kind == "reduce_scatter" else route.ranks
+        received, collective = [x.new_empty((rows, *x.shape[1:])) for x in sent], _COLLECTIVES[route.kind]
+        if route.ranks < self.size:
+            # A group for each run would have to be made by all ranks of the world, also those outside this group.
+            counts = [int(rank // route.ranks == self.rank // route.ranks) for rank in range(self.size)]
+            collective = functools.partial(collective, output_split_sizes=counts, input_split_sizes=counts)
+        in_background = route.overlapped or _nccl_has_no_watchdog()
+        requests = [collective(*x, group=self.group, async_op=in_background) for x in zip(received, sent, strict=True)]
+        return _pending(requests if in_background else [], sent, received)
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
         received = torch.empty_like(pieces)
@@ -128,6 +133,19 @@ class GroupCommunicator(Communicator):
         # Without the watchdog only a wait times out, and NCCL skips that for a synchronous call.
         if work := collective(*tensors, group=self.group, async_op=_nccl_has_no_watchdog()):
             work.wait()
+
+
+def _pending(requests: list[Any], sent: list[Tensor], received: list[Tensor]) -> PendingTransfer:
+    def transfer(_: Any) -> list[Tensor]:
+        while requests:
+            requests.pop(0).wait()
+        sent.clear()
+        return received
+
+    if received[0].is_cuda and requests and _nccl_has_no_watchdog():
+        # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
+        transfer(None)
+    return transfer
 
 
 def _nccl_has_no_watchdog() -> bool:

@@ -19,6 +19,10 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 empty_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
+# PyTorch 2.13 renamed these, and warns of the old names.
+all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 # The public attention call neither returns nor accepts the LSE.
 cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_api._runtime import compat
-from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer
+from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer, Route
 
 Start = Callable[[Sequence[int]], None]  # takes the addresses of the inputs and then of the outputs
 Form = tuple[tuple[int, ...], torch.dtype]
@@ -237,6 +237,9 @@ class _RecordedCommunicator(Communicator):
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> PendingTransfer:
         return self.active.begin(lambda comm, sent: comm.shift(sent, hops), self.comm, arrays)
+
+    def start(self, route: Route, arrays: Sequence[Tensor]) -> PendingTransfer:
+        return self.active.begin(lambda comm, sent: comm.start(route, sent), self.comm, arrays)
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
         return self.active.begin(lambda comm, sent: _at_once(comm.all_to_all(*sent)), self.comm, [pieces])(None)[0]

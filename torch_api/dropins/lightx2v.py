@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_api._runtime.communicator import Group, refusing_together
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.scalars import plain_scalars
-from torch_api.attention import attention, ring_attention
+from torch_api.attention import attention, parallel_attention
 from torch_api.dropins import alibi
 from torch_api.dropins.ring_flash_attn import check_unbatched, refuse_dropout
 from torch_api.lse_merge import lse_merge, lse_merge_
@@ -30,7 +30,7 @@ _NEUTRAL = {
 
 
 class RingAttnWeight:
-    """LightX2V's choices of kernel, packing and transport change its speed alone. Here `backend=` chooses."""
+    """LightX2V's choices of kernel and packing change its speed alone. Here `backend=` chooses."""
 
     def __init__(self) -> None:
         self.config: Any = {}
@@ -70,9 +70,11 @@ class RingAttnWeight:
         check_unbatched(q, k, v, "rows")
         image: Any = slice_qkv_len if img_qkv_len is None else img_qkv_len
         text_end = _text_end(image, cu_seqlens_qkv, q.shape[0])
-        _note_exact_transfers(seq_p_quant_scheme or ("fp8" if use_fp8_comm else "fp4" if use_fp4_comm else None))
+        ring = _ring(seq_p_quant_scheme or ("fp8" if use_fp8_comm else "fp4" if use_fp4_comm else None))
         joint = (x[None, :text_end] for x in (q, k, v))
-        out = ring_attention(*joint, group=seq_p_group, joint_len=text_end - image, scale=scale, backend=backend)
+        out = parallel_attention(
+            *joint, group=seq_p_group, joint_len=text_end - image, scale=scale, backend=backend, **ring
+        )
         if text_end < q.shape[0]:
             padding = (x[None, text_end:] for x in (q, k, v))
             out = torch.cat([out, attention(*padding, scale=scale, backend=backend)], 1)
@@ -115,9 +117,8 @@ class RingAttnWeight:
             for name, text, image in zip(("aux_q", "aux_k", "aux_v"), aux, joint, strict=True):
                 validate.array(TORCH, name, text, (TORCH.dtype(q),), shape=(len(keys), *image.shape[1:]), beside=q)
             joint = torch.cat([q, aux[0]]), torch.cat([k, keys]), torch.cat([v, values])
-        _note_exact_transfers(quant_scheme)
-        order: dict[str, Any] = {"joint_len": len(joint[0]) - rows, "seq_len": valid_len}
-        out = ring_attention(*(x[None] for x in joint), group=seq_p_group, scale=scale, backend=backend, **order)
+        ring: dict[str, Any] = _ring(quant_scheme) | {"joint_len": len(joint[0]) - rows, "seq_len": valid_len}
+        out = parallel_attention(*(x[None] for x in joint), group=seq_p_group, scale=scale, backend=backend, **ring)
         out = out[0].flatten(1).to(q.dtype)
         return out[:rows], None if aux_q is None or len(out) == rows else out[rows:]
 
@@ -209,10 +210,11 @@ def _scale(attention_kwargs: Mapping[str, Any]) -> Any:
     return attention_kwargs.get("softmax_scale")
 
 
-def _note_exact_transfers(scheme: str | None) -> None:
+def _ring(scheme: str | None) -> dict[str, Any]:
     validate.one_of("the quantization scheme", scheme, (None, "fp8", "fp4"))
-    if scheme is not None and not torch.compiler.is_compiling():
-        warnings.warn(f"xkern's ring sends keys and values exactly, not in {scheme}", stacklevel=1)
+    if scheme == "fp4" and not torch.compiler.is_compiling():
+        warnings.warn("xkern's ring sends keys and values exactly, not in fp4", stacklevel=1)
+    return {"strategy": "ring", "wire": "e4m3" if scheme == "fp8" else None}
 
 
 def _text_end(img_qkv_len: int, cu_seqlens_qkv: Any, rows: int) -> int:

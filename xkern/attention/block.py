@@ -61,6 +61,14 @@ class ResultAndGrad(NamedTuple):
     lse_grad: Array | None
 
 
+class Context(NamedTuple):
+    """What a pass must know of the call around it."""
+
+    unwanted: Collection[str] = ()  # the backends that were switched off during the forward pass
+    beside_transfers: bool = False
+    whole_heads: int = 0  # the query heads of all ranks, where a rank has whole sequences of some
+
+
 class Problem(NamedTuple):
     """One pass of one call on one rank. A single backend computes all its blocks."""
 
@@ -72,7 +80,12 @@ class Problem(NamedTuple):
     keys: int  # on all ranks
     partial: bool  # whether blocks are combined further, so that fp32 results are worth keeping
     backward: bool
-    beside_transfers: bool = False
+    context: Context = Context()
+
+    @property
+    def heads(self) -> int:
+        """The count by which kernels and tiles are chosen, so that a head gets the same bits on any number of ranks."""
+        return self.context.whole_heads or self.operands.q.shape[2]
 
     @property
     def scale(self) -> float:
@@ -93,8 +106,7 @@ class Problem(NamedTuple):
     @property
     def pairs(self) -> int:
         """Of queries and keys in the largest block, over all heads."""
-        batch, _, heads, _ = self.operands.q.shape
-        return batch * heads * max([band.rows * band.columns for band in self.bands], default=0)
+        return self.operands.q.shape[0] * self.heads * max([band.rows * band.columns for band in self.bands], default=0)
 
 
 class Backend(ABC):

@@ -1,16 +1,14 @@
 """Attention on one rank, which is a single block."""
 
-from collections.abc import Collection
-
 from xkern.attention import sinks
-from xkern.attention.block import Backend, Band, Gradients, Problem, Result, ResultAndGrad, band_of
+from xkern.attention.block import Backend, Band, Context, Gradients, Problem, Result, ResultAndGrad, band_of
 from xkern.attention.select import select
-from xkern.attention.spec import Operands, Spec
+from xkern.attention.spec import ROLES, Operands, Spec
 from xkern.framework import Framework
 
 
-def forward(fw: Framework, operands: Operands, spec: Spec) -> Result:
-    band, backend = _plan(fw, operands, spec, False, ())
+def forward(fw: Framework, operands: Operands, spec: Spec, context: Context) -> Result:
+    band, backend = _plan(fw, operands, spec, False, context)
     dtype = backend.problem.dtype
     if band is not None and backend.fuses:
         return backend.extend(band, operands, None, operands.sinks, dtype)
@@ -20,30 +18,29 @@ def forward(fw: Framework, operands: Operands, spec: Spec) -> Result:
     return sinks.forward(fw, Result(*map(fw.dense, result)), operands.sinks, dtype, backend.helpers)
 
 
-def backward(
-    fw: Framework, operands: Operands, spec: Spec, result: ResultAndGrad, unwanted: Collection[str]
-) -> Gradients:
-    band, backend = _plan(fw, operands, spec, True, unwanted)
+def backward(fw: Framework, operands: Operands, spec: Spec, result: ResultAndGrad, context: Context) -> Gradients:
+    band, backend = _plan(fw, operands, spec, True, context)
     result, grads = sinks.backward(fw, result, operands.sinks, backend.helpers)
     if band is not None:
         grads |= backend.backward(band, operands, backend.prepare(result))
     return completed(fw, operands, grads)
 
 
-def completed(fw: Framework, operands: Operands, grads: Gradients) -> Gradients:
+def completed(fw: Framework, operands: Operands, grads: Gradients, fp32_keys: bool = False) -> Gradients:
     """One for each differentiable operand, dense and in its dtype. Those that are missing are zero."""
-    return {
-        name: fw.dense(fw.cast(grads[name], fw.dtype(x))) if name in grads else fw.full(x.shape, 0, fw.dtype(x), x)
-        for name, x in operands.differentiable().items()
-    }
+    complete = {}
+    for name, x in operands.differentiable().items():
+        dtype = "float32" if fp32_keys and ROLES[name].travels else fw.dtype(x)
+        complete[name] = fw.dense(fw.cast(grads[name], dtype)) if name in grads else fw.full(x.shape, 0, dtype, x)
+    return complete
 
 
 def _plan(
-    fw: Framework, operands: Operands, spec: Spec, is_backward: bool, unwanted: Collection[str]
+    fw: Framework, operands: Operands, spec: Spec, is_backward: bool, context: Context
 ) -> tuple[Band | None, Backend]:
     q = operands.q
     rows, columns = q.shape[1], operands.k.shape[1]
     band = None if 0 in q.shape else band_of(rows, columns, columns - rows, spec.left, spec.reach)
     bands = () if band is None else (band,)
-    problem = Problem(operands, spec, fw.dtype(q), fw.target(q), bands, columns, partial=False, backward=is_backward)
-    return band, select(fw, problem, unwanted)
+    problem = Problem(operands, spec, fw.dtype(q), fw.target(q), bands, columns, False, is_backward, context)
+    return band, select(fw, problem)

@@ -14,6 +14,7 @@ from xkern.scalars import plain
 
 BLOCK_SIZES = (64, 128)
 LAYOUTS = ("contiguous", "zigzag", "striped")
+STRATEGIES = ("auto", "ring", "ulysses", "all_gather", "hybrid")
 LARGEST_HEAD = 512
 
 A = TypeVar("A")
@@ -34,6 +35,9 @@ class Spec:
     joint_len: int = 0
     backend: str | None = None
     deterministic: bool = False
+    strategy: str = "ring"
+    ulysses_size: int | None = None
+    wire: str | None = None
 
     @property
     def reach(self) -> int:
@@ -55,7 +59,7 @@ class Role(NamedTuple):
 
     @property
     def is_sharded(self) -> bool:
-        """Whether axis 1 runs over tokens."""
+        """Whether an axis runs over tokens."""
         return self.travels or "queries" in self.axes
 
 
@@ -104,6 +108,12 @@ class RingKeywords(Keywords[A], total=False):
     layout: str
     seq_len: int | None
     joint_len: int
+
+
+class ParallelKeywords(RingKeywords[A], total=False):
+    strategy: str
+    ulysses_size: int | None
+    wire: str | None
 
 
 def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:

@@ -73,6 +73,9 @@ def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     def ring(xk: Any, ranks: Any, *qkv: Any) -> Any:
         return xk.ring_attention(*qkv, layout="zigzag", causal=True, **ranks)
 
+    def split(options: dict[str, Any]) -> Callable[..., Any]:
+        return lambda xk, ranks, *qkv: xk.parallel_attention(*qkv, layout="zigzag", causal=True, **options, **ranks)
+
     def zigzag(x: np.ndarray) -> np.ndarray:
         chunks = np.split(x[0], 2 * RANKS, -3)
         return np.stack([np.concatenate([chunks[rank], chunks[-1 - rank]], -3) for rank in range(RANKS)])
@@ -84,6 +87,11 @@ def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("large attention backward", large, qkv, grads, _ATTENTION, grad)
     yield Case("ring_attention", ring, shards, zigzag(out), _ATTENTION)
     yield Case("ring_attention backward", ring, shards, zigzag(grads), _ATTENTION, zigzag(grad))
+    for strategy in ("ulysses", "all_gather", "hybrid", "auto"):
+        compute = split({"strategy": strategy})
+        yield Case(f"strategy {strategy}", compute, shards, zigzag(out), _ATTENTION)
+        yield Case(f"strategy {strategy} backward", compute, shards, zigzag(grads), _ATTENTION, zigzag(grad))
+    yield Case("wire int8", split({"wire": "int8"}), shards, zigzag(out), _INT8)
 
 
 def _sparse(normal: Callable[..., np.ndarray]) -> Iterator[Case]:

@@ -22,7 +22,7 @@ def main(framework: str, rank: int, port: int, folder: Path) -> None:
     for case in cases():
         choices.flush()
         results.append(front.run(api, case, rank))
-        backends.append(choices.buffer[0].getMessage().split()[-1])
+        backends.append(next(x.getMessage().split()[-1] for x in choices.buffer if x.msg.startswith("backend")))
     np.savez(folder / f"{framework}{rank}.npz", *results)
     (folder / f"{framework}{rank}.json").write_text(json.dumps({"device": front.device(), "backends": backends}))
     front.leave()

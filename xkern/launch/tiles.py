@@ -58,6 +58,7 @@ class Case(enum.Enum):
 STREAMING = {
     "lse_merge": StreamingTile(1024, 4),
     "sum_parts": StreamingTile(1024, 4),
+    "repack": StreamingTile(4096, 4),
     "attention_rows": StreamingTile(2048, 4),
     "addcmul": StreamingTile(1024, 4),
     "addcmul_broadcast": StreamingTile(2048, 4),

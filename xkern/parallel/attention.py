@@ -1,29 +1,34 @@
 """Attention over a sequence that any number of ranks share. Both front-ends enter here."""
 
+import dataclasses
+import logging
 from collections.abc import Collection
+from typing import Any
 
 from xkern import backends, validate
 from xkern.attention import local
-from xkern.attention.block import Gradients, Result, ResultAndGrad
+from xkern.attention.block import Context, Gradients, Problem, Result, ResultAndGrad
 from xkern.attention.checks import check_operands, check_spec
-from xkern.attention.select import offered
-from xkern.attention.spec import Operands, Spec
+from xkern.attention.select import offered, refuse_early
+from xkern.attention.spec import STRATEGIES, Operands, Spec
 from xkern.framework import Framework
 from xkern.launch.plan import cdiv
-from xkern.parallel import backward as backward_pass
-from xkern.parallel import forward as forward_pass
-from xkern.parallel import layouts
+from xkern.parallel import all_gather, cost, layouts, ring, ulysses, wire
+from xkern.parallel.call import Arrays, Call
 from xkern.parallel.communicator import Communicator
-from xkern.parallel.ring import RingExchange
-from xkern.parallel.shards import Shards
+
+_BY_NAME = {"ring": ring, "ulysses": ulysses, "hybrid": ulysses, "all_gather": all_gather}
+_ALONE = Context()
+_log = logging.getLogger("xkern")
 
 
-def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec) -> Result:
+def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec, wants_lse: bool = True) -> Result:
+    """An LSE that is not wanted may be None."""
     operands = _in_kernel_types(fw, operands)
-    if _is_one_block(comm, spec):
-        return local.forward(fw, operands, spec)
-    shards = Shards(fw, comm, operands, spec, backward=False)
-    return forward_pass.forward(shards, RingExchange(comm, shards.schedule, shards.keys))
+    if comm.size == 1 and spec.seq_len is None and not spec.joint_len and spec.wire is None:
+        return local.forward(fw, operands, spec, _ALONE)  # the same as below, in less host time
+    strategy, call, arrays = _start(fw, comm, operands, spec, is_backward=False)
+    return strategy.forward(call._replace(wants_lse=wants_lse), arrays)
 
 
 def backward(
@@ -35,15 +40,29 @@ def backward(
     unwanted: Collection[str] = (),
 ) -> Gradients:
     """`unwanted` are the backends that were switched off during the forward pass."""
-    operands = _in_kernel_types(fw, operands)
-    if _is_one_block(comm, spec):
-        return local.backward(fw, operands, spec, result, unwanted)
-    shards = Shards(fw, comm, operands, spec, backward=True, unwanted=unwanted)
-    return backward_pass.backward(shards, RingExchange(comm, shards.schedule, shards.keys), result)
+    strategy, call, arrays = _start(fw, comm, _in_kernel_types(fw, operands), spec, is_backward=True)
+    arrays |= {name: x for name, x in result._asdict().items() if x is not None}
+    grads = strategy.backward(call._replace(context=Context(unwanted)), arrays)
+    if (bias := operands.key_bias) is not None and grads["key_bias"].shape != bias.shape:
+        grads["key_bias"] = fw.cast(fw.xp.sum(grads["key_bias"], axis=2, keepdims=True), fw.dtype(bias))
+    return grads
 
 
-def _is_one_block(comm: Communicator, spec: Spec) -> bool:
-    return comm.size == 1 and spec.seq_len is None and not spec.joint_len
+def _start(
+    fw: Framework, comm: Communicator, operands: Operands, spec: Spec, is_backward: bool
+) -> tuple[Any, Call, Arrays]:
+    q, k, v, bias, name = operands.q, operands.k, operands.v, operands.key_bias, "ring"
+    if spec.strategy != "ring" and comm.size > 1 and 0 not in (*q.shape, *k.shape):
+        name, ulysses_size = cost.choose(cost.work_of(fw, operands, spec, comm.size, is_backward))
+        spec = dataclasses.replace(spec, ulysses_size=ulysses_size)
+    if spec.strategy in ("auto", "hybrid"):
+        _log.debug("strategy %s", f"hybrid, ulysses_size={spec.ulysses_size}" if name == "hybrid" else name)
+    if name != "ring":
+        refuse_early(fw, Problem(operands, spec, fw.dtype(q), fw.target(q), (), k.shape[1], False, is_backward))
+        if bias is not None and bias.shape[2] < k.shape[2]:  # key heads part ways, and each takes a copy along
+            operands = operands._replace(key_bias=fw.xp.broadcast_to(fw.cast(bias, "float32"), k.shape[:3]))
+    call = Call(fw, comm, spec, (k.shape[3], v.shape[3]))
+    return _BY_NAME[name], call, wire.encode(call, operands.given())
 
 
 def _in_kernel_types(fw: Framework, operands: Operands) -> Operands:
@@ -75,6 +94,19 @@ def check(fw: Framework, operands: Operands, spec: Spec, world_size: int) -> Non
             raise validate.invalid("seq_len", spec.seq_len, f"at most {sizes['q'] * world_size}")
     if operands.block_mask is not None:
         _check_block_mask(operands, spec, world_size, sizes)
+
+
+def check_strategy(spec: Spec, world_size: int) -> None:
+    validate.one_of("strategy", spec.strategy, STRATEGIES)
+    validate.one_of("wire", spec.wire, (None, *wire.WIRE_FORMATS))
+    if (size := spec.ulysses_size) is not None:
+        validate.integer("ulysses_size", size, 1)
+        if world_size % size:
+            raise validate.invalid("ulysses_size", size, f"a divisor of {world_size}, the rank count")
+        if size != {"ring": 1, "all_gather": 1, "ulysses": world_size}.get(spec.strategy, size):
+            raise validate.invalid("ulysses_size", size, f"None for the strategy {spec.strategy!r}; 'hybrid' takes any")
+    if spec.strategy == "hybrid" and spec.layout == "striped" and world_size > 1 and size not in (1, world_size):
+        raise validate.invalid("layout", "striped", "'contiguous' or 'zigzag' for the strategy 'hybrid'")
 
 
 def _check_block_mask(operands: Operands, spec: Spec, world_size: int, sizes: dict[str, int]) -> None:

@@ -10,8 +10,9 @@ from xkern.attention.spec import ROLES, Operands
 from xkern.framework import Array
 from xkern.ops.sum_parts import sum_parts
 from xkern.parallel.accumulator import Accumulator
+from xkern.parallel.call import Arrays
 from xkern.parallel.communicator import Branch
-from xkern.parallel.exchange import Arrays, Exchange, Terms
+from xkern.parallel.exchange import Exchange, Terms
 from xkern.parallel.schedule import Alternatives, Chunk, Step
 from xkern.parallel.shards import Shards
 
@@ -23,12 +24,13 @@ def backward(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradi
     result, grads = sinks.backward(shards.fw, result, shards.operands.sinks, shards.backend.helpers)
     if not shards.idle:
         grads |= _over_keys(shards, exchange, result)
-    return completed(shards.fw, shards.operands, grads)
+    return completed(shards.fw, shards.operands, grads, shards.call.fp32_keys)
 
 
 def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradients:
     def add(like: Array, terms: list[Array], is_final: bool) -> Array:
-        return _sum(shards, like, None, terms, shards.fw.dtype(like) if is_final else "float32")
+        is_rounded = is_final and not shards.call.fp32_keys
+        return _sum(shards, like, None, terms, shards.fw.dtype(like) if is_rounded else "float32")
 
     prepared = [shards.backend.prepare(_cut(shards, result, chunk)) for chunk in shards.schedule.q_chunks]
     q_grads = [Accumulator(functools.partial(_sum, shards, x["q"]), _WAITING_GRADIENTS) for x in shards.queries]

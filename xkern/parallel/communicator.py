@@ -1,11 +1,12 @@
 """Moves arrays between the ranks of a group."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from xkern.attention.block import Band
 from xkern.framework import Array
 
+T = TypeVar("T")
 # Returns the received arrays. Its argument is the work that was meant to hide the transfer.
 PendingTransfer = Callable[[Any], list[Array]]
 
@@ -16,6 +17,14 @@ class Branch(NamedTuple):
     bands: Sequence[Band | None]  # one for each rank; None where it has no work
     operands: tuple[Any, ...]
     idle: Callable[[], Any]
+
+
+class Route(NamedTuple):
+    """A collective over axis 0, which has a row for each rank, or one row that is gathered or that the sum leaves."""
+
+    kind: Literal["all_to_all", "all_gather", "reduce_scatter"]
+    ranks: int  # an all-to-all may stay within each run of this many adjacent ranks
+    overlapped: bool  # whether other work runs before its result is wanted
 
 
 class Communicator:
@@ -30,6 +39,13 @@ class Communicator:
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         """Starts sending `arrays` to the rank `hops` further on."""
         raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")
+
+    def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:
+        raise ValueError(f"a single rank has no {route.kind} for {len(arrays)} arrays")
+
+    def together(self, arrays: T) -> T:
+        """The same arrays, of which a compiler lets none be used before all are ready."""
+        return arrays
 
     def all_to_all(self, pieces: Array) -> Array:
         """Row r goes to rank r, and row r of the result comes from it."""
@@ -54,3 +70,25 @@ class Communicator:
 
 
 ALONE = Communicator()
+
+
+def across(comm: Communicator, run: int) -> Communicator:
+    """The ranks that have this rank's place in each `run` of adjacent ranks."""
+    return ALONE if run == comm.size else _Across(comm, run)
+
+
+class _Across(Communicator):
+    def __init__(self, comm: Communicator, run: int) -> None:
+        self.comm, self.run, self.size, self.rank = comm, run, comm.size // run, comm.rank // run
+
+    def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
+        return self.comm.shift(arrays, hops * self.run)
+
+    def mine(self, values: Sequence[int]) -> int | Array:
+        return self.comm.mine(self._for_each_rank(values))
+
+    def run_mine(self, branches: Sequence[Branch], work: Callable[..., Any]) -> list[Any]:
+        return self.comm.run_mine([x._replace(bands=self._for_each_rank(x.bands)) for x in branches], work)
+
+    def _for_each_rank(self, values: Sequence[T]) -> list[T]:
+        return [x for x in values for _ in range(self.run)]

@@ -9,8 +9,9 @@ from xkern.attention.spec import Operands
 from xkern.framework import Array
 from xkern.ops import lse_merge
 from xkern.parallel.accumulator import Accumulator
+from xkern.parallel.call import Arrays
 from xkern.parallel.communicator import Branch
-from xkern.parallel.exchange import Arrays, Exchange
+from xkern.parallel.exchange import Exchange
 from xkern.parallel.schedule import Alternatives, Step
 from xkern.parallel.shards import Shards
 

@@ -19,6 +19,7 @@ class Geometry(NamedTuple):
     left: int = -1
     right: int = -1  # 0 under a causal mask
     block_masked: bool = False
+    gathered: bool = False  # whether each rank has all keys: in natural order, or if striped one shard after another
 
 
 class Chunk(NamedTuple):
@@ -58,9 +59,9 @@ class Schedule(NamedTuple):
 def build(geometry: Geometry) -> Schedule:
     size = geometry.world_size
     q_chunks = _chunks(geometry, geometry.q_size, queries=True)
-    k_chunks = _chunks(geometry, geometry.k_size, queries=False)
+    k_chunks = _gathered_chunks(geometry) if geometry.gathered else _chunks(geometry, geometry.k_size, queries=False)
     steps = []
-    for shift in range(size):
+    for shift in range(1 if geometry.gathered else size):
         pairings = []
         for (q_index, q), (k_index, k) in itertools.product(enumerate(q_chunks), enumerate(k_chunks)):
             bands = tuple(_band(geometry, q, rank, k, (rank - shift) % size) for rank in range(size))
@@ -108,6 +109,15 @@ def _chunks(geometry: Geometry, shard: int, queries: bool) -> tuple[Chunk, ...]:
         if length == shard * size and (queries or size == 1):
             chunks, text = [Chunk(0, shard + text, chunks[0].origins, (shard + text,) * size)], 0
     chunks.append(Chunk(shard, text, (shard * size,) * size, (text,) * size, travels=False))
+    return tuple(chunk for chunk in chunks if chunk.size)
+
+
+def _gathered_chunks(geometry: Geometry) -> tuple[Chunk, ...]:
+    size, text, rows = geometry.world_size, geometry.joint_len, geometry.k_size * geometry.world_size
+    length, pitch = rows if geometry.seq_len is None else geometry.seq_len, layouts.pitch(geometry.layout, size)
+    each = rows // pitch
+    chunks = [Chunk(at * each, each, (at,) * size, (max(cdiv(length - at, pitch), 0),) * size) for at in range(pitch)]
+    chunks.append(Chunk(rows, text, (rows,) * size, (text,) * size))
     return tuple(chunk for chunk in chunks if chunk.size)
 
 

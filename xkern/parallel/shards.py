@@ -1,36 +1,30 @@
 """One rank's operands, cut into the chunks of a schedule."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from xkern.attention.block import Problem
 from xkern.attention.select import select
-from xkern.attention.spec import ROLES, Operands, Spec
-from xkern.framework import Array, Framework
+from xkern.attention.spec import ROLES, Operands
+from xkern.framework import Array
 from xkern.launch.plan import cdiv
 from xkern.parallel import layouts, schedule
-from xkern.parallel.communicator import Communicator
-from xkern.parallel.exchange import Arrays
+from xkern.parallel.call import Arrays, Call
 
 
 class Shards:
     """What both passes need to walk the schedule."""
 
-    def __init__(
-        self,
-        fw: Framework,
-        comm: Communicator,
-        operands: Operands,
-        spec: Spec,
-        backward: bool,
-        unwanted: Collection[str] = (),
-    ) -> None:
-        self.fw, self.comm, self.operands, self.spec = fw, comm, operands, spec
-        self.dtype = fw.dtype(operands.q)
-        self.schedule = plan = schedule.build(_geometry(operands, spec, comm.size))
-        keys = (operands.k.shape[1] - spec.joint_len) * comm.size + spec.joint_len
-        target, travels = fw.target(operands.q), len(plan.steps) > 1
-        problem = Problem(operands, spec, self.dtype, target, plan.bands, keys, plan.partial, backward, travels)
-        self.backend = select(fw, problem, unwanted)
+    def __init__(self, call: Call, operands: Operands, backward: bool) -> None:
+        fw, spec = call.fw, call.spec
+        self.call, self.fw, self.comm, self.operands, self.spec = call, fw, call.comm, operands, spec
+        self.dtype, self._geometry = fw.dtype(operands.q), _geometry(call, operands)
+        self.schedule = plan = schedule.build(self._geometry)
+        keys, partial = self._geometry.k_size * call.comm.size + spec.joint_len, plan.partial or call.fp32_keys
+        context = call.context._replace(beside_transfers=True) if len(plan.steps) > 1 else call.context
+        problem = Problem(
+            operands, spec, self.dtype, fw.target(operands.q), plan.bands, keys, partial, backward, context
+        )
+        self.backend = select(fw, problem)
         self.idle = 0 in operands.q.shape or not plan.bands
         self.queries = [self._cut_all(chunk, travelling=False) for chunk in plan.q_chunks]
         self.keys = [self._cut_all(chunk, travelling=True) for chunk in plan.k_chunks]
@@ -61,21 +55,23 @@ class Shards:
 
     def _padded_mask(self, mask: Array) -> Array:
         size, text = self.spec.block_size, self.spec.joint_len
-        for axis, x in ((2, self.operands.q), (3, self.operands.k)):
-            image_blocks = cdiv((x.shape[1] - text) * self.comm.size, size)
+        for axis, shard in ((2, self._geometry.q_size), (3, self._geometry.k_size)):
+            image_blocks = cdiv(shard * self.comm.size, size)
             mask = layouts.pad_image_blocks(self.fw, mask, axis, image_blocks, cdiv(text, size))
         return mask
 
 
-def _geometry(operands: Operands, spec: Spec, world_size: int) -> schedule.Geometry:
+def _geometry(call: Call, operands: Operands) -> schedule.Geometry:
+    spec, world_size = call.spec, call.comm.size
     return schedule.Geometry(
         world_size=world_size,
         layout=spec.layout,
         q_size=operands.q.shape[1] - spec.joint_len,
-        k_size=operands.k.shape[1] - spec.joint_len,
+        k_size=(operands.k.shape[1] - spec.joint_len) // (world_size if call.gathered else 1),
         seq_len=spec.seq_len,
         joint_len=spec.joint_len,
         left=spec.left,
         right=spec.reach,
         block_masked=operands.block_mask is not None,
+        gathered=call.gathered,
     )

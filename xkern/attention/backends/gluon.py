@@ -28,7 +28,8 @@ class GluonBackend(TritonBackend):
         # Wide heads leave no registers for dQ, and tile lists give its terms no order. It then has a kernel of its own.
         narrow = max(operands.q.shape[3], operands.v.shape[3]) <= _WIDEST_WITH_QUERIES
         self._adds_queries = narrow and not (ordered and listed)
-        self._multiprocessors = max(problem.target.multiprocessors - _FOR_TRANSFERS * problem.beside_transfers, 1)
+        left_free = _FOR_TRANSFERS * problem.context.beside_transfers
+        self._multiprocessors = max(problem.target.multiprocessors - left_free, 1)
         self._ordered = ordered and self._adds_queries
 
     @classmethod
@@ -53,8 +54,8 @@ class GluonBackend(TritonBackend):
             return None
         if max(dim, v_dim) <= 32 or (operands.block_mask is not None and problem.spec.block_size == 64):
             return 2.5  # its tiles are larger than these
-        batch, _, heads, _ = operands.q.shape
-        if batch * heads * max([max(x.rows, 128) * x.columns for x in problem.bands], default=0) < _SMALL_BLOCK:
+        pairs = max([max(x.rows, 128) * x.columns for x in problem.bands], default=0)
+        if operands.q.shape[0] * problem.heads * pairs < _SMALL_BLOCK:
             return 2.5
         return 3.5 if problem.backward and gluon_plans.widths(dim, v_dim) == (192, 128) else 6
 

@@ -22,6 +22,7 @@ class Features(NamedTuple):
     scale: float | None  # None if it is an array
     softcap: float | None
     faint: bool
+    whole_heads: int
 
 
 class Shapes(NamedTuple):

@@ -78,8 +78,8 @@ class _Tiles:
 
     def __init__(self, fw: Framework, problem: Problem, band: Band, block: Operands) -> None:
         self.fw, self.problem, self.band, self.block = fw, problem, band, block
-        batch, size, heads, _ = block.q.shape
-        self.rows = min(max(_SCORES_PER_TILE // (batch * heads * block.k.shape[1]), 16), 256, size)
+        batch, size, _, _ = block.q.shape
+        self.rows = min(max(_SCORES_PER_TILE // (batch * problem.heads * block.k.shape[1]), 16), 256, size)
         self.count = cdiv(size, self.rows)
         self.padding = self.count * self.rows - size
         q_ids = self._ids(block.q, block.q_ids, band.rows)

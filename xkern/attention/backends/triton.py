@@ -98,6 +98,7 @@ class TritonBackend(Backend):
             scale=problem.scale if block.scale_array is None else None,
             softcap=problem.softcap,
             faint=problem.faint,
+            whole_heads=problem.heads,
         )
 
     def inputs(self, config: plans.WalkConfig, shapes: plans.Shapes, block: Operands) -> list[Array]:

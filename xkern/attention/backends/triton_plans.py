@@ -80,7 +80,7 @@ def _case(kernel: Kernel, features: Features, shapes: Shapes) -> Case:
     band = shapes.band
     banded = band.cuts
     # Under a band, walks differ in length, and it takes a second wave to even them out.
-    if size * heads <= _WAVE * (1 + banded) or features.block_size == 64:
+    if size * features.whole_heads <= _WAVE * (1 + banded) or features.block_size == 64:
         return Case.SHORT_BANDED if banded else Case.SHORT
     if features.bias_heads:
         return Case.BIASED

@@ -1,0 +1,28 @@
+"""What every strategy is given."""
+
+from typing import NamedTuple
+
+from xkern.attention.block import Context
+from xkern.attention.spec import ROLES, Role, Spec
+from xkern.framework import Array, Framework
+from xkern.parallel.communicator import Communicator
+
+# By name: the operands with k and v as they travel, and in the backward pass the fields of a `ResultAndGrad`.
+Arrays = dict[str, Array]
+
+_BY_HEAD = Role(("batch", "heads", "queries"))
+EVERY_ROLE = ROLES | {"k_scales": ROLES["k"], "v_scales": ROLES["v"]}
+EVERY_ROLE |= {"out": ROLES["q"], "grad": ROLES["q"], "lse": _BY_HEAD, "lse_grad": _BY_HEAD}
+
+
+class Call(NamedTuple):
+    """One pass on one rank. A strategy hands its heads on to the ring with a call of its own making."""
+
+    fw: Framework
+    comm: Communicator
+    spec: Spec
+    dims: tuple[int, int]  # the head sizes of k and v, which the wire may pad
+    context: Context = Context()
+    wants_lse: bool = True
+    gathered: bool = False  # whether this rank has every rank's keys
+    fp32_keys: bool = False  # whether the keys' gradients are terms of a sum, and so stay in fp32
