@@ -1,9 +1,12 @@
-"""Models of time on a link: measured kernel times, and bytes over a nominal bandwidth."""
+"""Models of time on a link: kernel times or rates, and bytes over a nominal bandwidth."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from xkern.attention.spec import Spec
 from xkern.formats import FORMATS
+from xkern.parallel import cost
 
 LINKS = {"NVLink, 450 GB/s": 450e9, "PCIe 5.0 x16, 64 GB/s": 64e9, "400 Gb/s": 50e9}  # one direction
 Table = tuple[list[str], list[list[str]]]
@@ -35,3 +38,50 @@ def quantized(results: Mapping[str, Any]) -> Table:
         gains = [saved / speed - kernels / 1e3 / _ELEMENTS for speed in LINKS.values()]
         rows.append([f"`{name}`", *(f"{2 * fixed / gain / 1e6:,.0f} MB" if gain > 0 else "never" for gain in gains)])
     return ["format", *LINKS], rows
+
+
+def _work(shard: int, training: bool, backward: bool = False, links: cost.Links = cost.Links()) -> cost.Work:  # noqa: B008
+    spec = Spec(strategy="auto", causal=training, layout="zigzag" if training else "contiguous")
+    heads = (32, 8) if training else (40, 40)
+    return cost.Work(spec, _RANKS, 1, shard, shard, *heads, 128, 128, 2, False, backward, links)
+
+
+def _label(choice: cost.Choice) -> str:
+    return f"hybrid of {choice.ulysses_size}" if choice.strategy == "hybrid" else choice.strategy
+
+
+def worked_example() -> Table:
+    work = _work(1024, training=False)._replace(heads=24, kv_heads=24)
+    costs = {choice: cost.cost(work, choice) for choice in cost.choices(work)}
+    rows = [
+        [
+            _label(choice),
+            *(f"{x * 1e6:,.0f} µs" for x in (*found[:4], found.seconds)),
+            f"{found.memory / 2**20:.0f} MiB",
+        ]
+        for choice, found in costs.items()
+    ]
+    return ["strategy", "compute", "host", "hidden", "exposed", "time", "memory"], rows
+
+
+def plot_strategies(path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure, shards = Figure(figsize=(10, 6), layout="constrained"), [round(2 ** (n / 4)) for n in range(36, 61)]
+    for training, row in enumerate(figure.subplots(2, len(LINKS), sharex=True, sharey="row")):
+        row[0].set_ylabel(
+            ("40 heads, forward", "32 heads, 8 key heads, causal zigzag,\nboth passes")[training] + ": ms"
+        )
+        for axes, (name, speed) in zip(row, LINKS.items(), strict=True):
+            links = cost.Links(speed, speed)
+            passes = [[_work(x, bool(training), back, links) for back in (False, True)[: 1 + training]] for x in shards]
+            for choice in cost.choices(passes[0][0]):
+                times = [sum(cost.cost(work, choice).seconds for work in both) * 1e3 for both in passes]
+                axes.loglog([_RANKS * x for x in shards], times, label=_label(choice))
+            axes.set(title=None if training else name, xlabel="tokens in all" if training else None)
+            axes.set_xticks([2**12, 2**14, 2**16, 2**18], labels=["4K", "16K", "64K", "256K"])
+            axes.tick_params(axis="x", which="minor", bottom=False)
+            axes.grid(alpha=0.25)
+    figure.axes[0].legend()
+    figure.suptitle("A model, not a measurement: one call on 8 H100s, heads of 128, bf16")
+    figure.savefig(path, dpi=100)

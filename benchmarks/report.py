@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ _HEADLINES = {
     "16384x16x128 causal, forward": "attention, causal 16384x16x128, forward",
     "16384x16x128 causal, backward": "the same, backward",
     "32768x16x128 causal, 20% of blocks, forward": "block-sparse attention, 32,768 tokens, 20% dense, forward",
-    "9450x40x128 (Wan)": "one rank of a ring of 8, 9450x40x128",
+    "9450x40x128 (Wan)": "one rank of 8, 9450x40x128, transport included",
 }
 
 
@@ -91,17 +91,30 @@ def _backends(results: Sequence[Result]) -> str:
     return table(["work", '`"auto"`', "Triton", *peers, '`"auto"` against the best of those'], rows)
 
 
-def _kernels(results: Sequence[Result], kinds: Sequence[str], with_peer: bool) -> str:
+def _kernels(results: Sequence[Result], kinds: Sequence[str], with_peers: bool) -> str:
+    def cells(times: dict[str, float]) -> list[str]:
+        rest = sum(ms for kind, ms in times.items() if kind not in kinds)
+        return [_time(ms) if ms else "" for ms in (*map(times.get, kinds), rest)]
+
     rows = [
-        [
-            x.name if name == OURS[0] else "",
-            name,
-            *(_time(ms) if (ms := x.kernels_ms[name].get(k)) else "" for k in kinds),
-        ]
+        [x.name if name == OURS[0] else "", name, *cells(times)]
         for x in results
-        for name in (*OURS, x.best_peer)[: 2 + with_peer]
+        for name, times in x.kernels_ms.items()
+        if name in OURS or (with_peers and "LightX2V" not in name)
     ]
-    return table(["work", "by", *kinds], rows)
+    return table(["work", "by", *kinds, "the rest"], rows)
+
+
+def _against(results: Sequence[Result], peer: str) -> str:
+    def speeds(x: Result) -> str:
+        return " / ".join(f"{speed:.2f}" if speed > 1 else f"**{speed:.2f}**" for speed in x.speeds(x.ms[peer]))
+
+    return table(["work", peer, "xkern's speed against it"], [[x.name, _time(x.ms[peer]), speeds(x)] for x in results])
+
+
+def _grid(corner: str, values: dict[str, dict[str, float]], as_text: Callable[[float], str]) -> str:
+    rows = [[name, *map(as_text, row.values())] for name, row in values.items()]
+    return table([corner, *next(iter(values.values()))], rows)
 
 
 def _counters(kernels: dict[str, dict[str, float]]) -> str:
@@ -156,17 +169,23 @@ def generated(report: Report) -> dict[str, str]:
         parts["backends"] = _backends(dense)
     for x in sections.get("Beside NCCL", ()):
         parts["Beside NCCL"] = table([x.name, "time"], [[name, _time(ms)] for name, ms in x.ms.items()])
-    if lightx2v := [(x.name, ms, x.speeds(ms)) for x in results for name, ms in x.ms.items() if "LightX2V" in name]:
-        rows = [[name, _time(ms), " / ".join(f"{x:.2f}" for x in speeds)] for name, ms, speeds in lightx2v]
-        parts["LightX2V"] = table(["work", "LightX2V's method", "xkern's speed against it"], rows)
-    if ring := [x for x in results if x.kernels_ms and not x.name.startswith("addcmul")]:
-        parts["ring kernels"] = _kernels(ring, ("attention", "merges and sums", "the rest"), True)
+    for peer in ("LightX2V's method", "plain Ulysses"):
+        if with_peer := [x for x in results if peer in x.ms]:
+            parts[peer] = _against(with_peer, peer)
+    for section, helpers in (("One rank of 8", "packing"), ("One rank of a ring of 8", "merges and sums")):
+        if section in sections:
+            parts[f"{section}, kernels"] = _kernels(sections[section], ("attention", "transport", helpers), True)
     if views := [x for x in results if x.kernels_ms and x.name.startswith("addcmul")]:
-        parts["addcmul kernels"] = _kernels(views, ("addcmul", "the rest"), False)
+        parts["addcmul kernels"] = _kernels(views, ("addcmul",), False)
     if counters := report.get("counters"):
         parts["counters"] = _counters(counters)
     if peaks := report.get("ring_peak_bytes"):
         parts["memory"] = table(["ranks", *peaks], [["peak", *(f"{x / 2**20:.0f} MiB" for x in peaks.values())]])
+    if peaks := report.get("strategy_peak_bytes"):
+        parts["memory of the strategies"] = _grid("work", peaks, lambda x: f"{x / 2**20:.0f} MiB")
+    if errors := report.get("wire_errors"):
+        parts["wire errors"] = _grid("`wire`", errors, "{:.2%}".format)
+    parts["worked example"] = table(*models.worked_example())
     for name, model in (("ring model", models.ring), ("link model", models.quantized)):
         with contextlib.suppress(KeyError):  # one of the model's rows is not stored
             parts[name] = table(*model(by_name))
@@ -186,6 +205,7 @@ def rewrite_docs(report: Report) -> None:
     parts = generated(report)
     for page in pages():
         page.write_text(filled(page.read_text(), parts))
+    models.plot_strategies(ROOT / "docs" / "splitting.png")
     _plot([x for x in _results(report) if x.ceiling_ms], report["gpu"])
 
 

@@ -64,7 +64,7 @@ def _summary(outcome: Any) -> str:
 
 
 def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connection) -> None:
-    """Worker 0 takes the ceilings and the rows that use the host's clock. The next ones take those with bursts.
+    """Worker 0 takes the ceilings and the small calls. The next ones take the rows with bursts, and those with NCCL.
 
     The last two take the heavy rows, whose turn comes when the others have given their memory back.
     """
@@ -83,11 +83,13 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
     every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows()]
-    every += *parallel.rows(), hopper.beside_nccl()  # last, since NCCL's threads would disturb the host's clock
+    every += *parallel.rows(), hopper.beside_nccl()
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
-    heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls]
+    # NCCL's threads would disturb the small calls.
+    with_nccl = [x for x in chosen if x[1].section in (parallel.AUTO, parallel.RING, hopper.BESIDE)]
+    heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls and x not in with_nccl]
     light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]
-    bursts, others = [x for x in chosen if x[1].burst], count - 3 - len(bursting)
+    bursts, others = [x for x in chosen if x[1].burst] + with_nccl, count - 3 - len(bursting)
     first = [*enumerate(streaming.ceilings(), -2), *by_host] if chosen else []
     shares = [bursts[n - 1 :: len(bursting)] for n in bursting] + [light[n::others] for n in range(others)]
     mine = [first, *shares, heavy[::2], heavy[1::2]][number]
@@ -109,9 +111,9 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
             except Exception:
                 pipe.send((index, row.name, traceback.format_exc()[-1500:]))
             torch.cuda.empty_cache()
-    if any(row.section == parallel.RING for _, row in mine):
+    if number == 0 and any(row.section == parallel.RING for _, row in chosen):
         pipe.send((None, "ring_peak_bytes", memory.ring_peaks()))
-    if any(row.section == parallel.AUTO for _, row in mine):
+    if number == 0 and any(row.section == parallel.AUTO for _, row in chosen):
         pipe.send((None, "strategy_peak_bytes", memory.strategy_peaks()))
         pipe.send((None, "wire_errors", wire.errors()))
     pipe.send(None)

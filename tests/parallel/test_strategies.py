@@ -60,7 +60,7 @@ def check_a_random_case(front, strategy, seed):
     length, text = size * (64 if blocked else 2 * int(rng.integers(1, 5))), pick(0, 0, 3)
     more_keys, (dim, v_dim) = 0 if blocked else pick(0, 0, 2 * size), pick((16, 16), (24, 16), (16, 40))
     sizes = length + text, length + text + more_keys, pick(1, 1, 2), count, kv_heads, dim, v_dim
-    qkv = make_qkv(rng, pick(*FLOATS[: 3 - HOPPER]), *sizes)
+    qkv = make_qkv(rng, pick(*FLOATS), *sizes)
     bias = normal(rng, (*qkv[1].shape[:2], pick(1, kv_heads, count)), pick("float32", qkv[0].dtype))
     optional = {"sinks": normal(rng, (count,)), "key_bias": bias, "scale": np.array(0.3, np.float32), "softcap": 3.0}
     if not more_keys:
@@ -73,7 +73,8 @@ def check_a_random_case(front, strategy, seed):
     if strategy == "hybrid":
         options["ulysses_size"] = pick(2, size // 2)
     # The interpreter's time goes by the head.
-    backend = "gluon" if HOPPER else "triton" if GPU or size * count * len(qkv[0]) <= 16 else "portable"
+    backend = "triton" if GPU or size * count * len(qkv[0]) <= 16 else "portable"
+    backend = "gluon" if HOPPER and qkv[0].dtype == "bfloat16" else backend
     with in_stages(front) if pick(False, True, True) else contextlib.nullcontext():
         check_ring(front, rng, size, qkv, strategy=strategy, layout=layout, joint_len=text, backend=backend, **options)
 
@@ -111,11 +112,11 @@ def test_no_rank_gets_more_heads_than_it_must(count, kv_heads, ranks, most):
 
 
 @pytest.mark.parametrize("options", [{"causal": True, "layout": "zigzag"}, {"joint_len": 3, "layout": "striped"}])
-def test_ulysses_has_the_bits_of_one_device(ranked, attender, rng, options):
+def test_ulysses_has_the_bits_of_one_device(ranked, kernel, rng, options):
     """On a GPU, half of the heads alone would take the Triton kernel's smaller tiles."""
     (length, count, dim), text = (900, 64, 128) if GPU else (12, 4, 16), options.get("joint_len", 0)
     qkv, sinks = make_qkv(rng, "bfloat16", length + text, heads=count, kv_heads=2, dim=dim), normal(rng, (count,))
-    common = {"sinks": sinks, "backend": attender, "causal": options.get("causal", False)}
+    common = {"sinks": sinks, "backend": kernel, "causal": options.get("causal", False)}
     real = np.r_[: length - 3, length : length + text]
     alone = ranked("attention", *(x[:, real] for x in qkv), return_lse=True, **common)
     with in_stages(ranked):

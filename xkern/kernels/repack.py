@@ -33,16 +33,19 @@ def _head(rank, local, field: tl.constexpr, cfg: tl.constexpr):
 
 @triton.jit
 def _move(source, target, strides, place, sizes, field: tl.constexpr, cfg: tl.constexpr):
-    (batch, row, rank, local), (batches, shard, text, length) = place, sizes
+    batch, row, rank, local = place
+    batches, shard, text, length = sizes
     channel = tl.arange(0, triton.next_power_of_2(field.channels))[None, :]
     inside = (row < shard + text) & (channel < field.channels) & (local < field.local_keys * field.local_members)
     # Several places in the messages can stand for one in the array: a text row, or a key head that ranks share.
     if cfg.head_side:
-        (position, real), head = _position(rank, row, shard, length, cfg), local
-        shared, COPIES = row >= shard, cfg.ranks if cfg.has_text else 1
+        position, real = _position(rank, row, shard, length, cfg)
+        head, shared = local, row >= shard
+        COPIES: tl.constexpr = cfg.ranks if cfg.has_text else 1
     else:
-        position, (head, real) = row, _head(rank, local, field, cfg)
-        shared, COPIES = row >= 0, cfg.repeats if field.members == 1 else 1
+        head, real = _head(rank, local, field, cfg)
+        position, shared = row, row >= 0
+        COPIES: tl.constexpr = cfg.repeats if field.members == 1 else 1
     is_first = ~shared | (rank % COPIES == 0)
     in_array = (batch * strides[0] + position * strides[1] + head * strides[2]) * cfg.unit + channel
     first_column = field.offset + local * field.channels
@@ -79,12 +82,8 @@ def repack(
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(shard + text, cfg.rows)
     local, rank, tile = program % cfg.heads, program // cfg.heads % cfg.ranks, program // (cfg.heads * cfg.ranks)
     row = tile % tiles * cfg.rows + tl.arange(0, cfg.rows)[:, None]
-    place = (
-        tile // tiles,
-        row,
-        rank + 0 * row,
-        local + 0 * row,
-    )  # the interpreter cannot broadcast a scalar's comparison
+    # As columns, since the interpreter cannot broadcast the result of comparing scalars.
+    place = tile // tiles, row, rank + 0 * row, local + 0 * row
     sizes = batches, shard, text, length
     _move(source_0, target_0, (b_0, s_0, h_0), place, sizes, field_0, cfg)
     if cfg.fields > 1:
