@@ -38,12 +38,10 @@ class _ToItself(Communicator):
     def shift(self, arrays: Sequence[Any], _hops: int) -> PendingTransfer:
         return self.alone.shift(arrays, 0)
 
-    def _as_received(self, arrays: Sequence[Any], transfer: PendingTransfer) -> PendingTransfer:
-        shapes = [x.shape for x in arrays]
-        return lambda work: [
-            self.ids if "int32" in str(x.dtype) else x.reshape(shape)
-            for x, shape in zip(transfer(work), shapes, strict=True)
-        ]
+    def _with_ids(self, transfer: PendingTransfer) -> PendingTransfer:
+        if self.ids is None:
+            return transfer
+        return lambda work: [self.ids if "int32" in str(x.dtype) else x for x in transfer(work)]
 
 
 class TorchRank(_ToItself):
@@ -55,7 +53,7 @@ class TorchRank(_ToItself):
 
     def start(self, route: Route, arrays: Sequence[Any]) -> PendingTransfer:
         assert route[:2] == ("all_to_all", SIZE)
-        return self._as_received(arrays, self.alone.start(route._replace(ranks=1), [x.view(1, -1) for x in arrays]))
+        return self._with_ids(self.alone.start(route, arrays))
 
 
 class JaxRank(_ToItself):
@@ -71,7 +69,7 @@ class JaxRank(_ToItself):
 
     def start(self, route: Route, arrays: Sequence[Any]) -> PendingTransfer:
         assert route[:2] == ("all_to_all", SIZE)
-        return self._as_received(arrays, self.alone.shift(arrays, 0))
+        return self._with_ids(self.alone.shift(arrays, 0))
 
 
 def on_one_device(function: Any) -> Any:

@@ -106,6 +106,10 @@ class Framework(ABC):
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
         """Runs `carry, outputs = step(carry, index)` `count` times, and stacks each of the outputs."""
 
+    def concat(self, arrays: Sequence[Array], axis: int) -> Array:
+        """A dense result, which may be the only array given."""
+        return self.dense(arrays[0]) if len(arrays) == 1 else self.xp.concat(list(arrays), axis=axis)
+
     def switched_off(self) -> Collection[str]:
         """The vendor kernels that the user has turned off in the framework's own attention."""
         return ()

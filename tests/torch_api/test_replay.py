@@ -16,6 +16,7 @@ from tests.machine import DEVICE, GPU
 from tests.op_table import OPS
 from torch_api._runtime.replay import forget_all, replayable
 from xkern import validate
+from xkern.parallel import attention
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +69,8 @@ COLLECTIVES = {
     "ring": lambda q, k, v, **call: xk.ring_attention(q, k, v, **call),
     "causal ring": lambda q, k, v, **call: xk.ring_attention(q, k, v, causal=True, layout="striped", **call),
     "joint ring": lambda q, k, v, **call: xk.ring_attention(q, k, v, joint_len=4, **call),
+    "ring in 8 bits": lambda q, k, v, **call: xk.parallel_attention(q, k, v, strategy="ring", wire="int8", **call),
+    "ulysses": lambda q, k, v, **call: xk.parallel_attention(q, k, v, strategy="ulysses", wire="int8", **call),
     "reduce_scatter": lambda q, _k, _v, **call: xk.reduce_scatter(q[0], **call),
     "all_reduce": lambda q, _k, _v, **call: xk.all_reduce(q, "int4", **call),
 }
@@ -148,7 +151,7 @@ def test_a_destination_is_written_every_time():
         assert xk.addcmul(x, x, x, out=out) is out and out.tolist() == [2, 6]
 
 
-def test_a_call_that_copies_its_input_is_not_replayed():
+def test_a_call_that_copies_its_input_copies_the_new_one():
     for factor in (1, 2, 3):
         x = torch.full((128, 2), 127.0 * factor, device=DEVICE).T
         assert xk.quantize(x)[1].tolist() == [[factor]] * 2
@@ -204,12 +207,21 @@ def test_a_window_is_replayed_and_counts():
     assert not replay_after(lambda left: xk.attention(*qkv, window=(left, 0)), [3], [4])
 
 
-def test_a_replay_under_autograd_gives_the_ordinary_gradients():
-    def gradient(seed):
-        q, k, v = _shards("apart", seed)
-        return torch.autograd.grad(xk.attention(q.requires_grad_(), k, v).square().sum(), q)[0]
+def _gradients_by_replay(rank, size, strategy):
+    def gradients(seed):
+        qkv = [x.requires_grad_() for x in _shards("apart", seed * size + rank)]
+        options = {"group": pools.GROUPS[size], "causal": True, "layout": "zigzag", "backend": "triton"}
+        out = xk.parallel_attention(*(x[:, :4] for x in qkv), strategy=strategy, **options)
+        return torch.stack(torch.autograd.grad(out.square().sum(), qkv))
 
-    replayed = [gradient(seed) for seed in range(3)][-1]
+    gradients(0), gradients(0)
+    with mock.patch.multiple(attention, forward=None, backward=None):  # a replay calls neither
+        replayed = gradients(1)
     for forget in forget_all:
         forget()
-    assert torch.equal(replayed, gradient(2))
+    return torch.equal(replayed, gradients(1))
+
+
+@pytest.mark.parametrize(("size", "strategy"), [(1, "ring"), (2, "ring"), (2, "ulysses"), (2, "all_gather")])
+def test_both_passes_are_replayed_under_autograd(torch_ranks, size, strategy):
+    assert all(torch_ranks.run(size, _gradients_by_replay, strategy))

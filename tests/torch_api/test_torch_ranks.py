@@ -105,19 +105,6 @@ def test_every_strategy_compiled_and_checkpointed(torch_ranks, strategy):
         assert_ring(results, 0)
 
 
-def _repeated(rank, size, strategy, wire):
-    """The second call is recorded, and the third replayed on other values."""
-    options = {"group": pools.GROUPS[size], "strategy": strategy, "wire": wire, "backend": "triton"}
-    with torch.no_grad():
-        first, _, again = (xk.parallel_attention(*my_shards(seed, rank, size)[0], **options) for seed in (0, 1, 0))
-    return torch.equal(first, again)
-
-
-@pytest.mark.parametrize(("strategy", "wire"), [("ulysses", None), ("ulysses", "int8"), ("ring", "int8")])
-def test_a_replay_swaps_and_decodes_anew(torch_ranks, strategy, wire):
-    assert all(torch_ranks.run(2, _repeated, strategy, wire))
-
-
 def _saved_bytes(rank, size):
     qkv, saved = my_shards(0, rank, size)[0], []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):

@@ -88,18 +88,11 @@ def _connect(
     return comm
 
 
+@replayable(settings, group_at=_NAMES.index("group"))
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     operands, spec, group = _parse(arguments)
     comm = _connect(_FORWARD, operands, spec, group, any(arguments[len(_NAMES) :]))
     return tuple(attention.forward(TORCH, comm, operands, spec))
-
-
-_replayed_forward = replayable(settings)(_forward)
-
-
-def _forward_alone(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """A program that version 0.1 exported may hold this op with a group."""
-    return (_replayed_forward if arguments[_NAMES.index("group")] is None else _forward)(*arguments)
 
 
 def _fake(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -107,15 +100,13 @@ def _fake(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty((batch, length, heads, v.shape[3])), q.new_empty((batch, heads, length), dtype=torch.float32)
 
 
+@replayable(settings, group_at=5 + _NAMES.index("group"))
 def _backward(
     out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Any, switched_off: str, *arguments: Any
-) -> list[Tensor]:
+) -> tuple[Tensor, ...]:
     operands, spec, group = _parse(arguments)
-    comm, result = (
-        _connect(_BACKWARD, operands, spec, group, True),
-        ResultAndGrad(out, lse, grad, lse_grad),
-    )
-    return list(attention.backward(TORCH, comm, operands, spec, result, switched_off.split()).values())
+    comm, result = _connect(_BACKWARD, operands, spec, group, True), ResultAndGrad(out, lse, grad, lse_grad)
+    return tuple(attention.backward(TORCH, comm, operands, spec, result, switched_off.split()).values())
 
 
 def _fake_backward(
@@ -133,7 +124,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _define(name: str, extra: str, compute: Any, ordered: bool) -> Any:
     signature = f"{name}_gradients({_RESULT_AND_GRAD}, str switched_off, {_PARAMETERS}) -> Tensor[]"
-    backward = define(signature, _backward, _fake_backward, ordered=ordered)
+    backward = define(signature, lambda *arguments: list(_backward(*arguments)), _fake_backward, ordered=ordered)
 
     def gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *saved = ctx.saved_tensors
@@ -148,12 +139,13 @@ def _define(name: str, extra: str, compute: Any, ordered: bool) -> Any:
 
 
 # Two ops, so that compilers stay free to drop or recompute attention on one rank.
-_attention = _define("attention", "", _forward_alone, ordered=False)
+# A program that version 0.1 exported may hold the first with a group.
+_attention = _define("attention", "", _forward, ordered=False)
 _ring = _define("ring_attention", ", bool requires_grad=False", _forward, ordered=True)
 
 # For programs that version 0.1 exported with their backward pass.
 define(
     f"attention_backward({_RESULT_AND_GRAD}, {', '.join(map(_parameter, _RELEASED))}) -> (Tensor, Tensor, Tensor)",
-    lambda out, lse, grad, lse_grad, *rest: tuple(_backward(out, lse, grad, lse_grad, "", *rest)),
+    lambda out, lse, grad, lse_grad, *rest: _backward(out, lse, grad, lse_grad, "", *rest),
     lambda out, lse, grad, lse_grad, *rest: tuple(_fake_backward(out, lse, grad, lse_grad, "", *rest)),
 )

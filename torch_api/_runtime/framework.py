@@ -9,7 +9,7 @@ import array_api_compat.torch as xp
 import torch
 from torch import Tensor
 
-from torch_api._runtime import vendors
+from torch_api._runtime import recording, vendors
 from torch_api._runtime.launch import DTYPE_NAMES, launch
 from xkern.framework import Framework, Target
 from xkern.launch.plan import ArraySpec, Launch, live_strides
@@ -25,6 +25,10 @@ def device_target(device: torch.device) -> Target:
     card = torch.cuda.get_device_properties(device)
     no_triton = triton_obstacle(True, arch := 10 * card.major + card.minor)
     return Target(True, arch, no_triton, no_triton or gluon_obstacle(arch), card.multi_processor_count)
+
+
+def _replayable(function: Callable[..., Tensor], *arrays: Tensor) -> Tensor:
+    return recording.call(lambda *x: [function(*x)], *arrays)[0]
 
 
 class TorchFramework(Framework):
@@ -62,14 +66,14 @@ class TorchFramework(Framework):
         return x.clone(memory_format=torch.contiguous_format)
 
     def dense(self, x: Tensor) -> Tensor:
-        return x.contiguous()
+        return x if x.is_contiguous() else _replayable(Tensor.contiguous, x)
 
     def launch(self, plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None) -> list[Any]:
         return launch(plan, inputs, into)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
-        return x if x.dtype == wanted else x.to(wanted)
+        return x if x.dtype == wanted else _replayable(lambda x: x.to(wanted), x)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
@@ -80,7 +84,11 @@ class TorchFramework(Framework):
         return flat.view(*x.shape[:-1], x.shape[-1] * x.element_size() // wanted.itemsize)
 
     def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
-        return torch.full(tuple(shape), value, dtype=getattr(torch, dtype), device=like.device)
+        kind: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": like.device}
+        return _replayable(functools.partial(torch.full, tuple(shape), value, **kind))
+
+    def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return self.dense(arrays[0] if len(arrays) == 1 else _replayable(lambda *x: torch.cat(x, axis), *arrays))
 
     def arange(self, count: int, like: Tensor) -> Tensor:
         return torch.arange(count, device=like.device)

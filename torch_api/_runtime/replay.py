@@ -39,11 +39,11 @@ _SEEN_ONCE = _Known(None, -1)
 
 
 def replayable(
-    settings: Callable[[Tensor], Hashable | None] = lambda _: True, *, collective: bool = False
+    settings: Callable[[Tensor], Hashable | None] = lambda _: True, *, collective: bool = False, group_at: int = -1
 ) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
     """`settings` gives, for the first tensor, any global state that the call reads; or None to forbid a replay.
 
-    A `collective` takes `group=`.
+    A `collective` takes `group=`. An op takes its group's name, or None, as argument number `group_at`.
     """
 
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
@@ -60,6 +60,9 @@ def replayable(
                 if _ENVIRONMENT.get(_CHECK) and checks_enabled():
                     return function(*args, **kwargs)
                 values[0] = comm = communicator.find(communicator.identify(group := kwargs.get("group"))[0])
+                key += comm.rank, comm.size
+            elif group_at >= 0 and args[group_at] is not None:
+                values[0] = comm = communicator.find(args[group_at])
                 key += comm.rank, comm.size
             for x in (*args, *kwargs.values()) if kwargs else args:
                 if (kind := type(x)) in _SCALARS:

@@ -41,11 +41,10 @@ def _move(source, target, strides, place, sizes, field: tl.constexpr, cfg: tl.co
     if cfg.head_side:
         position, real = _position(rank, row, shard, length, cfg)
         head, shared = local, row >= shard
-        COPIES: tl.constexpr = cfg.ranks if cfg.has_text else 1
     else:
         head, real = _head(rank, local, field, cfg)
         position, shared = row, row >= 0
-        COPIES: tl.constexpr = cfg.repeats if field.members == 1 else 1
+    COPIES: tl.constexpr = cfg.copies if cfg.head_side or field.members == 1 else 1
     is_first = ~shared | (rank % COPIES == 0)
     in_array = (batch * strides[0] + position * strides[1] + head * strides[2]) * cfg.unit + channel
     first_column = field.offset + local * field.channels

@@ -81,7 +81,4 @@ def _some_heads(call: Call, arrays: Arrays, keys: range) -> Arrays:
 
 
 def _joined(call: Call, parts: Sequence[Arrays]) -> Arrays:
-    if len(parts) == 1:
-        return parts[0]
-    concat = call.fw.xp.concat
-    return {name: concat([x[name] for x in parts], axis=EVERY_ROLE[name].axes.index("heads")) for name in parts[0]}
+    return {x: call.fw.concat([part[x] for part in parts], EVERY_ROLE[x].axes.index("heads")) for x in parts[0]}

@@ -41,9 +41,9 @@ def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gra
         for blocks in step.blocks:
             add_block(shards, step, blocks, keys, prepared, q_grads, terms)
         exchange.add_gradients(terms, add)
-    q_grad = shards.join([_finish(shards, *x) for x in zip(q_grads, shards.queries, prepared, strict=True)], 1)
+    q_grad = shards.fw.concat([_finish(shards, *x) for x in zip(q_grads, shards.queries, prepared, strict=True)], 1)
     by_chunk = exchange.gradients(q_grad, add)
-    return {"q": q_grad} | {name: shards.join([chunk[name] for chunk in by_chunk], 1) for name in names}
+    return {"q": q_grad} | {name: shards.fw.concat([chunk[name] for chunk in by_chunk], 1) for name in names}
 
 
 def _finish(shards: Shards, q_grad: Accumulator[Array], queries: Arrays, prepared: Any) -> Array:

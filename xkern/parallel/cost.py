@@ -135,7 +135,8 @@ def _ulysses(work: Work, own: _Bytes, ranks: int) -> Cost:
     split = heads.split_heads(work.heads, work.kv_heads, ranks)
     padding = ranks * split.keys * split.members / work.heads
     mine = own.scaled(padding, ranks * split.keys / work.kv_heads)
-    stages = heads.stages(split, int(own.q + own.kv), work.batch * ranks * work.queries)
+    short_walks = heads.has_short_walks(work.spec, work.segmented)
+    stages = heads.stages(split, int(own.q + own.kv), work.batch * ranks * work.queries, short_walks)
     shares = [(len(x.keys) * len(x.members) / (split.keys * split.members), len(x.keys) / split.keys) for x in stages]
     (inward, outward), ring = _swapped(work, mine, split), _ring(work, mine, work.ranks // ranks, padding)
     seconds_a_byte = (ranks - 1) / ranks / _link(work, ranks)

@@ -36,7 +36,7 @@ def _over_keys(shards: Shards, exchange: Exchange, dtype: str) -> Result:
             else:
                 _add_parts(shards, step, blocks, keys, results)
     outs, lses = zip(*(x.finish(dtype) for x in results), strict=True)
-    return Result(shards.join(outs, 1), shards.join(lses, 2))
+    return Result(shards.fw.concat(outs, 1), shards.fw.concat(lses, 2))
 
 
 def _extend_totals(

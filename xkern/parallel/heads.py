@@ -7,6 +7,7 @@ members in turn, and such sets of ranks take the key heads in turn. Padding even
 import functools
 from typing import NamedTuple
 
+from xkern.attention.spec import Spec
 from xkern.launch.plan import cdiv
 
 PIPELINED_BYTES = 2**25  # of a rank's q, k and v. Fewer take less time on NVLink than the launches of more stages.
@@ -38,14 +39,19 @@ def split_heads(heads: int, kv_heads: int, ranks: int) -> HeadSplit:
     return min(splits, key=lambda split: split.keys * split.members)
 
 
-def stages(split: HeadSplit, shard_bytes: int, rows: int) -> list[Stage]:
+def has_short_walks(spec: Spec, segmented: bool) -> bool:
+    return segmented or min(spec.left, spec.reach) >= 0
+
+
+def stages(split: HeadSplit, shard_bytes: int, rows: int, short_walks: bool) -> list[Stage]:
     """Only the first stage's arrival and the last one's return have nothing to hide behind, so those two are small.
 
-    `rows` counts a head's queries after the swap, in the whole batch.
+    `rows` counts a head's queries after the swap, in the whole batch. Stages that share a key head each visit all its
+    keys and write its gradients, which only long walks repay.
     """
     count, heads_each = (split.keys, split.members) if split.keys > 1 else (split.members, 1)
     edge = max(count // 4, cdiv(STAGE_ROWS, rows * heads_each))
-    if shard_bytes < PIPELINED_BYTES or count < 2 * edge:
+    if shard_bytes < PIPELINED_BYTES or count < 2 * edge or (split.keys == 1 and short_walks):
         parts = [range(count)]
     elif count < 3 * edge:
         parts = [range(count // 2), range(count // 2, count)]

@@ -42,9 +42,6 @@ class Shards:
     def cut(self, x: Array | None, chunk: schedule.Chunk, axis: int = 1) -> Array:
         return None if x is None else self.fw.narrow(x, axis, chunk.start, chunk.size)
 
-    def join(self, pieces: Sequence[Array], axis: int) -> Array:
-        return self.fw.dense(pieces[0] if len(pieces) == 1 else self.fw.xp.concat(list(pieces), axis=axis))
-
     def _cut_all(self, chunk: schedule.Chunk, travelling: bool) -> Arrays:
         given = self.operands.given().items()
         return {

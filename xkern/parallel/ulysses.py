@@ -63,7 +63,8 @@ class _Plan:
         self.call, self.arrays, text = call, arrays, spec.joint_len
         outer, split = across(call.comm, ranks), heads.split_heads(q.shape[2], k.shape[2], ranks)
         shard_bytes = (math.prod(q.shape) + math.prod(k.shape[:3]) * sum(call.dims)) * ITEM_SIZE[fw.dtype(q)]
-        self.stages = heads.stages(split, shard_bytes, len(q) * ranks * q.shape[1])
+        short_walks = heads.has_short_walks(spec, "q_ids" in arrays)
+        self.stages = heads.stages(split, shard_bytes, len(q) * ranks * q.shape[1], short_walks)
         # Without its padding, a whole sequence is the very block that one GPU would compute. A block mask that
         # has text after the padding needs that kept.
         is_padded = spec.seq_len is not None and spec.seq_len < ranks * (q.shape[1] - text)

@@ -31,7 +31,7 @@ class Config:
     ranks: int
     repeats: int
     layout: str
-    has_text: bool
+    copies: int  # of a text row on the head side, and of a key head on the token side
     heads: int  # the most that a rank has of any field
     rows: int
     unit: int
@@ -111,7 +111,7 @@ def _plan(
         ranks=rows.ranks,
         repeats=repeats or 1,
         layout=rows.layout,
-        has_text=rows.text > 0,
+        copies=repeats or (rows.ranks if rows.text else 1),
         heads=max(map(local_heads, fields)),
         rows=tile.elements // max(next_power_of_2(channels), 8),
         unit=1 if channels % 8 else stride_unit(strides),
