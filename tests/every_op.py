@@ -47,7 +47,7 @@ def swaps(fw, array):
     q, k = array((2, 512, 4, 128), "bfloat16"), array((2, 512, 1, 128), "bfloat16")
     call = Call(fw, Mirror(), Spec(ulysses_size=2, layout="zigzag", joint_len=128), (128, 128))
     plan = ulysses._Plan(call, {"q": q, "k": k, "v": k})
-    ((stage, mine),) = plan.walk(lambda: None)
+    stage, mine = next(plan.walk({}))
     grads = {"q": mine["q"], "k": fw.cast(mine["k"], "float32")}
     returning = plan.swap.send_to_tokens(stage, grads, are_gradients=True)
     return plan.swap.receive_tokens([returning], None, dict.fromkeys(grads, "bfloat16"))
