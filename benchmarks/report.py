@@ -21,6 +21,7 @@ _HEADLINES = {
     "16384x16x128 causal, forward": "attention, causal 16384x16x128, forward",
     "16384x16x128 causal, backward": "the same, backward",
     "32768x16x128 causal, 20% of blocks, forward": "block-sparse attention, 32,768 tokens, 20% dense, forward",
+    "1 x 131072 keys": "decoding, 131,072 keys, 32 and 8 heads of 128",
     "9450x40x128 (Wan)": "one rank of 8, 9450x40x128, transport included",
 }
 
@@ -175,6 +176,8 @@ def generated(report: Report) -> dict[str, str]:
     for section, helpers in (("One rank of 8", "packing"), ("One rank of a ring of 8", "merges and sums")):
         if section in sections:
             parts[f"{section}, kernels"] = _kernels(sections[section], ("attention", "transport", helpers), True)
+    if "NOSA" in sections:
+        parts["NOSA, kernels"] = _kernels(sections["NOSA"], ("scoring", "choosing", "attention"), False)
     if views := [x for x in results if x.kernels_ms and x.name.startswith("addcmul")]:
         parts["addcmul kernels"] = _kernels(views, ("addcmul",), False)
     if counters := report.get("counters"):

@@ -77,13 +77,13 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, hopper, host, memory, options, parallel, streaming, timing, wire
+    from benchmarks import attention, decoding, hopper, host, memory, options, parallel, streaming, timing, wire
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
     every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows()]
-    every += *parallel.rows(), hopper.beside_nccl()
+    every += *decoding.rows(), *parallel.rows(), hopper.beside_nccl()
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     # NCCL's threads would disturb the small calls.
     with_nccl = [x for x in chosen if x[1].section in (parallel.AUTO, parallel.RING, hopper.BESIDE)]

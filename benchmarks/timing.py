@@ -18,7 +18,9 @@ _SAMPLE = 2**21
 _KINDS = {
     "transport": ("nccl", "Memcpy"),
     "packing": ("repack",),
-    "attention": ("sdpa", "forward", "backward", "_grad"),
+    "attention": ("sdpa", "forward", "backward", "_grad", "attend_part", "join_parts"),
+    "scoring": ("normalizers", "window_weights"),
+    "choosing": ("choose_blocks",),
     "merges and sums": ("merge", "sum_parts"),
     "addcmul": ("flat", "tiled"),
 }

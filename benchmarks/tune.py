@@ -12,6 +12,7 @@ import torch
 import triton.testing
 
 import xkern.torch as xk
+from benchmarks import decoding
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.replay import forget_all
 from xkern.attention.backends.triton import TritonBackend
@@ -103,6 +104,8 @@ _ATTENTION = {
     ),
     256: _attention((128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 3), (64, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 3)),
 }
+_SCORING = _attention((128, 64, 8, 3, False, 128), (64, 128, 4, 3), (64, 64, 4, 3), (128, 128, 8, 3), (128, 64, 4, 3))
+_PREFILL, _STEP = (1, 65536, 65536), (16, 1, 131072)
 
 # Workload: the table key that it tunes, the candidates, and how to set it up.
 WORKLOADS: dict[str, tuple[Any, list[Any], Callable[[], Thunk]]] = {
@@ -159,6 +162,24 @@ for _kernel in Kernel:
     WORKLOADS[f"fp32 {_kernel.name.lower()}"] = (_kernel, _candidates, _setup)
 _setup = functools.partial(attention_kernel, Kernel.FORWARD, 128, True, biased=True)
 WORKLOADS["biased forward"] = ((Kernel.FORWARD, Case.BIASED, 128), _ATTENTION[128], _setup)
+WORKLOADS["decode"] = (
+    "decode",
+    _attention(
+        (64, 64, 4, 3), (64, 64, 4, 4), (64, 64, 4, 5), (64, 128, 4, 3), (64, 32, 4, 5), (64, 32, 2, 5), (64, 64, 2, 3)
+    ),
+    lambda: functools.partial(xk.cached_attention, *decoding.cache([131072], 131072)),
+)
+for _name, _key, _sizes, _candidates in (
+    ("attention", (Kernel.FORWARD, Case.SELECTED, 128), _PREFILL, _ATTENTION[128][1:]),
+    ("normalizers", ("normalizers", False), _PREFILL, _SCORING),
+    ("weights", ("weights", False), _PREFILL, _SCORING),
+    ("choice", "nosa_choice", _PREFILL, [StreamingTile(1024, warps) for warps in (1, 2, 4)]),
+    ("step's normalizers", ("normalizers", True), _STEP, _attention((16, 64, 4, 3), (16, 128, 4, 3), (16, 64, 2, 3))),
+    ("step's weights", ("weights", True), _STEP, _attention((16, 128, 4, 1), (16, 64, 2, 1), (16, 64, 4, 1))),
+    ("step's choice", "nosa_choice_of_few", _STEP, [StreamingTile(1024, warps) for warps in (2, 4, 8)]),
+):
+    _setup = lambda sizes=_sizes: functools.partial(decoding.nosa, xk, *decoding.nosa_inputs(*sizes))  # noqa: E731
+    WORKLOADS[f"selection, {_name}"] = (_key, _candidates, _setup)
 
 
 @functools.lru_cache(maxsize=1)
@@ -168,7 +189,7 @@ def _prepared(workload: str) -> Thunk:
 
 
 def table_of(key: Any) -> dict[Any, Any]:
-    return next(x for x in (tiles.STREAMING, tiles.HOPPER, tiles.HOPPER_FP32, tiles.HOPPER_ESTIMATE) if key in x)
+    return next(x for name, x in vars(tiles).items() if name.startswith(("STREAMING", "HOPPER")) and key in x)
 
 
 def apply(key: Any, tile: Any) -> None:

@@ -2,11 +2,13 @@
 
 from jax_api.addcmul import addcmul
 from jax_api.attention import attention, from_ring_order, parallel_attention, ring_attention, to_ring_order
-from jax_api.block_mask import block_density, estimate_block_mask, observe_density
+from jax_api.block_mask import block_density, estimate_block_mask, observe_density, observe_selection
+from jax_api.cached import cached_attention, parallel_cached_attention
 from jax_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
 from jax_api.flax_hook import flax_attention_fn
 from jax_api.lse_merge import lse_merge, lse_merge_many
 from jax_api.mean_pool import mean_pool, nosa_mean_pooling
+from jax_api.nosa import nosa_select_blocks
 from jax_api.quantize import dequantize, quantize
 from jax_api.sharded import sharded_attention
 
@@ -15,6 +17,7 @@ __all__ = [
     "all_reduce",
     "attention",
     "block_density",
+    "cached_attention",
     "dequantize",
     "estimate_block_mask",
     "flax_attention_fn",
@@ -23,8 +26,11 @@ __all__ = [
     "lse_merge_many",
     "mean_pool",
     "nosa_mean_pooling",
+    "nosa_select_blocks",
     "observe_density",
+    "observe_selection",
     "parallel_attention",
+    "parallel_cached_attention",
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",

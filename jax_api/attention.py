@@ -16,7 +16,17 @@ from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api._runtime.transforms import over_batch_axis, vary_like
 from xkern.attention.block import Gradients, Result, ResultAndGrad
 from xkern.attention.select import offered
-from xkern.attention.spec import ROLES, Keywords, Operands, ParallelKeywords, RingKeywords, Spec, parse
+from xkern.attention.spec import (
+    DEFAULT_BLOCK_SIZE,
+    ROLES,
+    LocalKeywords,
+    Operands,
+    ParallelKeywords,
+    RingKeywords,
+    Sparse,
+    Spec,
+    parse,
+)
 from xkern.backends import requested
 from xkern.parallel import attention as shared
 from xkern.parallel import layouts
@@ -27,15 +37,15 @@ SegmentIds = Array | tuple[Array, Array] | None
 
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **_: Unpack[Keywords[Array]]
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **_: Unpack[LocalKeywords[Array]]
 ) -> Array: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **_: Unpack[Keywords[Array]]
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **_: Unpack[LocalKeywords[Array]]
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool, **_: Unpack[Keywords[Array]]
+    q: Array, k: Array, v: Array, *, return_lse: bool, **_: Unpack[LocalKeywords[Array]]
 ) -> Array | tuple[Array, Array]: ...
 @plain_scalars
 def attention(
@@ -49,7 +59,8 @@ def attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
-    block_size: int = 128,
+    block_indices: Array | None = None,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
     return_lse: bool = False,
@@ -59,6 +70,7 @@ def attention(
     """Attention of q [B, Sq, Hq, D] over k [B, Sk, Hkv, D] and v [B, Sk, Hkv, Dv]. All masks intersect.
 
     Returns the output [B, Sq, Hq, Dv], and with `return_lse` also the fp32 LSE [B, Hq, Sq].
+    `block_indices` [B, Hkv, Sq, top_k] lists each query's blocks of keys, and makes `block_size` 64 unless it is given.
     """
     return _run(locals(), None)
 
@@ -109,7 +121,7 @@ def ring_attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
-    block_size: int = 128,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
     return_lse: bool = False,
@@ -164,6 +176,7 @@ def parallel_attention(
     strategy: str = "auto",
     ulysses_size: int | None = None,
     wire: str | None = None,
+    sparse: Sparse | None = None,
     layout: str = "contiguous",
     seq_len: int | None = None,
     joint_len: int = 0,
@@ -173,7 +186,7 @@ def parallel_attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
-    block_size: int = 128,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
     return_lse: bool = False,
@@ -183,6 +196,7 @@ def parallel_attention(
     """`ring_attention` by any `strategy`: "ring", "ulysses", "all_gather", "hybrid" or "auto". The shards are the same.
 
     "hybrid" is Ulysses within each run of `ulysses_size` ranks. `wire` names an 8-bit format in which k and v travel.
+    `sparse` holds keywords of `estimate_block_mask`, whose mask for the whole sequence then applies.
     """
     communicator.check_named(axis_name)
     return _run(locals(), axis_name)
@@ -232,7 +246,7 @@ class _Call(NamedTuple):
         return shared.backward(self.fw, communicator.find(self.axis_name), operands, self.spec, result)
 
 
-def _mappable(function: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
+def mappable(function: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
     """Under `vmap` the mapped axis joins the batch, if every operand has one."""
     batched = all(ROLES[name].axes[:1] == ("batch",) for name in operands.given())
     return over_batch_axis(function) if batched else jax.custom_batching.sequential_vmap(function)
@@ -240,7 +254,7 @@ def _mappable(function: Callable[..., Any], operands: Operands) -> Callable[...,
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attention(call: _Call, operands: Operands) -> Result:
-    return _mappable(call.forward, operands)(operands)
+    return mappable(call.forward, operands)(operands)
 
 
 def _forward(call: _Call, primals: Operands) -> Any:
@@ -255,7 +269,7 @@ def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tup
     operands, (out, lse) = saved
     grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads.out, SymbolicZero) else grads.out
     result = ResultAndGrad(out, lse, grad, None if isinstance(grads.lse, SymbolicZero) else grads.lse)
-    return (Operands(**_mappable(call.backward, operands)(operands, result)),)
+    return (Operands(**mappable(call.backward, operands)(operands, result)),)
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -7,9 +7,11 @@ import jax
 from jax import Array
 
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.segments import signed_ids
 from jax_api._runtime.transforms import over_batch_axis, vary_together
 from xkern import validate
 from xkern.attention import estimate
+from xkern.attention.spec import NOSA_BLOCK_SIZE, parse_segments
 from xkern.backends import requested
 from xkern.density import DensityObserver, Observation, barriers, submit
 from xkern.ops import density
@@ -28,6 +30,7 @@ def estimate_block_mask(
     stride: int = estimate.DEFAULT_STRIDE,
     block_size: int = 128,
     causal: bool = True,
+    segment_ids: Array | tuple[Array, Array] | None = None,
     backend: str | None = None,
 ) -> Array:
     """Bool [B, Hq, Qb, Kb]: the first block, the diagonal, and the heaviest until they hold `threshold`."""
@@ -35,8 +38,9 @@ def estimate_block_mask(
         framework_for(q),
         estimate.Options(method, threshold, stride, block_size, causal, requested(backend)),
     )
-    estimate.check(fw, q, k, options)
-    return _estimate(fw, options, q, k)
+    q_ids, k_ids = parse_segments(segment_ids)
+    estimate.check(fw, q, k, q_ids, k_ids, options)
+    return _estimate(fw, options, q, k, signed_ids(q_ids), signed_ids(k_ids))
 
 
 @plain_scalars
@@ -55,16 +59,27 @@ def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, 
 
     `layer_id` may be traced, as in a `scan` over layers.
     """
-    if not DensityObserver.is_enabled():
-        return
+    if DensityObserver.is_enabled():
+        density.check(fw := framework_for(mask), mask, causal, q_offset)
+        _record(layer_id, density.mask_counts(fw, jax.numpy.asarray(mask), causal, q_offset))
+
+
+@plain_scalars
+def observe_selection(
+    layer_id: int | Array, block_indices: Array, k_length: int, *, block_size: int = NOSA_BLOCK_SIZE
+) -> None:
+    """`observe_density` for the `block_indices` of the last queries among `k_length` tokens."""
+    if DensityObserver.is_enabled():
+        density.check_selection(fw := framework_for(block_indices), block_indices, k_length, block_size)
+        _record(layer_id, density.selection_counts(fw, block_indices, k_length, block_size))
+
+
+def _record(layer_id: int | Array, counted: density.Counts) -> None:
+    selected, shape, total = counted
     if isinstance(layer_id, Array):
-        validate.array(framework_for(mask), "layer_id", layer_id, validate.INDICES, shape=())
+        validate.array(framework_for(selected), "layer_id", layer_id, validate.INDICES, shape=())
     else:
         validate.integer("layer_id", layer_id)
-    selected: Any
-    selected, _ = block_density(mask, causal=causal, q_offset=q_offset, backend="portable")
-    shape = mask.shape
-    total = density.countable(shape[2], shape[3], density.reach(shape[3], causal, q_offset))
 
     def record(layer: Any, counts: Any) -> None:
         submit(Observation(int(layer), shape, total, lambda: counts))
@@ -76,9 +91,9 @@ def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _estimate(fw: JaxFramework, options: estimate.Options, q: Array, k: Array) -> Array:
-    compute = over_batch_axis(lambda q, k: estimate.estimate(fw, q, k, options))
-    return compute(*vary_together(jax.lax.stop_gradient((q, k))))
+def _estimate(fw: JaxFramework, options: estimate.Options, *arrays: Array | None) -> Array:
+    compute = over_batch_axis(lambda q, k, q_ids, k_ids: estimate.estimate(fw, q, k, q_ids, k_ids, options))
+    return compute(*vary_together(jax.lax.stop_gradient(arrays)))
 
 
 _density = jax.jit(density.block_density, static_argnums=(0, 2, 3, 4))

@@ -16,7 +16,7 @@ from jax_api._runtime.framework import framework_for
 from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api.attention import SegmentIds, attend, from_ring_order, parsed, to_ring_order
 from xkern import validate
-from xkern.attention.spec import ROLES, Operands, ParallelKeywords, Spec
+from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, ParallelKeywords, Sparse, Spec
 from xkern.launch.plan import cdiv
 from xkern.parallel.attention import check, check_strategy
 from xkern.parallel.layouts import chunks_per_rank, pad_image_blocks
@@ -67,6 +67,7 @@ def sharded_attention(
     strategy: str = "ring",
     ulysses_size: int | None = None,
     wire: str | None = None,
+    sparse: Sparse | None = None,
     layout: str = "contiguous",
     seq_len: int | None = None,
     joint_len: int = 0,
@@ -76,7 +77,7 @@ def sharded_attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Array | None = None,
-    block_size: int = 128,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
     return_lse: bool = False,
@@ -163,6 +164,8 @@ def _pad_run_and_crop(place: _Placement, spec: Spec, operands: Operands) -> tupl
     if q_length == k_length and spec.seq_len is None:
         spec = dataclasses.replace(spec, seq_len=q_length)
     elif q_length != k_length and (q_padding or k_padding):
+        if spec.sparse_method:
+            raise validate.wrong_shape("k", operands.k, f"as long as q, or both multiples of {multiple}, for sparse")
         operands = _with_segment_ids(operands, spec, q_padding != k_padding)
     if operands.block_mask is not None:
         operands = operands._replace(block_mask=_pad_mask(operands.block_mask, spec, (q_length, k_length), multiple))

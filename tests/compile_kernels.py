@@ -67,7 +67,8 @@ usual = True
 swaps(torch_api._runtime.framework.TORCH, array)
 for usual, chosen in ((True, (*calls(xkern.torch, array, FORMATS), transposed, long_walk)), (False, hungriest)):  # noqa: B007
     for function, arguments, differentiable in chosen:
-        result = function(*arguments)
+        with torch.set_grad_enabled(differentiable):
+            result = function(*arguments)
         if differentiable:
             result.backward(torch.zeros_like(result))
 print(json.dumps(reports))

@@ -1,7 +1,9 @@
 """One call of each op at GPU-like sizes, for either front-end's API."""
 
-from xkern.attention.spec import Spec
-from xkern.parallel import ulysses
+import numpy as np
+
+from xkern.attention.spec import Operands, Spec
+from xkern.parallel import cached, ulysses
 from xkern.parallel.call import Call
 from xkern.parallel.communicator import Communicator
 
@@ -9,8 +11,8 @@ from xkern.parallel.communicator import Communicator
 class Mirror(Communicator):
     size = 2
 
-    def start(self, _route, arrays):
-        return lambda _: list(arrays)
+    def all_gather(self, piece):
+        return piece[np.zeros(2, int)]
 
 
 def calls(api, array, formats):
@@ -23,6 +25,7 @@ def calls(api, array, formats):
     ids, mask = array((2, 512), "int32"), array((2, 4, 4, 4), "bool")
     learned = {"sinks": array((4,), "float32"), "key_bias": array((2, 512, 2), "float32")}
     x, row, bounds = array((512, 1024), "bfloat16"), array((1, 1024), "bfloat16"), array((3,), "int32")
+    step = array((2, 1, 4, 128), "bfloat16")
     yield lambda q, k, v: api.attention(q, k, v, causal=True), (q, k, k), True
     yield (
         lambda q, k, v: api.ring_attention(
@@ -31,26 +34,35 @@ def calls(api, array, formats):
         (q, k, k),
         True,
     )
+    yield lambda q, k, v: api.cached_attention(q, k, v, ids[:, :1], ids, **learned), (step, k, k), False
+    for queries in (step, q):
+        yield (
+            lambda q, k: api.attention(q, k, k, block_indices=api.nosa_select_blocks(q, k, k[..., 0])),
+            (queries, k),
+            queries is q,
+        )
     yield lambda *parts: api.lse_merge(*parts)[0], (array(q.shape, "float32"), lse, q, lse), True
     yield api.addcmul, (row, x, row), True
     yield lambda x: api.mean_pool(x, bounds, 300), (x,), True
     yield lambda x: api.mean_pool(x, bounds, 300, kernel_size=300), (x,), True
     yield lambda x: api.nosa_mean_pooling(x, bounds, 300), (array((512, 64), "bfloat16"),), True
-    yield lambda q, k: api.block_density(api.estimate_block_mask(q, k)), (q, k), False
+    yield lambda q, k: api.block_density(api.estimate_block_mask(q, k, segment_ids=ids)), (q, k), False
     for name in formats:
         yield lambda x, name=name: api.all_reduce(x, name), (x,), False
     yield lambda x: api.dequantize(*api.quantize(x, "e4m3"), "e4m3"), (x,), False
 
 
 def swaps(fw, array):
-    """Every way through the packing kernel, from the shared code, since a front-end would need real ranks."""
+    """The kernels around the transfers, from the shared code, since a front-end would need real ranks."""
     q, k = array((2, 512, 4, 128), "bfloat16"), array((2, 512, 1, 128), "bfloat16")
     call = Call(fw, Mirror(), Spec(ulysses_size=2, layout="zigzag", joint_len=128), (128, 128))
     plan = ulysses._Plan(call, {"q": q, "k": k, "v": k})
     stage, mine = next(plan.walk({}))
     grads = {"q": mine["q"], "k": fw.cast(mine["k"], "float32")}
     returning = plan.swap.send_to_tokens(stage, grads, are_gradients=True)
-    return plan.swap.receive_tokens([returning], None, dict.fromkeys(grads, "bfloat16"))
+    ids, cached_spec = array((2, 512), "int32"), Spec(causal=True, positions=True)
+    step = cached.forward(fw, Mirror(), Operands(q[:, :1], k, k, ids[:, :1], ids), cached_spec)
+    return plan.swap.receive_tokens([returning], None, dict.fromkeys(grads, "bfloat16")), step
 
 
 def unit_calls(api, array):
@@ -63,6 +75,9 @@ def unit_calls(api, array):
     yield lambda q: api.ring_attention(q, q, q, seq_len=1, sinks=masks["sinks"]), (q,), True
     yield lambda q: api.attention(q, q, q, scale=1, softcap=1, **masks), (q,), True
     yield lambda q: api.attention(q, q, q, scale=1), (array((1, 2, 1, 16), "float32"),), True
+    sizes = dict.fromkeys(("top_k", "query_top_k", "local_blocks", "kernel_size", "stride", "scale"), 1)
+    yield lambda q: api.attention(q, q, q, block_indices=api.nosa_select_blocks(q, q, lse, **sizes)), (q,), True
+    yield lambda q: api.cached_attention(q, q, q, *[masks["segment_ids"]] * 2, key_bias=lse), (q,), False
     yield lambda outs, lses: api.lse_merge_many(outs, lses, log_base=2)[0], (q, lse), True
     yield api.addcmul, (one, one, one), True
     yield api.addcmul, (array((2, 1, 2, 1, 2), "float32"), array((2, 1, 2, 1), "float32"), two), True

@@ -11,6 +11,10 @@ def _attention(rng, length):
     return [normal(rng, (1, length, heads, 32), "bfloat16") for heads in (2, 1, 1)]
 
 
+def _last_queries(rng, length):
+    return [normal(rng, shape, "bfloat16") for shape in ((1, 2, 2, 32), (1, length, 1, 32), (1, length, 1, 32))]
+
+
 def _parts(rng, length):
     return [normal(rng, (2, length, 2, 16), "bfloat16"), normal(rng, (2, 2, length))]
 
@@ -34,6 +38,23 @@ DIFFERENTIABLE = {
     "attention": (lambda xk, *x: xk.attention(*x, causal=True), _attention),
 }
 OPS = DIFFERENTIABLE | {
+    "cached_attention": (
+        lambda xk, *x: xk.cached_attention(*x, window=(50, 0)),
+        lambda rng, length: [
+            *_last_queries(rng, length),
+            np.array([[60, 80]], np.int32),
+            np.arange(length, dtype=np.int32)[None],
+        ],
+    ),
+    "nosa": (
+        lambda xk, q, k, v: xk.attention(
+            q,
+            k,
+            v,
+            block_indices=xk.nosa_select_blocks(q, k, v[..., 0], top_k=1, query_top_k=1, init_blocks=0, local_blocks=0),
+        ),
+        _last_queries,
+    ),
     "quantize": (
         lambda xk, x: xk.dequantize(*xk.quantize(x, "mxfp4"), "mxfp4"),
         lambda rng, length: [normal(rng, (length, 64), "bfloat16")],

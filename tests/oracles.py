@@ -30,7 +30,17 @@ def assert_rounded_once(actual, exact, dtype, magnitude=None):
     np.testing.assert_allclose(wide(actual), exact, rtol=float(info.eps) / 2, atol=slack)
 
 
-def visibility(q_shape, k_length, causal=False, window=None, segment_ids=None, block_mask=None, block_size=128, **_):
+def visibility(
+    q_shape,
+    k_length,
+    causal=False,
+    window=None,
+    segment_ids=None,
+    block_mask=None,
+    block_size=None,
+    block_indices=None,
+    **_,
+):
     """Bool [B, H, Sq, Sk]."""
     batch, q_length, heads, _ = q_shape
     distance = np.arange(k_length) - (np.arange(q_length)[:, None] + k_length - q_length)
@@ -42,6 +52,10 @@ def visibility(q_shape, k_length, causal=False, window=None, segment_ids=None, b
     if segment_ids is not None:
         ours, theirs = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
         mask &= ((ours[:, :, None] == theirs[:, None, :]) & (ours[:, :, None] >= 0))[:, None]
+    block_size = block_size or (128 if block_indices is None else 64)
+    if block_indices is not None:
+        listed = (block_indices[..., None] == np.arange(k_length) // block_size).any(3)
+        mask &= listed.repeat(heads // block_indices.shape[1], 1)
     if block_mask is not None:
         mask &= block_mask.repeat(block_size, 2).repeat(block_size, 3)[:, :, :q_length, :k_length]
     return mask

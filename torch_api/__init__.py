@@ -2,7 +2,8 @@
 
 from torch_api.addcmul import addcmul, addcmul_
 from torch_api.attention import attention, from_ring_order, parallel_attention, ring_attention, to_ring_order
-from torch_api.block_mask import block_density, estimate_block_mask, observe_density
+from torch_api.block_mask import block_density, estimate_block_mask, observe_density, observe_selection
+from torch_api.cached import cached_attention, parallel_cached_attention
 from torch_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
 from torch_api.dropins.lightx2v import RingAttnWeight
 from torch_api.dropins.ring_flash_attn import (
@@ -28,6 +29,7 @@ from torch_api.hooks.transformers import register_transformers
 from torch_api.hooks.transformers.batch import shard_batch
 from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
 from torch_api.mean_pool import mean_pool, nosa_mean_pooling
+from torch_api.nosa import nosa_select_blocks
 from torch_api.quantize import dequantize, quantize
 
 __all__ = [
@@ -37,6 +39,7 @@ __all__ = [
     "all_reduce",
     "attention",
     "block_density",
+    "cached_attention",
     "dequantize",
     "enable_diffusers",
     "enable_quantized_ddp",
@@ -48,8 +51,11 @@ __all__ = [
     "lse_merge_many",
     "mean_pool",
     "nosa_mean_pooling",
+    "nosa_select_blocks",
     "observe_density",
+    "observe_selection",
     "parallel_attention",
+    "parallel_cached_attention",
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",

@@ -8,33 +8,42 @@ from torch import Tensor
 from torch_api._runtime import attention_ops, communicator, compat
 from torch_api._runtime.communicator import Group
 from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import needs_grad
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import check_constant, plain_scalars
 from xkern import validate
-from xkern.attention.spec import Keywords, Operands, ParallelKeywords, RingKeywords, parse
+from xkern.attention.spec import (
+    DEFAULT_BLOCK_SIZE,
+    LocalKeywords,
+    Operands,
+    ParallelKeywords,
+    RingKeywords,
+    Sparse,
+    parse,
+)
 from xkern.parallel import layouts
-from xkern.parallel.attention import check, check_strategy
+from xkern.parallel.attention import NO_CACHED_GRADIENT, check, check_strategy
 
 SegmentIds = Tensor | tuple[Tensor, Tensor] | None
 
 
-def _settings(q: Tensor) -> Any:
+def settings(q: Tensor) -> Any:
     return None if compat.any_autocast() else attention_ops.settings(q)
 
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[Keywords[Tensor]]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[LocalKeywords[Tensor]]
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[Keywords[Tensor]]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[LocalKeywords[Tensor]]
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[Keywords[Tensor]]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[LocalKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@replayable(_settings)
+@replayable(settings)
 @plain_scalars
 def attention(
     q: Tensor,
@@ -47,7 +56,8 @@ def attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Tensor | None = None,
-    block_size: int = 128,
+    block_indices: Tensor | None = None,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Tensor | None = None,
     key_bias: Tensor | None = None,
     return_lse: bool = False,
@@ -57,14 +67,15 @@ def attention(
     """Attention of q [B, Sq, Hq, D] over k [B, Sk, Hkv, D] and v [B, Sk, Hkv, Dv]. All masks intersect.
 
     Returns the output [B, Sq, Hq, Dv], and with `return_lse` also the fp32 LSE [B, Hq, Sq].
+    `block_indices` [B, Hkv, Sq, top_k] lists each query's blocks of keys, and makes `block_size` 64 unless it is given.
     """
     # Not `locals()`, which PyTorch 2.11 cannot trace.
     arguments = dict(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
-        deterministic=deterministic, backend=backend,
+        deterministic=deterministic, backend=backend, block_indices=block_indices,
     )  # fmt: skip
-    return _run(arguments, None, 1)
+    return run(arguments, None, 1)
 
 
 @overload
@@ -91,7 +102,7 @@ def ring_attention(
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[RingKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@replayable(_settings, collective=True)
+@replayable(settings, collective=True)
 @communicator.refusing_together
 @plain_scalars
 def ring_attention(
@@ -109,7 +120,7 @@ def ring_attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Tensor | None = None,
-    block_size: int = 128,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Tensor | None = None,
     key_bias: Tensor | None = None,
     return_lse: bool = False,
@@ -125,7 +136,7 @@ def ring_attention(
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
         deterministic=deterministic, backend=backend, layout=layout, seq_len=seq_len, joint_len=joint_len,
     )  # fmt: skip
-    return _run(arguments, *communicator.identify(group))
+    return run(arguments, *communicator.identify(group))
 
 
 @overload
@@ -152,7 +163,7 @@ def parallel_attention(
 def parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[ParallelKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-@replayable(_settings, collective=True)
+@replayable(settings, collective=True)
 @communicator.refusing_together
 @plain_scalars
 def parallel_attention(
@@ -164,6 +175,7 @@ def parallel_attention(
     strategy: str = "auto",
     ulysses_size: int | None = None,
     wire: str | None = None,
+    sparse: Sparse | None = None,
     layout: str = "contiguous",
     seq_len: int | None = None,
     joint_len: int = 0,
@@ -173,7 +185,7 @@ def parallel_attention(
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
     block_mask: Tensor | None = None,
-    block_size: int = 128,
+    block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Tensor | None = None,
     key_bias: Tensor | None = None,
     return_lse: bool = False,
@@ -183,14 +195,15 @@ def parallel_attention(
     """`ring_attention` by any `strategy`: "ring", "ulysses", "all_gather", "hybrid" or "auto". The shards are the same.
 
     "hybrid" is Ulysses within each run of `ulysses_size` ranks. `wire` names an 8-bit format in which k and v travel.
+    `sparse` holds keywords of `estimate_block_mask`, whose mask for the whole sequence then applies.
     """
     arguments = dict(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
         deterministic=deterministic, backend=backend, layout=layout, seq_len=seq_len, joint_len=joint_len,
-        strategy=strategy, ulysses_size=ulysses_size, wire=wire,
+        strategy=strategy, ulysses_size=ulysses_size, wire=wire, sparse=sparse,
     )  # fmt: skip
-    return _run(arguments, *communicator.identify(group))
+    return run(arguments, *communicator.identify(group))
 
 
 @plain_scalars
@@ -205,7 +218,8 @@ def from_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, s
     return layouts.from_ring_order(TORCH, x, world_size, layout, axis, seq_len)
 
 
-def _run(arguments: dict[str, Any], group: str | None, world_size: int) -> Tensor | tuple[Tensor, Tensor]:
+def run(arguments: dict[str, Any], group: str | None, world_size: int) -> Tensor | tuple[Tensor, Tensor]:
+    """Any attention function, from its arguments by name."""
     check_constant("scale", arguments["scale"])
     operands, spec = parse(TORCH, arguments)
     if compat.any_autocast():
@@ -213,6 +227,8 @@ def _run(arguments: dict[str, Any], group: str | None, world_size: int) -> Tenso
     check(TORCH, operands, spec, world_size)
     if "strategy" in arguments:
         check_strategy(spec, world_size)
+    if spec.positions and needs_grad(*operands.differentiable().values()):
+        raise NotImplementedError(f"{NO_CACHED_GRADIENT}; call it under torch.no_grad(), or detach its arguments")
     if operands.scale_array is not None:
         operands = operands._replace(scale_array=operands.scale_array.to(operands.q.device))
     out, lse = attention_ops.attend(operands, spec, group, arguments["return_lse"])

@@ -1,5 +1,7 @@
 """Block masks for PyTorch: estimating them, and measuring their density."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch_api._runtime.library import define
 from torch_api._runtime.scalars import plain_scalars
 from xkern import validate
 from xkern.attention import estimate
+from xkern.attention.spec import NOSA_BLOCK_SIZE, parse_segments
 from xkern.density import DensityObserver, Observation, submit
 from xkern.ops import density
 
@@ -24,12 +27,16 @@ def estimate_block_mask(
     stride: int = estimate.DEFAULT_STRIDE,
     block_size: int = 128,
     causal: bool = True,
+    segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """Bool [B, Hq, Qb, Kb]: the first block, the diagonal, and the heaviest until they hold `threshold`."""
-    options = estimate.Options(method, threshold, stride, block_size, causal, backend)
-    estimate.check(TORCH, q, k, options)
-    return _estimate(q.detach(), k.detach(), *options)
+    options, (q_ids, k_ids) = (
+        estimate.Options(method, threshold, stride, block_size, causal, backend),
+        parse_segments(segment_ids),
+    )
+    estimate.check(TORCH, q, k, q_ids, k_ids, options)
+    return _estimate(q.detach(), k.detach(), *options, q_ids, k_ids)
 
 
 @plain_scalars
@@ -50,28 +57,44 @@ def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offse
         _observe(mask, layer_id, causal, q_offset)
 
 
-def _record(mask: Tensor, layer_id: int, causal: bool, q_offset: int) -> None:
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("observe_density cannot record from a CUDA graph; disable the observer before capture")
-    selected, _ = density.block_density(TORCH, mask, causal, q_offset, "portable")
-    total = density.countable(mask.shape[2], mask.shape[3], density.reach(mask.shape[3], causal, q_offset))
-    if not mask.is_cuda:
-        submit(Observation(int(layer_id), tuple(mask.shape), total, selected.cpu().numpy))
+@plain_scalars
+def observe_selection(
+    layer_id: int, block_indices: Tensor, k_length: int, *, block_size: int = NOSA_BLOCK_SIZE
+) -> None:
+    """`observe_density` for the `block_indices` of the last queries among `k_length` tokens."""
+    if DensityObserver.is_enabled():
+        validate.integer("layer_id", layer_id)
+        density.check_selection(TORCH, block_indices, k_length, block_size)
+        _observe_selection(block_indices, layer_id, k_length, block_size)
+
+
+def _record(count: Callable[..., density.Counts], x: Tensor, layer_id: int, *options: Any) -> None:
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("the density observer cannot record from a CUDA graph; disable the observer before capture")
+    selected, shape, total = count(TORCH, x, *options)
+    if not x.is_cuda:
+        submit(Observation(int(layer_id), shape, total, selected.cpu().numpy))
         return
     on_host = selected.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(mask.device).record_event()
+    copied = torch.cuda.current_stream(x.device).record_event()
 
     def fetch() -> Any:
         copied.synchronize()
         return on_host.numpy()
 
-    submit(Observation(int(layer_id), tuple(mask.shape), total, fetch, copied.query))
+    submit(Observation(int(layer_id), shape, total, fetch, copied.query))
+
+
+def _estimate_by_position(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
+    """The dispatcher drops last arguments that have their defaults."""
+    q_ids, k_ids = rest[6:] or (None, None)
+    return estimate.estimate(TORCH, q, k, q_ids, k_ids, estimate.Options(*rest[:6]))
 
 
 _estimate = define(
     "estimate_block_mask(Tensor q, Tensor k, str method, float threshold, SymInt stride, SymInt block_size, "
-    "bool causal, str? backend) -> Tensor",
-    lambda q, k, *options: estimate.estimate(TORCH, q, k, estimate.Options(*options)),
+    "bool causal, str? backend, Tensor? q_ids=None, Tensor? k_ids=None) -> Tensor",
+    _estimate_by_position,
     lambda q, k, *options: q.new_empty(estimate.mask_shape(q, k, options[3]), dtype=torch.bool),
 )
 _density = define(
@@ -80,7 +103,15 @@ _density = define(
     lambda mask, *_: tuple(mask.new_empty(mask.shape[:2], dtype=torch.int64) for _ in range(2)),
 )
 _observe = define(
-    "observe_density(Tensor mask, SymInt layer_id, bool causal, SymInt q_offset) -> ()", _record, lambda *_: None
+    "observe_density(Tensor mask, SymInt layer_id, bool causal, SymInt q_offset) -> ()",
+    functools.partial(_record, density.mask_counts),
+    lambda *_: None,
 )
-# It returns nothing, so a compiler would otherwise drop it.
+_observe_selection = define(
+    "observe_selection(Tensor block_indices, SymInt layer_id, SymInt k_length, SymInt block_size) -> ()",
+    functools.partial(_record, density.selection_counts),
+    lambda *_: None,
+)
+# They return nothing, so a compiler would otherwise drop them.
+torch.fx.node.has_side_effect(torch.ops.xkern.observe_selection.default)
 torch.fx.node.has_side_effect(torch.ops.xkern.observe_density.default)

@@ -13,9 +13,10 @@ from xkern.attention.spec import Operands
 
 def with_signed_ids(operands: Operands) -> tuple[Operands, Array | None]:
     """Also which queries have an id that is too large, where only the device knows."""
+    operands = operands._replace(block_indices=signed_ids(operands.block_indices, "a block index"))
     unsigned = operands.q_ids is not None and operands.q_ids.dtype == np.uint32 and not jax.enable_x64.value
-    signed = operands._replace(q_ids=_signed(operands.q_ids), k_ids=_signed(operands.k_ids))
-    return signed, _signed(operands.q_ids) < 0 if unsigned else None
+    signed = operands._replace(q_ids=signed_ids(operands.q_ids), k_ids=signed_ids(operands.k_ids))
+    return signed, signed_ids(operands.q_ids) < 0 if unsigned else None
 
 
 def spoiled(out: Array, lse: Array, too_large: Array | None) -> tuple[Array, Array]:
@@ -26,9 +27,9 @@ def spoiled(out: Array, lse: Array, too_large: Array | None) -> tuple[Array, Arr
     return out + nan[:, :, None, None], lse + nan[:, None]
 
 
-def _signed(ids: Any) -> Any:
+def signed_ids(ids: Any, name: str = "a segment id or position") -> Any:
     if ids is None:
         return None
     if isinstance(ids, np.ndarray) and not jax.enable_x64.value and (ids != ids.astype(np.int32)).any():
-        raise validate.invalid("a segment id", max(ids.ravel().tolist(), key=abs), "an int32 without jax_enable_x64")
+        raise validate.invalid(name, max(ids.ravel().tolist(), key=abs), "an int32 without jax_enable_x64")
     return ids.astype(int) if ids.dtype.kind == "u" else ids

@@ -118,3 +118,23 @@ def test_scores_that_are_not_finite_drop_nothing(front, backend, rng, method):
     k[:, 70] = np.nan
     mask = front("estimate_block_mask", q, k, method=method, threshold=0.1, block_size=64, backend=backend)
     assert (mask == np.tri(4, dtype=bool)).all()
+
+
+def test_whole_blocks_of_documents_get_the_masks_that_they_would_alone(front, backend, rng, method):
+    q, k, _ = make_qkv(rng, "bfloat16", 700, heads=1)
+    q, ids = q * q.dtype.type(8), np.repeat([5, -1, 2], [320, 64, 316])[None].astype(np.int32)
+    k[:, 320:384] = np.nan
+    options = {"method": method, "threshold": 0.6, "block_size": 64, "backend": backend}
+    expected = np.zeros((1, 1, 11, 11), bool)
+    for first, end in ((0, 5), (6, 11)):
+        tokens = slice(64 * first, 64 * end)
+        expected[..., first:end, first:end] = front("estimate_block_mask", q[:, tokens], k[:, tokens], **options)
+    assert expected.sum() < 30
+    np.testing.assert_array_equal(front("estimate_block_mask", q, k, segment_ids=ids, **options), expected)
+
+
+def test_a_block_of_two_documents_is_kept_for_both(front, backend, rng):
+    q, k, _ = make_qkv(rng, "bfloat16", 448, heads=1)
+    ids = (np.arange(448) >= 200)[None].astype(np.int32)
+    mask = front("estimate_block_mask", q, k, segment_ids=ids, threshold=0, block_size=64, backend=backend)
+    assert [np.flatnonzero(row).tolist() for row in mask[0, 0, 2:]] == [[0, 2], [0, 1, 2, 3], [3, 4], [3, 5], [3, 6]]

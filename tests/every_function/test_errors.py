@@ -5,7 +5,7 @@ from tests.fronts import JAX, TORCH
 
 Q, LSE, X = (np.zeros((1, 4, 2, 8), np.float16), np.zeros((1, 2, 4), np.float32), np.zeros((4, 128), np.float32))
 BOUNDS, MASK = np.array([0, 4], np.int32), np.ones((1, 1, 1, 1), bool)
-QKV = (Q, Q, Q)
+QKV, IDS, BIAS, INDICES = (Q, Q, Q), np.zeros((1, 4), np.int32), Q[..., 0], np.zeros((1, 2, 4, 3), np.int32)
 
 BAD_CALLS = [
     ("attention", (Q[0], Q, Q), {}, "q has shape (4, 2, 8); it must be [B, Sq, Hq, D]"),
@@ -45,6 +45,34 @@ BAD_CALLS = [
     ("ring_attention", QKV, {"layout": "spiral"}, "layout is 'spiral'"),
     ("ring_attention", QKV, {"joint_len": 1, "causal": True}, "0 when causal or window is given"),
     ("ring_attention", QKV, {"seq_len": 5}, "seq_len is 5; it must be at most 4"),
+    (
+        "attention",
+        QKV,
+        {"block_indices": INDICES[:, :1]},
+        "block_indices has shape (1, 1, 4, 3); it must be [1, 2, 4, top_k]",
+    ),
+    ("attention", QKV, {"block_indices": INDICES > 0}, "block_indices has dtype bool"),
+    ("attention", QKV, {"block_indices": INDICES, "block_mask": MASK}, "block_indices and block_mask are both given"),
+    ("attention", QKV, {"block_indices": INDICES, "backend": "cudnn"}, "it takes no block_indices"),
+    ("cached_attention", (*QKV, IDS[0], IDS), {}, "q_positions has shape (4,); it must be (1, 4)"),
+    ("cached_attention", (*QKV, IDS, BIAS[..., 0]), {}, "k_positions has dtype float16"),
+    ("parallel_cached_attention", (*QKV, None, None), {}, "q_positions is of type NoneType"),
+    ("nosa_select_blocks", (Q, Q, BIAS), {"top_k": 16}, "query_top_k is 33; it must be at most top_k, 16"),
+    ("nosa_select_blocks", (Q, Q, BIAS[..., :1]), {}, "key_bias has shape (1, 4, 1); it must be (1, 4, 2)"),
+    ("nosa_select_blocks", (Q, Q, BIAS), {"stride": 0}, "stride is 0; it must be at least 1"),
+    ("nosa_select_blocks", (Q, Q, BIAS), {"pooled": (Q,)}, "it must be a pair of the pooled keys and the pooled bias"),
+    (
+        "nosa_select_blocks",
+        (Q, Q, BIAS),
+        {"pooled": (Q, BIAS)},
+        "pooled[0] has shape (1, 4, 2, 8); it must be (1, 0, 2, 8)",
+    ),
+    ("parallel_attention", QKV, {"sparse": True}, "sparse is of type bool; it must be a dict"),
+    ("parallel_attention", QKV, {"sparse": {"treshold": 1}}, "a key of sparse is 'treshold'"),
+    ("parallel_attention", QKV, {"sparse": {"threshold": 2}}, "threshold is 2; it must be from 0 to 1"),
+    ("parallel_attention", QKV, {"sparse": {}, "strategy": "ring"}, "'ulysses' or 'auto' when sparse is given"),
+    ("parallel_attention", QKV, {"sparse": {}, "block_mask": MASK}, "sparse and block_mask are both given"),
+    ("parallel_attention", QKV, {"sparse": {"block_size": 64}, "block_size": 128}, "it must be 128, as block_size is"),
     ("from_ring_order", (Q, 3, "zigzag"), {}, "a multiple of 6 long on axis 1"),
     ("lse_merge", (Q, LSE, Q, LSE), {"lse_layout": "sh"}, "lse_a has shape (1, 2, 4); it must be (1, 4, 2)"),
     ("lse_merge", (Q, LSE, Q, LSE.astype(np.float16)), {}, "lse_b has dtype float16; it must be float32"),

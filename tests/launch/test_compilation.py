@@ -15,6 +15,7 @@ SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 
 MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect", "pack_bias", "sum_rows"}
+NARROW |= {"list_by_queries", "label_by_keys", "choose_blocks", "join_ranks"}
 TUNED_TRITON = ROOT / ".cache" / "triton-3.6"
 FOR_GLUON = {
     *(f"attention.hopper.{name}" for name in ("forward.forward", "backward.backward", "query_sums.finish")),

@@ -83,7 +83,11 @@ def _connect(
     if group is None:
         return ALONE
     comm = recording.recorded(communicator.find(group))
-    arguments = {_AS_USERS_SAY.get(name, name): x for name, x in (operands._asdict() | vars(spec)).items()}
+    arguments = operands._asdict() | vars(spec)
+    if spec.positions:  # the ranks' caches may differ in size
+        function, arguments["q_positions"] = "parallel_cached_attention", arguments.pop("q_ids")
+        arguments |= {name: repr(tuple(x.shape[2:])) for name, x in operands.given().items() if ROLES[name].travels}
+    arguments = {_AS_USERS_SAY.get(name, name): x for name, x in arguments.items()}
     comm.agree(describe(function, arguments | {"requires_grad": requires_grad, "return_lse": wants_lse}))
     return comm
 

@@ -97,6 +97,13 @@ class Problem(NamedTuple):
         return None if self.spec.softcap is None else min(float(self.spec.softcap), _LARGEST_SOFTCAP)
 
     @property
+    def lookback(self) -> int:
+        """The window over a cache's positions, or -1 if there is none that their type could exceed."""
+        if not self.spec.positions:
+            return -1
+        return self.spec.left if self.spec.left < 2 ** (8 * self.operands.q_ids.dtype.itemsize - 1) - 1 else -1
+
+    @property
     def faint(self) -> bool:
         """Whether fp16 queries see so many keys that weights too small for fp16 add up."""
         if self.dtype != "float16" or self.keys <= _MANY_KEYS:

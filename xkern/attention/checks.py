@@ -4,6 +4,8 @@ from xkern import validate
 from xkern.attention.spec import BLOCK_SIZES, LARGEST_HEAD, LAYOUTS, Operands, Spec
 from xkern.framework import Array, Framework
 
+_MOST_INDICES, _MOST_SELECTING_TOKENS = 2**29, 2**25  # so that the lists made of them count in 32 bits
+
 
 def check_qk(fw: Framework, q: Array, k: Array) -> None:
     validate.array(fw, "q", q, validate.FLOATS)
@@ -18,15 +20,16 @@ def check_qk(fw: Framework, q: Array, k: Array) -> None:
         raise validate.wrong_shape("k", k, f"[{batch}, Sk, Hkv, {dim}] with Hkv a divisor of {heads}")
 
 
-def check_operands(fw: Framework, operands: Operands) -> None:
+def check_operands(fw: Framework, operands: Operands, spec: Spec) -> None:
     q, k, v = operands.q, operands.k, operands.v
     check_qk(fw, q, k)
     validate.array(fw, "v", v, (fw.dtype(q),), beside=q)
     if v.shape[:-1] != k.shape[:-1] or not 1 <= v.shape[3] <= LARGEST_HEAD:
         raise validate.wrong_shape("v", v, f"[{', '.join(map(str, k.shape[:3]))}, Dv] with Dv from 1 to {LARGEST_HEAD}")
-    if operands.q_ids is not None:
-        validate.array(fw, "segment_ids", operands.q_ids, validate.INTEGERS, shape=q.shape[:2], beside=q)
-        validate.array(fw, "segment_ids (of the keys)", operands.k_ids, validate.INTEGERS, shape=k.shape[:2], beside=q)
+    if operands.q_ids is not None or spec.positions:
+        check_ids(fw, q, k, operands.q_ids, operands.k_ids, spec.positions)
+    if operands.block_indices is not None:
+        _check_block_indices(fw, operands)
     if operands.block_mask is not None:
         validate.array(fw, "block_mask", operands.block_mask, ("bool",), beside=q)
         validate.axes("block_mask", operands.block_mask, "B or 1", "Hq or 1", "Qb", "Kb")
@@ -37,16 +40,40 @@ def check_operands(fw: Framework, operands: Operands) -> None:
         if bias.shape[:-1] != k.shape[:2] or bias.shape[2] not in (1, k.shape[2], q.shape[2]):
             must = f"[{k.shape[0]}, {k.shape[1]}, Hb] with Hb one of 1, {k.shape[2]} and {q.shape[2]}"
             raise validate.wrong_shape("key_bias", bias, must)
-    if operands.scale_array is not None:
-        validate.array(fw, "scale", operands.scale_array, (*validate.FLOATS, "float64", *validate.INDICES), shape=())
+    check_scale(fw, spec.scale, operands.scale_array)
+
+
+def check_ids(fw: Framework, q: Array, k: Array, q_ids: Array, k_ids: Array, positions: bool = False) -> None:
+    names = ("q_positions", "k_positions") if positions else ("segment_ids", "segment_ids (of the keys)")
+    validate.array(fw, names[0], q_ids, validate.INTEGERS, shape=q.shape[:2], beside=q)
+    validate.array(fw, names[1], k_ids, validate.INTEGERS, shape=k.shape[:2], beside=q)
+
+
+def check_scale(fw: Framework, scale: float | None, scale_array: Array | None) -> None:
+    if scale is not None:
+        validate.real("scale", scale)
+        validate.fits("scale", scale, "float32")
+    if scale_array is not None:
+        validate.array(fw, "scale", scale_array, (*validate.FLOATS, "float64", *validate.INDICES), shape=())
+
+
+def _check_block_indices(fw: Framework, operands: Operands) -> None:
+    indices, (batch, length, _, _), (_, keys, kv_heads, _) = operands.block_indices, operands.q.shape, operands.k.shape
+    validate.array(fw, "block_indices", indices, validate.INDICES, beside=operands.q)
+    if operands.block_mask is not None:
+        raise ValueError("block_indices and block_mask are both given; a call takes one of them")
+    if tuple(indices.shape[:-1]) != (batch, kv_heads, length):
+        raise validate.wrong_shape("block_indices", indices, f"[{batch}, {kv_heads}, {length}, top_k]")
+    if (
+        batch * kv_heads * (length + 32) * indices.shape[3] > _MOST_INDICES
+        or max(length, keys) > _MOST_SELECTING_TOKENS
+    ):
+        raise validate.wrong_shape("block_indices", indices, "under 2^29 indices, for at most 2^25 queries and keys")
 
 
 def check_spec(spec: Spec) -> None:
     validate.flag("causal", spec.causal)
     validate.flag("deterministic", spec.deterministic)
-    if spec.scale is not None:
-        validate.real("scale", spec.scale)
-        validate.fits("scale", spec.scale, "float32")
     if spec.softcap is not None:
         validate.real("softcap", spec.softcap)
         if spec.softcap <= 0:

@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xkern import validate
-from xkern.attention.checks import check_qk
-from xkern.attention.spec import BLOCK_SIZES
+from xkern.attention import documents
+from xkern.attention.checks import check_ids, check_qk
+from xkern.attention.spec import BLOCK_SIZES, ESTIMATE_DEFAULTS, ESTIMATE_METHODS, Spec
 from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
 from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, live_strides, next_power_of_2, planner, stride_unit
 from xkern.ops import mean_pool
 
-DEFAULT_STRIDE = 8
+DEFAULT_STRIDE: int = ESTIMATE_DEFAULTS["stride"]
 _CELLS_PER_TILE = 2**22
 _SCORING_PROGRAMS = 256  # enough to fill a GPU; each needs scratch memory
+
+Labels = tuple[Array | None, Array | None]  # of the blocks of queries, and of keys
 
 
 class Options(NamedTuple):
@@ -31,6 +34,10 @@ class Options(NamedTuple):
     block_size: int
     causal: bool
     backend: str | None
+
+    @staticmethod
+    def of(spec: Spec) -> "Options":
+        return Options(*[getattr(spec, x if x == "block_size" else f"sparse_{x}") for x in Options._fields])
 
 
 class _Grid(NamedTuple):
@@ -50,15 +57,18 @@ class KernelConfig:
     span: int
     pool: int
     causal: bool
+    segmented: bool
     heads: int
     group: int
     dim: int
     unit: int
 
 
-def check(fw: Framework, q: Array, k: Array, options: Options) -> None:
+def check(fw: Framework, q: Array, k: Array, q_ids: Array | None, k_ids: Array | None, options: Options) -> None:
     check_qk(fw, q, k)
-    validate.one_of("method", options.method, ("antidiagonal", "mean_pool"))
+    if q_ids is not None:
+        check_ids(fw, q, k, q_ids, k_ids)
+    validate.one_of("method", options.method, ESTIMATE_METHODS)
     validate.real("threshold", options.threshold)
     if not 0 <= options.threshold <= 1:
         raise validate.invalid("threshold", options.threshold, "from 0 to 1")
@@ -77,11 +87,20 @@ def mask_shape(q: Array, k: Array, block_size: int) -> tuple[int, int, int, int]
     return q.shape[0], q.shape[2], cdiv(q.shape[1], block_size), cdiv(k.shape[1], block_size)
 
 
-def estimate(fw: Framework, q: Array, k: Array, options: Options) -> Array:
+def estimate(fw: Framework, q: Array, k: Array, q_ids: Array | None, k_ids: Array | None, options: Options) -> Array:
     shape, triton = mask_shape(q, k, options.block_size), choose(options.backend, fw.target(q)) == "triton"
     if 0 in shape:
         return fw.full(shape, False, "bool", q)
-    scores, grid = block_scores(fw, q, k, options), _grid(q, k, options)
+    if q_ids is None:
+        return _select(fw, block_scores(fw, q, k, options), _grid(q, k, options), options, triton)
+    blocks = documents.blocks_of(fw, q_ids, k_ids, options.block_size)
+    scores = block_scores(fw, q, k, options, blocks.labels)
+    signed = fw.dense(fw.xp.where(blocks.forced[:, None], -scores, scores))
+    return _select(fw, signed, _grid(q, k, options), options, triton) & blocks.meet[:, None]
+
+
+def _select(fw: Framework, scores: Array, grid: _Grid, options: Options, triton: bool) -> Array:
+    shape = tuple(scores.shape)
     if triton:
         return fw.bitcast(fw.launch(_plan_select(shape, grid, options.threshold), [scores])[0], "bool")
     rows = scores.reshape((-1, *shape[2:]))
@@ -92,15 +111,16 @@ def estimate(fw: Framework, q: Array, k: Array, options: Options) -> Array:
     return fw.scan(one_head, None, rows.shape[0])[1][0].reshape(shape)
 
 
-def block_scores(fw: Framework, q: Array, k: Array, options: Options) -> Array:
+def block_scores(fw: Framework, q: Array, k: Array, options: Options, labels: Labels = (None, None)) -> Array:
     """fp32 [B, H, Qb, Kb]: the coarse softmax's weight in each block."""
     shape, grid = mask_shape(q, k, options.block_size), _grid(q, k, options)
     if options.method == "mean_pool":
         q, k = _block_means(fw, q, options), _block_means(fw, k, options)
     if choose(options.backend, fw.target(q)) == "portable":
-        return _scores_portable(fw, q, k, grid, shape)
+        return _scores_portable(fw, q, k, labels, grid, shape)
     q, k = fw.unit_stride(q), fw.unit_stride(k)
-    return fw.launch(_plan_scores(fw.describe(q), fw.describe(k), grid, shape, fw.target(q).arch), [q, k])[0]
+    plan = _plan_scores(fw.describe(q), fw.describe(k), grid, shape, labels[0] is not None, fw.target(q).arch)
+    return fw.launch(plan, [q, k, *labels])[0]
 
 
 def _grid(q: Array, k: Array, options: Options) -> _Grid:
@@ -109,14 +129,12 @@ def _grid(q: Array, k: Array, options: Options) -> _Grid:
 
 
 def _block_means(fw: Framework, x: Array, options: Options) -> Array:
-    batch, length, heads, dim = x.shape
-    pooling = mean_pool.Options(length, options.block_size, options.block_size, True, 0.0, False, options.backend)
-    bounds = fw.arange(batch + 1, x) * length
-    return mean_pool.forward(fw, x.reshape((batch * length, heads, dim)), bounds, pooling, "float32")
+    pooling = mean_pool.Options(x.shape[1], options.block_size, options.block_size, True, 0.0, False, options.backend)
+    return mean_pool.of_batch(fw, x, pooling, "float32")
 
 
 @planner
-def _plan_scores(q: ArraySpec, k: ArraySpec, grid: _Grid, shape: tuple[int, ...], arch: int) -> Launch:
+def _plan_scores(q: ArraySpec, k: ArraySpec, grid: _Grid, shape: tuple[int, ...], segmented: bool, arch: int) -> Launch:
     batch, heads, q_blocks, k_blocks = shape
     dim, pool = q.shape[3], grid.block_size // grid.span
     tile = tiles.estimate_tile(arch, q.dtype)
@@ -129,6 +147,7 @@ def _plan_scores(q: ArraySpec, k: ArraySpec, grid: _Grid, shape: tuple[int, ...]
         span=grid.span,
         pool=pool,
         causal=grid.causal,
+        segmented=segmented,
         heads=heads,
         group=heads // k.shape[2],
         dim=dim,
@@ -174,11 +193,14 @@ def _last_visible(fw: Framework, row: Array, span: int, grid: _Grid, causal: boo
     return fw.xp.where(row * span < grid.q_length, own_end - 1 + grid.k_length - grid.q_length, -1)[:, None]
 
 
-def _scores_portable(fw: Framework, q: Array, k: Array, grid: _Grid, shape: tuple[int, ...]) -> Array:
+def _scores_portable(fw: Framework, q: Array, k: Array, labels: Labels, grid: _Grid, shape: tuple[int, ...]) -> Array:
     xp, (batch, heads, q_blocks, k_blocks) = fw.xp, shape
     dim, pool = q.shape[3], grid.block_size // grid.span
     blocks = min(max(_CELLS_PER_TILE // (batch * k_blocks * pool * pool), 1), q_blocks)
     count = cdiv(q_blocks, blocks)
+    if labels[0] is not None:
+        padded = fw.pad(labels[0], 1, 0, count * blocks - q_blocks, -1), labels[1]
+        q_labels, k_labels = (xp.repeat(x, pool, axis=1) for x in padded)
 
     def cells(x: Array, head: Any, total: int) -> Array:
         rows = fw.cast(fw.narrow(x, 2, head, 1)[:, :, 0], "float32")
@@ -193,6 +215,9 @@ def _scores_portable(fw: Framework, q: Array, k: Array, grid: _Grid, shape: tupl
             logits = fw.einsum("bitd,bjtd->bij", fw.narrow(queries, 1, first, blocks * pool), keys)
             last = _last_visible(fw, first + fw.arange(blocks * pool, q), grid.span, grid, grid.causal)
             seen = (fw.arange(k_blocks * pool, q)[None] * grid.span <= last)[None]
+            if labels[0] is not None:
+                own = fw.narrow(q_labels, 1, first, blocks * pool)[:, :, None]
+                seen = seen & (own >= 0) & (own == k_labels[:, None])
             logits = xp.where(seen, logits / (math.sqrt(dim) * grid.stride), -math.inf)
             weights = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
             weights = xp.where(seen, weights / xp.sum(weights, axis=-1, keepdims=True), 0.0)
@@ -212,6 +237,7 @@ def _select_portable(fw: Framework, scores: Array, grid: _Grid, threshold: float
         return visible & fw.full(scores.shape, True, "bool", scores)
     first_own = (row * size + grid.k_length - grid.q_length)[:, None]
     forced = (start == 0) | ((start <= _last_visible(fw, row, size, grid, True)) & (start + size > first_own))
+    forced, scores = forced | xp.signbit(scores), xp.abs(scores)
     optional = xp.where(forced, 0.0, scores)
     missing = threshold * xp.sum(scores, axis=-1, keepdims=True) - xp.sum(scores - optional, axis=-1, keepdims=True)
     order = xp.argsort(-optional, axis=-1, stable=True)

@@ -7,9 +7,10 @@ from xkern.attention.spec import ROLES, Operands, Spec
 from xkern.framework import Framework
 
 
-def forward(fw: Framework, operands: Operands, spec: Spec, context: Context) -> Result:
-    band, backend = _plan(fw, operands, spec, False, context)
-    dtype = backend.problem.dtype
+def forward(fw: Framework, operands: Operands, spec: Spec, context: Context, partial: bool = False) -> Result:
+    """A `partial` result is merged with others, and so is in fp32."""
+    band, backend = _plan(fw, operands, spec, False, context, partial)
+    dtype = "float32" if partial else backend.problem.dtype
     if band is not None and backend.fuses:
         return backend.extend(band, operands, None, operands.sinks, dtype)
     result = (
@@ -36,11 +37,13 @@ def completed(fw: Framework, operands: Operands, grads: Gradients, fp32_keys: bo
 
 
 def _plan(
-    fw: Framework, operands: Operands, spec: Spec, is_backward: bool, context: Context
+    fw: Framework, operands: Operands, spec: Spec, is_backward: bool, context: Context, partial: bool = False
 ) -> tuple[Band | None, Backend]:
     q = operands.q
     rows, columns = q.shape[1], operands.k.shape[1]
-    band = None if 0 in q.shape else band_of(rows, columns, columns - rows, spec.left, spec.reach)
+    window = (-1, -1) if spec.positions else (spec.left, spec.reach)
+    sees_nothing = 0 in q.shape or (operands.block_indices is not None and 0 in operands.block_indices.shape)
+    band = None if sees_nothing else band_of(rows, columns, columns - rows, *window)
     bands = () if band is None else (band,)
-    problem = Problem(operands, spec, fw.dtype(q), fw.target(q), bands, columns, False, is_backward, context)
+    problem = Problem(operands, spec, fw.dtype(q), fw.target(q), bands, columns, partial, is_backward, context)
     return band, select(fw, problem)

@@ -1,7 +1,7 @@
 """Chooses the one backend that computes all blocks of a pass."""
 
 from xkern import backends
-from xkern.attention.backends import REGISTRY
+from xkern.attention.backends import REGISTRY, VARIANTS
 from xkern.attention.block import Backend, Problem
 from xkern.attention.spec import Spec
 from xkern.framework import Framework
@@ -33,11 +33,15 @@ def select(fw: Framework, problem: Problem) -> Backend:
     else:
         refuse_early(fw, problem)
     backends.log_choice(name)
-    return REGISTRY[name](fw, problem)
+    return _kind(name, problem)(fw, problem)
+
+
+def _kind(name: str, problem: Problem) -> type[Backend]:
+    return next((kind for kind in VARIANTS if kind.name == name and kind.suits(problem)), REGISTRY[name])
 
 
 def _best(fw: Framework, problem: Problem, names: tuple[str, ...]) -> str:
-    ranked = [(merit, name) for name in names if (merit := REGISTRY[name].merit(problem)) is not None]
+    ranked = [(merit, name) for name in names if (merit := _kind(name, problem).merit(problem)) is not None]
     for _, name in sorted(ranked, reverse=True):
         kind = REGISTRY[name]
         if kind.framework_kernel and (name in problem.context.unwanted or name in fw.switched_off()):

@@ -16,8 +16,19 @@ BLOCK_SIZES = (64, 128)
 LAYOUTS = ("contiguous", "zigzag", "striped")
 STRATEGIES = ("auto", "ring", "ulysses", "all_gather", "hybrid")
 LARGEST_HEAD = 512
+ESTIMATE_METHODS = ("antidiagonal", "mean_pool")
+ESTIMATE_DEFAULTS: dict[str, Any] = {"method": "antidiagonal", "threshold": 0.9, "stride": 8, "backend": None}
 
 A = TypeVar("A")
+Sparse = Mapping[Any, Any]  # keywords of `estimate_block_mask`
+
+
+class _Default(int):
+    """Tells a default from the same number given by the caller."""
+
+
+DEFAULT_BLOCK_SIZE: int = _Default(128)  # but NOSA's with `block_indices`
+NOSA_BLOCK_SIZE = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +49,13 @@ class Spec:
     strategy: str = "ring"
     ulysses_size: int | None = None
     wire: str | None = None
+    positions: bool = False  # whether the ids are positions in a cache, of which `causal` and the window then speak
+    # The estimator's keywords, if the block mask is to be estimated.
+    sparse_method: str | None = None
+    sparse_threshold: float | None = None
+    sparse_stride: int = 0
+    sparse_causal: bool = False
+    sparse_backend: str | None = None
 
     @property
     def reach(self) -> int:
@@ -75,6 +93,7 @@ class Operands(NamedTuple):
     sinks: Annotated[Array, Role(("heads",), differentiable=True)] = None
     key_bias: Annotated[Array, Role(("batch", "keys", "heads"), differentiable=True)] = None
     scale_array: Annotated[Array, Role(())] = None  # in place of `Spec.scale`, where the host does not know it
+    block_indices: Annotated[Array, Role(("batch", "heads", "queries", "choices"))] = None
 
     def given(self) -> dict[str, Array]:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
@@ -89,7 +108,7 @@ _KEYWORD_OPERANDS = tuple(name for name in ROLES if name not in ("q_ids", "k_ids
 
 
 class Keywords(TypedDict, Generic[A], total=False):
-    """Those of `attention`, for the overloads that tell a type checker what `return_lse` does."""
+    """For the overloads that tell a type checker what `return_lse` does."""
 
     causal: bool
     scale: float | A | None
@@ -104,6 +123,19 @@ class Keywords(TypedDict, Generic[A], total=False):
     backend: str | None
 
 
+class LocalKeywords(Keywords[A], total=False):
+    block_indices: A | None
+
+
+class CacheKeywords(TypedDict, Generic[A], total=False):
+    scale: float | A | None
+    window: tuple[int, int] | None
+    softcap: float | None
+    sinks: A | None
+    key_bias: A | None
+    backend: str | None
+
+
 class RingKeywords(Keywords[A], total=False):
     layout: str
     seq_len: int | None
@@ -114,19 +146,48 @@ class ParallelKeywords(RingKeywords[A], total=False):
     strategy: str
     ulysses_size: int | None
     wire: str | None
+    sparse: Sparse | None
 
 
 def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:
     """From a public function's arguments, by name."""
     validate.flag("return_lse", arguments["return_lse"])
     options = {name: arguments[name] for name in OPTIONS if name in arguments}
-    arrays = {name: arguments[name] for name in _KEYWORD_OPERANDS}
+    arrays = {name: arguments.get(name) for name in _KEYWORD_OPERANDS}
     options["left"], options["right"] = parse_window(arguments["window"])
-    arrays["q_ids"], arrays["k_ids"] = _parse_segments(arguments["segment_ids"])
-    if (scale := options["scale"]) is not None:
-        stays_array = fw.is_array(scale) and (scale.ndim > 0 or fw.is_unread(scale, arrays["q"]))
-        options["scale"], arrays["scale_array"] = (None, scale) if stays_array else (plain("scale", scale), None)
+    options["scale"], arrays["scale_array"] = parse_scale(fw, options["scale"], arrays["q"])
+    if "q_positions" in arguments:
+        options["causal"] = options["positions"] = True
+        arrays["q_ids"], arrays["k_ids"] = arguments["q_positions"], arguments["k_positions"]
+    else:
+        arrays["q_ids"], arrays["k_ids"] = parse_segments(arguments["segment_ids"])
+    if arguments.get("sparse") is not None:
+        options |= _parse_sparse(arguments)
+    if isinstance(options.get("block_size"), _Default):
+        options["block_size"] = Spec.block_size if arrays["block_indices"] is None else NOSA_BLOCK_SIZE
     return Operands(**arrays), Spec(**options)
+
+
+def parse_scale(fw: Framework, scale: Any, q: Array) -> tuple[float | None, Array | None]:
+    """As a number, or else as an array that only the kernel reads."""
+    if scale is None:
+        return None, None
+    stays_array = fw.is_array(scale) and (scale.ndim > 0 or fw.is_unread(scale, q))
+    return (None, scale) if stays_array else (plain("scale", scale), None)
+
+
+def _parse_sparse(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    sparse, block_size = arguments["sparse"], arguments["block_size"]
+    if not isinstance(sparse, Mapping):
+        raise validate.wrong_type("sparse", sparse, "a dict of estimate_block_mask's keywords")
+    keywords = {**ESTIMATE_DEFAULTS, "causal": arguments["causal"], "block_size": block_size}
+    for name, value in sparse.items():
+        validate.one_of("a key of sparse", name, tuple(keywords))
+        keywords[name] = plain(name, value)
+    if not isinstance(block_size, _Default) and keywords["block_size"] != block_size:
+        raise validate.invalid("sparse['block_size']", keywords["block_size"], f"{block_size}, as block_size is")
+    validate.one_of("method", keywords["method"], ESTIMATE_METHODS)
+    return {name if name == "block_size" else f"sparse_{name}": x for name, x in keywords.items()}
 
 
 def parse_window(window: Any) -> tuple[int, int]:
@@ -139,7 +200,7 @@ def parse_window(window: Any) -> tuple[int, int]:
     return window[0], window[1]
 
 
-def _parse_segments(segment_ids: Any) -> tuple[Array | None, Array | None]:
+def parse_segments(segment_ids: Any) -> tuple[Array | None, Array | None]:
     if not isinstance(segment_ids, tuple | list):
         return segment_ids, segment_ids
     if len(segment_ids) != 2 or segment_ids[0] is None or segment_ids[1] is None:

@@ -38,7 +38,7 @@ def _last_visible(row, q_length, k_length, SPAN: tl.constexpr, CAUSAL: tl.conste
 
 
 @triton.jit
-def _score_strip(q_head, k_head, scores, notes, tile, sizes, lengths, to_logit, cfg: tl.constexpr):
+def _score_strip(q_head, k_head, labels, scores, notes, tile, sizes, lengths, to_logit, cfg: tl.constexpr):
     """Scores one strip of `cfg.tile` rows of cells.
 
     The products are bound by the L2 cache, so they run once. Each row's log-weight in each block waits in
@@ -49,17 +49,23 @@ def _score_strip(q_head, k_head, scores, notes, tile, sizes, lengths, to_logit, 
     row = tile * cfg.tile + tl.arange(0, cfg.tile)
     notes += tl.arange(0, cfg.tile)[:, None]
     last = _last_visible(row, lengths[0], lengths[1], cfg.span, cfg.causal)[:, None]
+    if cfg.segmented:
+        own = tl.load(labels[0] + row // cfg.pool, row // cfg.pool < q_blocks, -1)[:, None]
     peak, total = tl.full([cfg.tile], -INF, tl.float32), tl.zeros([cfg.tile], tl.float32)
     for index in range(tl.cdiv(tl.maximum(tl.max(last) + 1, 0), cfg.tile * cfg.span)):
         column = index * cfg.tile + tl.arange(0, cfg.tile)
         logits = _cell_logits(q_head, k_head, row, column, sizes[0], sizes[1], to_logit, cfg)
         logits = tl.where(column[None, :] * cfg.span <= last, logits, -INF)
+        if cfg.segmented:
+            theirs = tl.load(labels[1] + column // cfg.pool, column // cfg.pool < k_blocks, -1)[None, :]
+            logits = tl.where(own == theirs, logits, -INF)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
-        by_block = tl.sum(tl.reshape(tl.exp2(logits - new_peak[:, None]), [cfg.tile, blocks, cfg.pool]), 2)
-        total = total * tl.exp2(peak - new_peak) + tl.sum(by_block, 1)
+        base = tl.where(new_peak == -INF, 0.0, new_peak)
+        by_block = tl.sum(tl.reshape(tl.exp2(logits - base[:, None]), [cfg.tile, blocks, cfg.pool]), 2)
+        total = total * tl.exp2(peak - base) + tl.sum(by_block, 1)
         peak = new_peak
         noted = index * blocks + tl.arange(0, blocks)[None, :]
-        tl.store(notes + noted * cfg.tile, tl.log2(by_block) + peak[:, None], noted < k_blocks)
+        tl.store(notes + noted * cfg.tile, tl.log2(by_block) + base[:, None], noted < k_blocks)
     normalizer = (peak + tl.log2(total))[:, None]
     tl.debug_barrier()
 
@@ -67,6 +73,8 @@ def _score_strip(q_head, k_head, scores, notes, tile, sizes, lengths, to_logit, 
     for first in range(0, k_blocks, _NOTES_AT_ONCE):
         k_block = first + tl.arange(0, _NOTES_AT_ONCE)[None, :]
         seen = k_block * (cfg.span * cfg.pool) <= last
+        if cfg.segmented:
+            seen = seen & (own >= 0) & (own == tl.load(labels[1] + k_block, k_block < k_blocks, -1))
         weights = tl.where(seen, tl.exp2(tl.load(notes + k_block * cfg.tile, seen, 0.0) - normalizer), 0.0)
         sums = tl.sum(tl.reshape(weights, [blocks, cfg.pool, _NOTES_AT_ONCE]), 1)
         tl.store(scores + q_block * k_blocks + k_block, sums, (q_block < q_blocks) & (k_block < k_blocks))
@@ -75,7 +83,7 @@ def _score_strip(q_head, k_head, scores, notes, tile, sizes, lengths, to_logit, 
 
 @triton.jit
 def score_blocks(
-    q, k,
+    q, k, q_labels, k_labels,
     q_b, q_s, q_h, k_b, k_s, k_h, q_size, k_size, q_length, k_length, batch_heads, to_logit,
     scores, scratch,
     cfg: tl.constexpr,
@@ -83,6 +91,7 @@ def score_blocks(
     """The programs share out the strips of `scores` [B, H, Qb, Kb]. Each has its own part of `scratch`.
 
     A cell is `cfg.stride` rows of q or k and stands for `cfg.span` tokens; a block is `cfg.pool` cells.
+    With `cfg.segmented`, only blocks with equal labels that are not negative get weight.
     """
     q_blocks, k_blocks = tl.cdiv(q_length, cfg.span * cfg.pool), tl.cdiv(k_length, cfg.span * cfg.pool)
     strips = tl.cdiv(q_blocks, cfg.tile // cfg.pool)
@@ -97,6 +106,7 @@ def score_blocks(
             _score_strip(
                 Head(q + (batch * q_b + head * q_h) * cfg.unit, q_s),
                 Head(k + (batch * k_b + head // cfg.group * k_h) * cfg.unit, k_s),
+                (q_labels + batch * q_blocks, k_labels + batch * k_blocks),
                 scores + batch_head * q_blocks * k_blocks,
                 notes, strips - 1 - job // batch_heads, (q_size, k_size), (q_length, k_length), to_logit, cfg,
             )  # fmt: skip
@@ -107,8 +117,9 @@ def _load_chunk(row, first, span, CHUNK: tl.constexpr):
     """Some blocks of a row, their scores, and whether each is kept in any case. `span` counts in blocks."""
     visible_end, diagonal_first, diagonal_end = span
     block = first + tl.arange(0, CHUNK)
-    forced = (block == 0) | ((block >= diagonal_first) & (block < diagonal_end))
-    return block, tl.load(row + block, block < visible_end, 0.0), forced
+    score = tl.load(row + block, block < visible_end, 0.0)
+    forced = (block == 0) | ((block >= diagonal_first) & (block < diagonal_end)) | (as_bits(score) < 0)
+    return block, tl.abs(score), forced
 
 
 @triton.jit
@@ -138,7 +149,10 @@ def select_blocks(
     mask,
     BLOCK_SIZE: tl.constexpr, CAUSAL: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """One program selects within one row of `scores`. Bisection finds the lightest block to keep, without a sort."""
+    """One program selects within one row of `scores`. Bisection finds the lightest block to keep, without a sort.
+
+    A score's sign bit says that its block is kept in any case.
+    """
     if not INTERPRETING:
         limit_registers(64)  # so that 32 programs fit a multiprocessor
     program = tl.program_id(0)

@@ -4,9 +4,10 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, ParamSpec, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
+Plan = TypeVar("Plan")
 
 ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -59,9 +60,9 @@ class Launch:
     compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # a launcher's own cache
 
 
-def planner(function: Callable[P, Launch]) -> Callable[P, Launch]:
-    """Caches a pure function from layouts and options to a launch."""
-    return cast("Callable[P, Launch]", functools.lru_cache(maxsize=1024)(function))
+def planner(function: Callable[P, Plan]) -> Callable[P, Plan]:
+    """Caches a pure function from layouts and options to a launch, or to several."""
+    return cast("Callable[P, Plan]", functools.lru_cache(maxsize=1024)(function))
 
 
 def cdiv(a: int, b: int) -> int:

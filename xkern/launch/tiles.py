@@ -22,6 +22,11 @@ class AttentionTile(NamedTuple):
     registers: int = 0  # a limit for each thread, so that more programs fit a multiprocessor; 0 for none
     l2_mebibytes: int = 32  # how much of the cache the heads that run side by side may fill
 
+    def within(self, block_m: int, block_n: int) -> "AttentionTile":
+        if self.block_m <= block_m and self.block_n <= block_n:
+            return self
+        return self._replace(block_m=min(self.block_m, block_m), block_n=min(self.block_n, block_n), warps=4)
+
 
 class GluonTile(NamedTuple):
     block_m: int
@@ -49,6 +54,7 @@ class Case(enum.Enum):
     SHORT_BANDED = enum.auto()
     LONG = enum.auto()  # walks far enough to repay a slower start
     BIASED = enum.auto()
+    SELECTED = enum.auto()  # the more queries a tile has, the more blocks they choose between them
     FAINT = enum.auto()  # holds a second accumulator, and rounds once a tile
     FEW_REGISTERS = enum.auto()  # extra work leaves none to spare
 
@@ -67,6 +73,8 @@ STREAMING = {
     "mean_pool": StreamingTile(1024, 4),
     "long_mean_pool": StreamingTile(4096, 4),
     "nosa_spread": StreamingTile(4096, 4),
+    "nosa_choice": StreamingTile(1024, 1),
+    "nosa_choice_of_few": StreamingTile(1024, 4),
     "quantize_8_bits": StreamingTile(4096, 4),
     "quantize_4_bits": StreamingTile(4096, 4),
     "quantize_hifloat": StreamingTile(8192, 4),
@@ -83,6 +91,8 @@ HOPPER = {
     (Kernel.FORWARD, Case.SHORT_BANDED, 128): AttentionTile(64, 64, 4, 3),
     (Kernel.FORWARD, Case.LONG, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
     (Kernel.FORWARD, Case.BIASED, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
+    (Kernel.FORWARD, Case.SELECTED, 64): AttentionTile(64, 64, 4, 3),
+    (Kernel.FORWARD, Case.SELECTED, 128): AttentionTile(64, 64, 4, 3),
     (Kernel.FORWARD, Case.FAINT, 128): AttentionTile(64, 64, 4, 3, l2_mebibytes=16),
     (Kernel.FORWARD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
     (Kernel.FORWARD, Case.USUAL, 512): AttentionTile(64, 32, 8, 2),
@@ -120,12 +130,17 @@ GLUON_BACKWARD = {
 }
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
+HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 5)}
+# By the step, and whether the queries are few.
+HOPPER_NOSA = {
+    ("normalizers", False): AttentionTile(128, 64, 8, 3, registers=128),
+    ("normalizers", True): AttentionTile(16, 64, 4, 3),
+    ("weights", False): AttentionTile(64, 128, 4, 3),
+    ("weights", True): AttentionTile(16, 128, 4, 1),
+}
 
 
-def attention_tile(
-    kernel: Kernel, case: Case, arch: int, dtype: str, padded_dim: int, largest: int | None
-) -> AttentionTile:
-    """`largest` caps both sides, so that a tile never straddles two blocks of a block mask."""
+def attention_tile(kernel: Kernel, case: Case, arch: int, dtype: str, padded_dim: int) -> AttentionTile:
     if arch == 0:
         # The interpreter's time goes by the tile, and unequal sides exercise more of the index logic.
         tile = AttentionTile(64, 32, 4, 1, in_registers=padded_dim == 128)
@@ -139,9 +154,29 @@ def attention_tile(
         # These fit the 99 KiB of shared memory that every GPU since Ampere has.
         size = min(64, 2**13 // padded_dim)
         tile = AttentionTile(size, size, 4, 2 if size == 64 else 1)
-    if largest is None or max(tile.block_m, tile.block_n) <= largest:
-        return tile
-    return tile._replace(block_m=min(tile.block_m, largest), block_n=min(tile.block_n, largest), warps=4)
+    return tile
+
+
+def decode_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:
+    """`block_m` is the most rows that a tile takes."""
+    if arch == 0:
+        return AttentionTile(32, 64, 4, 1)
+    if dtype == "float32":
+        return AttentionTile(16, 32 if padded_dim <= 128 else 16, 4, 2 if padded_dim <= 256 else 1)
+    if arch == 90 and padded_dim <= 128:
+        return HOPPER_DECODE["decode"]
+    size = min(64, 2**13 // padded_dim)
+    return AttentionTile(size, size, 4, 2)
+
+
+def nosa_tile(arch: int, dtype: str, padded_dim: int, step: str, few_queries: bool) -> AttentionTile:
+    """`block_m` rows of q against `block_n` windows."""
+    if arch == 0:
+        return AttentionTile(16 if few_queries else 64, 32, 4, 1)
+    if arch == 90 and dtype != "float32" and padded_dim <= 128:
+        return HOPPER_NOSA[step, few_queries]
+    size = max(min(64, 2**12 // padded_dim), 16)
+    return AttentionTile(16 if few_queries else size, size, 4, 1)
 
 
 def estimate_tile(arch: int, dtype: str) -> AttentionTile:

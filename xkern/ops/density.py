@@ -1,4 +1,8 @@
-"""Counts the blocks that a mask selects."""
+"""Counts the blocks that a mask or a list of indices selects."""
+
+from typing import NamedTuple
+
+import numpy as np
 
 from xkern import validate
 from xkern.backends import check_backend, choose
@@ -6,6 +10,14 @@ from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch, Output, cdiv, planner
 
 MASK_DTYPES = ("bool", *validate.INTEGERS)  # an integer selects unless it is 0
+
+
+class Counts(NamedTuple):
+    """What the observer is told."""
+
+    selected: Array  # [B, H]
+    shape: tuple[int, ...]  # of the mask
+    total: int  # countable blocks of one head
 
 
 def check(fw: Framework, mask: Array, causal: bool, q_offset: int, backend: str | None = None) -> None:
@@ -46,6 +58,30 @@ def block_density(fw: Framework, mask: Array, causal: bool, q_offset: int, backe
     else:
         selected = fw.xp.sum(fw.xp.tril(mask, k=offset), axis=(2, 3))
     return selected, fw.full(shape[:2], countable(q_blocks, k_blocks, offset), fw.dtype(selected), mask)
+
+
+def check_selection(fw: Framework, indices: Array, k_length: int, block_size: int) -> None:
+    validate.array(fw, "block_indices", indices, validate.INDICES)
+    validate.axes("block_indices", indices, "B", "Hkv", "Sq", "top_k")
+    validate.integer("k_length", k_length, 0)
+    validate.integer("block_size", block_size, 1)
+
+
+def selection_counts(fw: Framework, indices: Array, k_length: int, block_size: int) -> Counts:
+    """A row is one query, which counts the blocks up to its own. A block that it names twice counts once."""
+    xp, (batch, heads, length, _) = fw.xp, indices.shape
+    own = (fw.arange(length, indices) + (k_length - length)) // block_size
+    ordered = xp.sort(indices, axis=3)
+    is_new = ordered != fw.pad(ordered, 3, 1, 0, -1)[..., :-1]
+    selected = xp.sum(is_new & (ordered >= 0) & (ordered <= own[None, None, :, None]), axis=(2, 3))
+    total = int(np.sum(np.arange(max(k_length - length, 0), k_length) // block_size + 1))
+    return Counts(selected, (batch, heads, length, cdiv(k_length, block_size)), total)
+
+
+def mask_counts(fw: Framework, mask: Array, causal: bool, q_offset: int) -> Counts:
+    _, _, q_blocks, k_blocks = mask.shape
+    total = countable(q_blocks, k_blocks, reach(k_blocks, causal, q_offset))
+    return Counts(block_density(fw, mask, causal, q_offset, "portable")[0], tuple(mask.shape), total)
 
 
 @planner

@@ -89,6 +89,12 @@ def forward(fw: Framework, x: Array, cu_seqlens: Array, options: Options, dtype:
     return fw.dense(fw.xp.where(packed[:, None], fw.xp.permute_dims(means, (2, 0, 1))[:, sequence], 0))
 
 
+def of_batch(fw: Framework, x: Array, options: Options, dtype: str | None = None) -> Array:
+    """Pools [B, max_seqlen, ...]."""
+    batch, length, *rest = x.shape
+    return forward(fw, x.reshape((batch * length, *rest)), fw.arange(batch + 1, x) * length, options, dtype)
+
+
 def backward(fw: Framework, grad: Array, cu_seqlens: Array, x_shape: tuple[int, ...], options: Options) -> Array:
     triton, dtype = choose(options.backend, fw.target(grad)) == "triton", fw.dtype(grad)
     tokens, sequences, cu_seqlens = x_shape[0], cu_seqlens.shape[0] - 1, fw.dense(cu_seqlens)

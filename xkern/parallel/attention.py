@@ -6,17 +6,18 @@ from collections.abc import Collection
 from typing import Any
 
 from xkern import backends, validate
-from xkern.attention import local
+from xkern.attention import documents, estimate, local
 from xkern.attention.block import Context, Gradients, Problem, Result, ResultAndGrad
 from xkern.attention.checks import check_operands, check_spec
 from xkern.attention.select import offered, refuse_early
 from xkern.attention.spec import STRATEGIES, Operands, Spec
 from xkern.framework import Framework
 from xkern.launch.plan import cdiv
-from xkern.parallel import all_gather, cost, layouts, ring, ulysses, wire
+from xkern.parallel import all_gather, cached, cost, layouts, ring, ulysses, wire
 from xkern.parallel.call import Arrays, Call
 from xkern.parallel.communicator import Communicator
 
+NO_CACHED_GRADIENT = "attention over a cache has no gradient"
 _BY_NAME = {"ring": ring, "ulysses": ulysses, "hybrid": ulysses, "all_gather": all_gather}
 _ALONE = Context()
 _log = logging.getLogger("xkern")
@@ -25,7 +26,9 @@ _log = logging.getLogger("xkern")
 def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec, wants_lse: bool = True) -> Result:
     """An LSE that is not wanted may be None."""
     operands = _in_kernel_types(fw, operands)
-    if comm.size == 1 and spec.seq_len is None and not spec.joint_len and spec.wire is None:
+    if spec.positions:
+        return cached.forward(fw, comm, operands, spec)
+    if comm.size == 1 and spec.seq_len is None and not (spec.joint_len or spec.wire or spec.sparse_method):
         return local.forward(fw, operands, spec, _ALONE)  # the same as below, in less host time
     strategy, call, arrays = _start(fw, comm, operands, spec, is_backward=False)
     return strategy.forward(call._replace(wants_lse=wants_lse), arrays)
@@ -40,6 +43,8 @@ def backward(
     unwanted: Collection[str] = (),
 ) -> Gradients:
     """`unwanted` are the backends that were switched off during the forward pass."""
+    if spec.positions:
+        raise NotImplementedError(NO_CACHED_GRADIENT)
     strategy, call, arrays = _start(fw, comm, _in_kernel_types(fw, operands), spec, is_backward=True)
     arrays |= {name: x for name, x in result._asdict().items() if x is not None}
     grads = strategy.backward(call._replace(context=Context(unwanted)), arrays)
@@ -52,7 +57,12 @@ def _start(
     fw: Framework, comm: Communicator, operands: Operands, spec: Spec, is_backward: bool
 ) -> tuple[Any, Call, Arrays]:
     q, k, v, bias, name = operands.q, operands.k, operands.v, operands.key_bias, "ring"
-    if spec.strategy != "ring" and comm.size > 1 and 0 not in (*q.shape, *k.shape):
+    has_work = 0 not in (*q.shape, *k.shape)
+    if spec.sparse_method and has_work:
+        # One rank swaps with itself only to drop its padding, and to join its text.
+        name = "ring" if comm.size == 1 and spec.seq_len is None and not spec.joint_len else "ulysses"
+        spec = dataclasses.replace(spec, ulysses_size=comm.size)
+    elif spec.strategy != "ring" and comm.size > 1 and has_work:
         name, ulysses_size = cost.choose(cost.work_of(fw, operands, spec, comm.size, is_backward))
         spec = dataclasses.replace(spec, ulysses_size=ulysses_size)
     if spec.strategy in ("auto", "hybrid"):
@@ -67,8 +77,8 @@ def _start(
 
 def _in_kernel_types(fw: Framework, operands: Operands) -> Operands:
     if operands.q_ids is not None:
-        dtype = "int64" if {"int64", "uint32"} & {fw.dtype(operands.q_ids), fw.dtype(operands.k_ids)} else "int32"
-        operands = operands._replace(q_ids=fw.cast(operands.q_ids, dtype), k_ids=fw.cast(operands.k_ids, dtype))
+        q_ids, k_ids = documents.in_one_type(fw, operands.q_ids, operands.k_ids)
+        operands = operands._replace(q_ids=q_ids, k_ids=k_ids)
     if operands.scale_array is not None:
         operands = operands._replace(scale_array=fw.cast(operands.scale_array, "float32"))
     return operands
@@ -77,7 +87,7 @@ def _in_kernel_types(fw: Framework, operands: Operands) -> Operands:
 def check(fw: Framework, operands: Operands, spec: Spec, world_size: int) -> None:
     if spec.backend is not None:
         backends.check_backend(spec.backend, offered(fw))
-    check_operands(fw, operands)
+    check_operands(fw, operands, spec)
     check_spec(spec)
     sizes = {"q": operands.q.shape[1] - spec.joint_len, "k": operands.k.shape[1] - spec.joint_len}
     if sizes["q"] < 0 or sizes["k"] < 0:
@@ -94,6 +104,18 @@ def check(fw: Framework, operands: Operands, spec: Spec, world_size: int) -> Non
             raise validate.invalid("seq_len", spec.seq_len, f"at most {sizes['q'] * world_size}")
     if operands.block_mask is not None:
         _check_block_mask(operands, spec, world_size, sizes)
+    if spec.sparse_method:
+        _check_sparse(fw, operands, spec)
+
+
+def _check_sparse(fw: Framework, operands: Operands, spec: Spec) -> None:
+    estimate.check(fw, operands.q, operands.k, None, None, estimate.Options.of(spec))
+    if operands.block_mask is not None:
+        raise ValueError("sparse and block_mask are both given; a call takes one of them")
+    if spec.strategy not in ("auto", "ulysses"):
+        raise validate.invalid("strategy", spec.strategy, "'ulysses' or 'auto' when sparse is given")
+    if spec.seq_len == 0:
+        raise validate.invalid("seq_len", 0, "at least 1 when sparse is given")
 
 
 def check_strategy(spec: Spec, world_size: int) -> None:

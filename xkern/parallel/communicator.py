@@ -40,8 +40,8 @@ class Communicator:
         """Starts sending `arrays` to the rank `hops` further on."""
         raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")
 
-    def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:
-        raise ValueError(f"a single rank has no {route.kind} for {len(arrays)} arrays")
+    def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:  # noqa: ARG002
+        return lambda _: list(arrays)
 
     def together(self, arrays: T) -> T:
         """The same arrays, of which a compiler lets none be used before all are ready."""

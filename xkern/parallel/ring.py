@@ -1,6 +1,6 @@
 """The ring. Every other strategy ends here too, with a ring of fewer ranks or of one."""
 
-from xkern.attention import local
+from xkern.attention import estimate, local
 from xkern.attention.block import Gradients, Result, ResultAndGrad
 from xkern.attention.spec import ROLES, Operands
 from xkern.parallel import backward as backward_pass
@@ -28,7 +28,11 @@ def backward(call: Call, arrays: Arrays) -> Gradients:
 
 
 def _operands(call: Call, arrays: Arrays) -> Operands:
-    return Operands(*map(wire.decode(call, arrays, call.fw.dtype(arrays["q"])).get, ROLES))
+    """Only Ulysses comes here with a mask to estimate. Its backward pass estimates the same one again."""
+    x = Operands(*map(wire.decode(call, arrays, call.fw.dtype(arrays["q"])).get, ROLES))
+    if call.spec.sparse_method is None or 0 in (*x.q.shape, *x.k.shape):
+        return x
+    return x._replace(block_mask=estimate.estimate(call.fw, x.q, x.k, x.q_ids, x.k_ids, estimate.Options.of(call.spec)))
 
 
 def _is_one_block(call: Call) -> bool:

@@ -41,6 +41,8 @@ class GluonBackend(TritonBackend):
             return "it takes float16 and bfloat16 only"
         if dim % 8 or v_dim % 8 or max(dim, v_dim) > _WIDEST:
             return f"its head sizes are multiples of 8 up to {_WIDEST}, not {dim} and {v_dim}"
+        if problem.operands.block_indices is not None:
+            return "it takes no block_indices"
         if problem.faint:
             return "over more than 65,536 keys, fp16 weights that are too faint for it add up"
         return target.no_gluon

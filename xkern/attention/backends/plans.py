@@ -17,12 +17,16 @@ class Features(NamedTuple):
     arch: int
     products: str
     segmented: bool
-    block_size: int  # 0 without a block mask
+    block_size: int  # 0 without a block mask or block indices
     bias_heads: int  # 0 without a bias
     scale: float | None  # None if it is an array
     softcap: float | None
     faint: bool
     whole_heads: int
+    positions: bool = False
+    lookback: int = -1
+    choices: int = 0  # block indices for each query
+    pack: int = 1
 
 
 class Shapes(NamedTuple):
@@ -46,7 +50,11 @@ class WalkConfig:
     dim: int
     v_dim: int
     banded: bool
-    segmented: bool
+    segmented: bool  # whether tokens have ids
+    positions: bool  # whether those are positions in a cache
+    lookback: int  # the window over the positions; -1 is unbounded
+    selected: bool  # whether each query has its own block indices
+    pack: int  # heads that share a tile, as adjacent rows
     block_size: int
     listed: bool  # whether tile lists say what to visit
     biased: bool
@@ -62,6 +70,10 @@ def walk_fields(features: Features, dtype: str) -> dict[str, Any]:
     return {
         "bias_heads": features.bias_heads or 1,
         "segmented": features.segmented,
+        "positions": features.positions,
+        "lookback": features.lookback,
+        "selected": features.choices > 0,
+        "pack": features.pack,
         "block_size": features.block_size,
         "listed": features.segmented or features.block_size > 0,
         "biased": features.bias_heads > 0,
@@ -73,7 +85,7 @@ def walk_fields(features: Features, dtype: str) -> dict[str, Any]:
 
 
 def walk_arguments(config: WalkConfig, features: Features, shapes: Shapes, l2_mebibytes: int) -> dict[str, Any]:
-    band, (list_batch, list_heads, outer_tiles, list_width) = shapes.band, _list_shape(config, shapes)
+    band, (list_batch, list_heads, outer_tiles, list_width) = shapes.band, list_shape(config, features, shapes)
     return {
         "q_size": shapes.q.shape[1], "k_size": shapes.k.shape[1],
         "q_length": band.rows, "k_length": band.columns, "low": band.low, "high": band.high,
@@ -99,11 +111,17 @@ def mask_strides(config: WalkConfig, shapes: Shapes) -> dict[str, int]:
     return {"mask_b": batch, "mask_h": head, "mask_outer": outer, "mask_inner": inner}
 
 
-def _list_shape(config: WalkConfig, shapes: Shapes) -> tuple[int, int, int, int]:
+def list_shape(config: WalkConfig, features: Features, shapes: Shapes) -> tuple[int, int, int, int]:
     outer, inner = (shapes.k, shapes.q) if config.by_keys else (shapes.q, shapes.k)
+    batch, size, _, _ = outer.shape
+    outer_tiles, inner_tiles = cdiv(size, config.block_m), cdiv(inner.shape[1], config.block_n)
+    if config.selected and config.by_keys:
+        return batch, config.kv_heads, cdiv(size, config.block_size), 1
+    if config.selected:
+        most = config.block_m // config.pack * features.choices * config.block_size // config.block_n
+        return batch, config.kv_heads, outer_tiles, 2 + 2 * min(most, inner_tiles)
     mask_batch, mask_heads = shapes.mask.shape[:2] if shapes.mask else (1, 1)
-    batch = outer.shape[0] if config.segmented else mask_batch
-    return batch, mask_heads, cdiv(outer.shape[1], config.block_m), 2 + cdiv(inner.shape[1], config.block_n)
+    return batch if config.segmented else mask_batch, mask_heads, outer_tiles, 2 + inner_tiles
 
 
 def _swizzle(config: WalkConfig, shapes: Shapes, l2_mebibytes: int) -> int:
@@ -118,9 +136,9 @@ def _swizzle(config: WalkConfig, shapes: Shapes, l2_mebibytes: int) -> int:
 
 
 @planner
-def lists(config: WalkConfig, shapes: Shapes) -> Launch:
+def lists(config: WalkConfig, features: Features, shapes: Shapes) -> Launch:
     band = shapes.band
-    shape = batch, heads, outer_tiles, width = _list_shape(config, shapes)
+    shape = batch, heads, outer_tiles, width = list_shape(config, features, shapes)
     if config.by_keys:
         band = Band(band.columns, band.rows, -band.high, -band.low)
     arguments = {

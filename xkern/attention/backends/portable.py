@@ -87,6 +87,7 @@ class _Tiles:
         self.q_ids = fw.pad(q_ids, 1, 0, self.padding, -1)
         self.q = self.split(self._real(block.q, q_ids))
         self.k, self.v = self._real(block.k, self.k_ids), self._real(block.v, self.k_ids)
+        self.indices = None if block.block_indices is None else fw.pad(block.block_indices, 2, 0, self.padding, -1)
         self.bias = None  # [B, Hkv or 1, group or 1, 1, Sk]
         if block.key_bias is not None:
             self.bias = self._group(fw.xp.permute_dims(self._real(block.key_bias[..., None], self.k_ids), (0, 2, 3, 1)))
@@ -134,10 +135,17 @@ class _Tiles:
         row, column = index * self.rows + fw.arange(self.rows, block.q), fw.arange(block.k.shape[1], block.q)
         distance = (column[None, :] - row[:, None])[None, None, None]
         q_ids = fw.narrow(self.q_ids, 1, index * self.rows, self.rows)[:, None, None, :, None]
-        visible = (q_ids == self.k_ids[:, None, None, None, :]) & (q_ids >= 0)
+        k_ids, lookback, size = self.k_ids[:, None, None, None, :], self.problem.lookback, self.problem.spec.block_size
+        visible = (k_ids >= 0) & (k_ids <= q_ids if self.problem.spec.positions else k_ids == q_ids)
         visible = visible & (distance >= self.band.low) & (distance <= self.band.high)
+        if lookback >= 0:
+            visible = visible & (q_ids - k_ids <= lookback)
+        if self.indices is not None:
+            mine = fw.narrow(self.indices, 2, index * self.rows, self.rows)
+            blocks = fw.arange(cdiv(len(column), size), block.q)[None, None, None, None]
+            chosen = fw.xp.any(mine[..., None] == blocks, axis=3)
+            return visible & chosen[:, :, None][..., column // size]
         if block.block_mask is None:
             return visible
-        size = self.problem.spec.block_size
         row_block = fw.xp.clip(row // size, 0, block.block_mask.shape[2] - 1)
         return visible & self._group(block.block_mask[:, :, row_block][..., column // size])

@@ -93,26 +93,31 @@ class TritonBackend(Backend):
             arch=problem.target.arch,
             products=self._products(),
             segmented=block.q_ids is not None,
-            block_size=0 if block.block_mask is None else problem.spec.block_size,
+            block_size=0 if block.block_mask is None and block.block_indices is None else problem.spec.block_size,
             bias_heads=0 if block.key_bias is None else block.key_bias.shape[2],
             scale=problem.scale if block.scale_array is None else None,
             softcap=problem.softcap,
             faint=problem.faint,
             whole_heads=problem.heads,
+            positions=problem.spec.positions,
+            lookback=problem.lookback,
+            choices=0 if block.block_indices is None else block.block_indices.shape[3],
         )
 
     def inputs(self, config: plans.WalkConfig, shapes: plans.Shapes, block: Operands) -> list[Array]:
         """Those that every main kernel starts with. Small kernels make its tile lists and pack its bias."""
-        fw, lists, bias = self.fw, None, None
+        fw, bias = self.fw, None
         q_ids, k_ids = (None, None) if block.q_ids is None else (fw.dense(block.q_ids), fw.dense(block.k_ids))
-        if config.listed:
-            outer, inner = (k_ids, q_ids) if config.by_keys else (q_ids, k_ids)
-            ranges = self._ranges(outer, config.block_m), self._ranges(inner, config.block_n)
-            (lists,) = fw.launch(plans.lists(config, shapes), [*ranges, self.mask_bytes(block)])
+        lists = self.tile_lists(config, shapes, block._replace(q_ids=q_ids, k_ids=k_ids)) if config.listed else None
         if config.biased:
             packing = plans.pack_bias(fw.describe(block.key_bias), shapes.band.columns, config.segmented)
             (bias,) = fw.launch(packing, [block.key_bias, k_ids])
         return [block.q, block.k, block.v, q_ids, k_ids, lists, bias, block.scale_array]
+
+    def tile_lists(self, config: plans.WalkConfig, shapes: plans.Shapes, block: Operands) -> Array:
+        outer, inner = (block.k_ids, block.q_ids) if config.by_keys else (block.q_ids, block.k_ids)
+        ranges = self._ranges(outer, config.block_m), self._ranges(inner, config.block_n)
+        return self.fw.launch(plans.lists(config, self.features(block), shapes), [*ranges, self.mask_bytes(block)])[0]
 
     def mask_bytes(self, block: Operands) -> Array | None:
         return None if block.block_mask is None else self.fw.bitcast(block.block_mask, "uint8")

@@ -14,6 +14,7 @@ _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of
 _LONG_WALK, _LONG_BANDED_WALK = 4096, 32768  # keys that a query sees
 # On Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones, such as heads of 64 and 32.
 _FULL_WIDTH = 64
+_CHOOSERS = 32  # queries in a tile, under a selection: one for each bit of an int32
 _FAR = 2**30 // 128  # a row stride from which offsets within a tile need 64 bits
 
 
@@ -28,7 +29,7 @@ class Job(NamedTuple):
     wants_values: bool = True
 
 
-class _Geometry(NamedTuple):
+class Geometry(NamedTuple):
     """All that a kernel's code depends on of the shapes. No field changes with a length or the batch size."""
 
     dtype: str
@@ -40,7 +41,6 @@ class _Geometry(NamedTuple):
     dense_rows: bool
     far_rows: bool
     banded: bool
-    case: Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +70,8 @@ def _case(kernel: Kernel, features: Features, shapes: Shapes) -> Case:
     """The batch size plays no part, so that a sequence gets the same bits in any batch."""
     _, size, heads, _ = shapes.q.shape
     extra_work = features.segmented or features.softcap is not None or features.faint
+    if features.choices and kernel is Kernel.FORWARD and not features.faint:
+        return Case.SELECTED
     if kernel is Kernel.KEY_GRAD:
         grouped_lists = features.block_size and heads > shapes.k.shape[2]
         return Case.FEW_REGISTERS if extra_work or grouped_lists or features.bias_heads else Case.USUAL
@@ -88,48 +90,65 @@ def _case(kernel: Kernel, features: Features, shapes: Shapes) -> Case:
     return Case.LONG if is_long and not extra_work and not features.block_size else Case.USUAL
 
 
+def widest(geometry: Geometry) -> int:
+    """The larger head size, padded."""
+    return max(next_power_of_2(max(geometry.dim, geometry.v_dim)), 16)
+
+
 @functools.lru_cache(maxsize=1024)
-def _configure(job: Job, features: Features, geometry: _Geometry) -> tuple[KernelConfig, tiles.AttentionTile]:
-    widths = [max(next_power_of_2(dim), 16) for dim in (geometry.dim, geometry.v_dim)]
-    tile = tiles.attention_tile(
-        job.kernel, geometry.case, features.arch, geometry.dtype, max(widths), features.block_size or None
-    )
+def configure(job: Job, features: Features, geometry: Geometry, tile: tiles.AttentionTile) -> KernelConfig:
     # With many loads in a step, their offsets crowd the registers, and loads then wait for each other's address.
     sweep = tile.warps * 32 * 8  # the elements that one load by every thread covers
-    config = KernelConfig(
-        **{name: x for name, x in geometry._asdict().items() if name not in ("dtype", "case")},
+    return KernelConfig(
+        **{name: x for name, x in geometry._asdict().items() if name != "dtype"},
         **{name: x for name, x in job._asdict().items() if name not in ("kernel", "result_dtype")},
         block_m=tile.block_m,
         block_n=tile.block_n,
-        narrowest=min(max(widths), _FULL_WIDTH),
+        narrowest=min(widest(geometry), _FULL_WIDTH),
         **walk_fields(features, geometry.dtype),
         by_keys=job.kernel is Kernel.KEY_GRAD,
         faint=features.faint,
         products=features.products,
         in_registers=tile.in_registers,
         registers=tile.registers,
-        sweep=sweep if tile.block_n * max(widths) >= 8 * sweep else 0,
+        sweep=sweep if tile.block_n * widest(geometry) >= 8 * sweep else 0,
     )
-    return config, tile
 
 
-@planner
-def main(job: Job, features: Features, shapes: Shapes) -> Launch:
+def _tile(kernel: Kernel, features: Features, shapes: Shapes, geometry: Geometry) -> tiles.AttentionTile:
+    """A tile never straddles two blocks."""
+    tile = tiles.attention_tile(
+        kernel, _case(kernel, features, shapes), features.arch, geometry.dtype, widest(geometry)
+    )
+    if not features.block_size:
+        return tile
+    keys, queries = features.block_size, _CHOOSERS * features.pack if features.choices else features.block_size
+    return tile.within(keys, queries) if kernel is Kernel.KEY_GRAD else tile.within(queries, keys)
+
+
+def geometry_and_strides(features: Features, shapes: Shapes) -> tuple[Geometry, dict[str, int]]:
     q, k, v, _, band = shapes
-    (batch, q_size, heads, dim), (_, k_size, kv_heads, v_dim) = q.shape, v.shape
+    (_, q_size, heads, dim), (_, k_size, kv_heads, v_dim) = q.shape, v.shape
     (q_b, q_s, q_h, _), (k_b, k_s, k_h, _), (v_b, v_s, v_h, _) = live_strides(q), live_strides(k), live_strides(v)
     dense = (q_size == 1 or q_s == heads * dim) and (k_size == 1 or (k_s, v_s) == (kv_heads * dim, kv_heads * v_dim))
     unit = 1 if (q_b | q_h | k_b | k_h | v_b | v_h | (0 if dense else q_s | k_s | v_s)) % 8 else 8
     far = max(q_s, k_s, v_s, heads * max(dim, v_dim)) >= _FAR
-    case = _case(job.kernel, features, shapes)
-    geometry = _Geometry(q.dtype, heads, kv_heads, dim, v_dim, unit, dense, far, band.cuts, case)
-    config, tile = _configure(job, features, geometry)
-    arguments = {
+    strides = {
         "q_b": q_b // unit, "q_s": q_s // unit, "q_h": q_h // unit,
         "k_b": k_b // unit, "k_s": k_s // unit, "k_h": k_h // unit,
         "v_b": v_b // unit, "v_s": v_s // unit, "v_h": v_h // unit,
-        **walk_arguments(config, features, shapes, tile.l2_mebibytes if config.banded else 0),
     }  # fmt: skip
+    return Geometry(q.dtype, heads, kv_heads, dim, v_dim, unit, dense, far, band.cuts or features.choices > 0), strides
+
+
+@planner
+def main(job: Job, features: Features, shapes: Shapes) -> Launch:
+    q, k, v, _, _ = shapes
+    (batch, q_size, heads, _), (_, k_size, _, v_dim) = q.shape, v.shape
+    geometry, strides = geometry_and_strides(features, shapes)
+    tile = _tile(job.kernel, features, shapes, geometry)
+    config = configure(job, features, geometry, tile)
+    arguments = strides | walk_arguments(config, features, shapes, tile.l2_mebibytes if config.banded else 0)
     dtype, outputs = job.result_dtype, tuple[Output | None, ...]()
     if job.kernel is Kernel.FORWARD:
         outputs = Output((batch, q_size, heads, v_dim), dtype), Output((batch, heads, q_size), "float32")

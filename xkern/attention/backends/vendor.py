@@ -12,7 +12,8 @@ Window = tuple[int, int]  # left and right of the bottom-right diagonal; -1 is u
 UNMASKED: Window = (-1, -1)
 CAUSAL: Window = (-1, 0)
 _MOST_FP16_KEYS = 2**18
-_LACKED = {"q_ids": "segment_ids", "block_mask": "block_mask", "key_bias": "key_bias", "scale_array": "array as scale"}
+_LACKED = {name: name for name in ("block_mask", "block_indices", "key_bias")}
+_LACKED |= {"q_ids": "segment_ids or positions", "scale_array": "array as scale"}
 
 
 class Scores(NamedTuple):

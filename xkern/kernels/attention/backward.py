@@ -23,7 +23,7 @@ from xkern.kernels.attention.scores import (
     scores_of,
     weights_again,
 )
-from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_start
+from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_choosers, tile_start
 from xkern.kernels.numerics import INF, LOG2_E, as_bits, as_float, dot, load_wide
 
 
@@ -131,7 +131,7 @@ def _sum_query_grad(total, kept, outer, keys, walk, first, end, band, scaling, E
         weight_grads = dot(grad, tl.trans(value), None, cfg.products)
         weights = weights_again(scores, shift[:, None], bias[None, :], scaling, cfg)
         if EDGE:
-            weights = masked(weights, 0.0, outer, inner, band, cfg)
+            weights = masked(weights, 0.0, outer, inner, band, tile_choosers(walk, index, cfg), cfg)
         total = _add(total, score_grads(weights * (weight_grads - delta[:, None]), scores, cfg), key, cfg)
     return total
 
@@ -161,7 +161,7 @@ def query_grad(
     grads = load_outer(dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg), outer, cfg.v_dim, cfg)
     shift = tl.load(shifts + outer.position)
     kept = (query, grads, shift, tl.load(deltas + outer.position))
-    walk = plan_walk(lists, batch * list_b + head * list_h + tile, list_width, tile, band, cfg)
+    walk = plan_walk(lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg)
     edges, steps = walk.edge_count, walk.edge_count + walk.full_count
     total = _sum_query_grad(_empty_sum(cfg.dim, cfg), kept, outer, keys, walk, edges, steps, band, scaling, False, cfg)
     total = _sum_query_grad(total, kept, outer, keys, walk, 0, edges, band, scaling, True, cfg)
@@ -205,7 +205,7 @@ def _sum_key_grads(
             weight_grads = dot(value, tl.trans(grad), None, cfg.products)
         weights = weights_again(scores, shift[None, :], bias[:, None], scaling, cfg)
         if EDGE:
-            weights = masked(weights, 0.0, outer, inner, band, cfg)
+            weights = masked(weights, 0.0, outer, inner, band, tile_choosers(walk, index, cfg), cfg)
         if cfg.wants_values:
             value_total = _add(value_total, weights, grad, cfg)
         if cfg.wants_keys:
@@ -247,7 +247,9 @@ def key_grad(
             deltas,
         )
         kept = (key, value, load_bias(bias_row(bias, batch, head, k_size, cfg), outer.start, cfg.block_m, cfg))
-        walk = plan_walk(lists, batch * list_b + head * list_h + tile, list_width, tile, band, cfg)
+        walk = plan_walk(
+            lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg
+        )
         edges, steps = walk.edge_count, walk.edge_count + walk.full_count
         totals = (key_total, value_total, tl.zeros([cfg.block_m], tl.float32))
         totals = _sum_key_grads(totals, kept, outer, queries, walk, edges, steps, band, scaling, False, cfg)

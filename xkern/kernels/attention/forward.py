@@ -26,7 +26,7 @@ from xkern.kernels.attention.scores import (
 )
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
-from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_start
+from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_choosers, tile_start
 from xkern.kernels.numerics import INF, load_wide, narrow
 
 _SAFE = tl.constexpr(2.0**100)
@@ -62,7 +62,9 @@ def _attend_online(query, outer, keys, walk, end, band, scaling, cfg: tl.constex
         key = load_rows(keys.k, start, inner.real, cfg.block_n, cfg.dim, cfg)
         value = load_rows(keys.v, start, inner.real, cfg.block_n, cfg.v_dim, cfg)
         bias = load_bias(keys.bias, start, cfg.block_n, cfg)[None, :]
-        logits = masked(scores_of(query, key, scaling, cfg) * logit_scale(scaling, cfg), -INF, outer, inner, band, cfg)
+        choosers = tile_choosers(walk, index, cfg)
+        logits = scores_of(query, key, scaling, cfg) * logit_scale(scaling, cfg)
+        logits = masked(logits, -INF, outer, inner, band, choosers, cfg)
         weights, shrink, new_peak = against_maximum(logits, bias, peak, cfg)
         if cfg.faint:
             # Kahan's sum, since a tile may add only a few units in the last place.
@@ -130,7 +132,7 @@ def forward(
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     outer = tokens_at(q_ids + batch * q_size, tile * cfg.block_m, q_length, cfg.block_m, cfg)
     query = load_outer(strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg), outer, cfg.dim, cfg)
-    walk = plan_walk(lists, batch * list_b + head * list_h + tile, list_width, tile, band, cfg)
+    walk = plan_walk(lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg)
     steps = walk.edge_count + walk.full_count
 
     if cfg.fp32 or cfg.faint:

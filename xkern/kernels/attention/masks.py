@@ -41,28 +41,60 @@ def tokens_from(ids, start, offset, length, cfg: tl.constexpr):
 
 
 @triton.jit
-def masked(values, FILL: tl.constexpr, outer, inner, band, cfg: tl.constexpr):
+def masked(values, FILL: tl.constexpr, outer, inner, band, choosers, cfg: tl.constexpr):
+    """`choosers` is from `tile_choosers`. A selection always comes with a band."""
     if cfg.banded:
-        first, width = seen_span(outer.position, band)
+        first, width = seen_span(outer.position, band, cfg)
+        if cfg.selected and cfg.by_keys:
+            values = tl.where(_chose(choosers, inner, cfg)[None, :], values, FILL)
+        elif cfg.selected:
+            width = tl.where(_chose(choosers, outer, cfg), width, 0)
         values = where_below(inner.offset[None, :] + (inner.start - first)[:, None], width[:, None], values, FILL)
     elif not cfg.segmented:
         values = where_below(inner.offset[None, :], band.inner_length - inner.start, values, FILL)
     if cfg.segmented:
-        values = masked_by_segments(values, FILL, outer, inner)
+        values = masked_by_ids(values, FILL, outer, inner, cfg)
     return values
 
 
 @triton.jit
-def seen_span(position, band):
-    """The first inner row that the band leaves to each outer row, and how many."""
-    first = position + band.low
-    return first, tl.maximum(tl.minimum(position + band.high + 1, band.inner_length) - first, 0)
+def _chose(choosers, queries, cfg: tl.constexpr):
+    return (choosers >> (queries.offset // cfg.pack)) & 1 != 0
 
 
 @triton.jit
-def masked_by_segments(values, FILL: tl.constexpr, outer, inner):
+def seen_span(position, band, cfg: tl.constexpr):
+    """The first inner row that the band leaves to each outer row, and how many."""
+    if cfg.by_keys:
+        first, end = (position + band.low) * cfg.pack, (position + band.high + 1) * cfg.pack
+    else:
+        first, end = position // cfg.pack + band.low, position // cfg.pack + band.high + 1
+    return first, tl.maximum(tl.minimum(end, band.inner_length) - first, 0)
+
+
+@triton.jit
+def lowest_seen(own, cfg: tl.constexpr):
+    """A row sees the ids from this one up to its own. In a cache, ids are positions."""
+    if cfg.positions and cfg.lookback >= 0:
+        own = tl.maximum(own, cfg.lookback) - cfg.lookback
+    elif cfg.positions:
+        own *= 0
+    return own
+
+
+@triton.jit
+def ids_match(outer_id, inner_id, cfg: tl.constexpr):
+    if cfg.positions:
+        match = (lowest_seen(outer_id, cfg) <= inner_id) & (inner_id <= outer_id)
+    else:
+        match = outer_id == inner_id
+    return match
+
+
+@triton.jit
+def masked_by_ids(values, FILL: tl.constexpr, outer, inner, cfg: tl.constexpr):
     """Padding rows of the outer side may match, so their results must be dropped."""
-    return tl.where(outer.segment[:, None] == inner.segment[None, :], values, FILL)
+    return tl.where(ids_match(outer.segment[:, None], inner.segment[None, :], cfg), values, FILL)
 
 
 @triton.constexpr_function

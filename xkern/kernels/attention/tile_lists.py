@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from xkern.kernels.attention.masks import BlockMask, blocks_across, kept_blocks
+from xkern.kernels.attention.masks import BlockMask, blocks_across, kept_blocks, lowest_seen
 from xkern.kernels.attention.traversal import Band, band_span
 
 
@@ -53,9 +53,9 @@ def list_tiles(
             ours = outer_ranges + (batch * outer_tiles + tile) * 3
             theirs = inner_ranges + (batch * inner_tiles + inner) * 3
             our_high, their_high = tl.load(ours + 1), tl.load(theirs + 1, needed, -1)
-            needed = needed & (tl.load(theirs, needed, 0) <= our_high) & (tl.load(ours) <= their_high)
-            one_id = (tl.load(ours + 2) == their_high) & (tl.load(theirs + 2, needed, -1) == our_high)
-            full = full & one_id & (our_high == their_high)
+            needed = needed & (tl.load(theirs, needed, 0) <= our_high) & (lowest_seen(tl.load(ours), cfg) <= their_high)
+            their_least = tl.load(theirs + 2, needed, -1)
+            full = full & (their_high <= tl.load(ours + 2)) & (lowest_seen(our_high, cfg) <= their_least)
         is_full, is_edge = (needed & full).to(tl.int32), (needed & ~full).to(tl.int32)
         tl.store(row + 1 + full_count + tl.cumsum(is_full), inner, is_full != 0)
         tl.store(row + inner_tiles + 2 - edge_count - tl.cumsum(is_edge), inner, is_edge != 0)

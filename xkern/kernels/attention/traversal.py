@@ -2,6 +2,8 @@
 
 A program keeps `block_m` rows of the outer side (queries, or keys in the key-gradient kernel), and loops over the inner
 side `block_n` rows at a time. A tile is "full" if no pair in it is masked, else an "edge". `cfg` is a `WalkConfig`.
+
+A query may take `cfg.pack` adjacent rows, one for each of as many heads. The band still speaks of queries.
 """
 
 from typing import Any, NamedTuple
@@ -53,6 +55,8 @@ def band_span(tile, band, cfg: tl.constexpr):
     """Tiles `first <= t < end` meet the band, and those in `full_first <= t < full_end` lie inside it."""
     top = tile * cfg.block_m
     bottom = tl.minimum(top + cfg.block_m, band.outer_length)
+    if cfg.pack > 1:
+        top, bottom = top // cfg.pack, bottom // cfg.pack
     first = tl.maximum(top + band.low, 0) // cfg.block_n
     end = tl.cdiv(tl.maximum(tl.minimum(bottom + band.high, band.inner_length), 0), cfg.block_n)
     end = tl.where(top < bottom, tl.maximum(end, first), first)
@@ -63,14 +67,37 @@ def band_span(tile, band, cfg: tl.constexpr):
 
 @triton.jit
 def plan_walk(lists, list_index, list_width, tile, band, cfg: tl.constexpr):
-    if cfg.listed:
-        row = lists + list_index * list_width
+    """`list_index` is the list of the head's first tile."""
+    if cfg.selected and cfg.by_keys:
+        bounds = lists + list_index + tile * cfg.block_m // cfg.block_size
+        first, end = tl.load(bounds), tl.load(bounds + 1)
+        walk = Walk(lists, lists + end - 2, first * 0, (end - first) // 2)
+    elif cfg.listed:
+        row = lists + (list_index + tile) * list_width
         full_count, edge_count = tl.load(row), tl.load(row + 1)
-        walk = Walk(row + 2, row + list_width - 1, full_count, edge_count)
+        walk = Walk(row + 2, row + list_width - (2 if cfg.selected else 1), full_count, edge_count)
     else:
         first, full_first, full_end, end = band_span(tile, band, cfg)
         walk = Walk(full_first, first, full_end - full_first, end - first - (full_end - full_first))
     return walk
+
+
+@triton.jit
+def _place(walk, index, EDGE: tl.constexpr, cfg: tl.constexpr):
+    WORDS: tl.constexpr = 2 if cfg.selected else 1  # of an entry in a list
+    place = walk.full + (index - walk.edge_count) * WORDS
+    if EDGE and cfg.listed:
+        place = tl.where(index < walk.edge_count, walk.edge - index * WORDS, place)
+    elif EDGE:
+        edge = walk.edge + index
+        place = tl.where(index < walk.edge_count, edge + tl.where(edge < walk.full, 0, walk.full_count), place)
+    return place
+
+
+@triton.jit
+def tile_choosers(walk, index, cfg: tl.constexpr):
+    """Under a selection, a bit for each query of the tile that chose its keys."""
+    return tl.load(_place(walk, index, True, cfg) + 1) if cfg.selected else 0
 
 
 @triton.jit
@@ -79,12 +106,7 @@ def tile_start(walk, index, EDGE: tl.constexpr, cfg: tl.constexpr):
 
     Loops ask one step ahead: the compiler would pay for a lookup in a list with one stage of prefetching.
     """
-    place = walk.full + (index - walk.edge_count)
-    if EDGE and cfg.listed:
-        place = tl.where(index < walk.edge_count, walk.edge - index, place)
-    elif EDGE:
-        edge = walk.edge + index
-        place = tl.where(index < walk.edge_count, edge + tl.where(edge < walk.full, 0, walk.full_count), place)
+    place = _place(walk, index, EDGE, cfg)
     if cfg.listed:
         place = tl.load(place, index < walk.edge_count + walk.full_count, 0)
     return place * cfg.block_n

@@ -13,9 +13,10 @@ from xkern.kernels.attention.hopper.pipes import spread
 from xkern.kernels.attention.hopper.tiles import columns_of, rows_of
 from xkern.kernels.attention.masks import (
     BlockMask,
+    ids_match,
     kept_blocks,
     masked_by_blocks,
-    masked_by_segments,
+    masked_by_ids,
     seen_span,
     tokens_from,
 )
@@ -82,11 +83,11 @@ def masked_edge(values, FILL: gl.constexpr, note, sides, batch, outer_start, ban
         ids = _ids(sides.inner, batch)
         if note & _MIXED:
             inner = tokens_from(ids, start, own + common, band.inner_length, cfg)
-            values = masked_by_segments(values, FILL, outer, inner)
+            values = masked_by_ids(values, FILL, outer, inner, cfg)
         else:
-            sees &= outer.segment == gl.load(ids + start)
+            sees &= ids_match(outer.segment, gl.load(ids + start), cfg)
     if cfg.straddles:
         values = masked_by_blocks(values, FILL, note, outer.position, common, cfg)
-    first, width = seen_span(outer.position, band)
+    first, width = seen_span(outer.position, band, cfg)
     first = (first - start)[:, None] - own[None, :]
     return where_between(common[None, :], first, first + gl.where(sees, width, 0)[:, None], values, FILL)

@@ -48,7 +48,7 @@ def next_ticket(queue, otherwise):
 
 @gluon.jit
 def walk_of(lists, batch, head, tile, band, cfg: gl.constexpr):
-    row = batch.to(gl.int64) * lists.batch_stride + head * lists.head_stride + tile
+    row = batch.to(gl.int64) * lists.batch_stride + head * lists.head_stride
     return plan_walk(lists.first, row, lists.width, tile, band, cfg)
 
 

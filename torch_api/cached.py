@@ -1,0 +1,139 @@
+"""Attention over a cache on one rank or many, for PyTorch."""
+
+from typing import Literal, Unpack, overload
+
+from torch import Tensor
+
+from torch_api._runtime import communicator
+from torch_api._runtime.communicator import Group
+from torch_api._runtime.replay import replayable
+from torch_api._runtime.scalars import plain_scalars
+from torch_api.attention import run, settings
+from xkern.attention.spec import CacheKeywords
+
+
+@overload
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **_: Unpack[CacheKeywords[Tensor]],
+) -> Tensor: ...
+@overload
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    return_lse: Literal[True],
+    **_: Unpack[CacheKeywords[Tensor]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    return_lse: bool,
+    **_: Unpack[CacheKeywords[Tensor]],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+@replayable(settings)
+@plain_scalars
+def cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    scale: float | Tensor | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each query sees the slots with `0 <= k_position <= q_position`, at most `window[0]` back. There is no gradient.
+
+    The positions are [B, Sq] and [B, Sk], in any order. A negative one marks a padding query, or an empty slot.
+    """
+    arguments = dict(
+        q=q, k=k, v=v, q_positions=q_positions, k_positions=k_positions, scale=scale, window=window, softcap=softcap,
+        sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend,
+    )  # fmt: skip
+    return run(arguments, None, 1)
+
+
+@overload
+def parallel_cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    group: Group = None,
+    return_lse: Literal[False] = False,
+    **_: Unpack[CacheKeywords[Tensor]],
+) -> Tensor: ...
+@overload
+def parallel_cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    group: Group = None,
+    return_lse: Literal[True],
+    **_: Unpack[CacheKeywords[Tensor]],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def parallel_cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    group: Group = None,
+    return_lse: bool,
+    **_: Unpack[CacheKeywords[Tensor]],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+@replayable(settings, collective=True)
+@communicator.refusing_together
+@plain_scalars
+def parallel_cached_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_positions: Tensor,
+    k_positions: Tensor,
+    *,
+    group: Group = None,
+    scale: float | Tensor | None = None,
+    window: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`cached_attention` over every rank's part of the cache. All pass the same queries, and get the same result.
+
+    A query whose position differs between the ranks gives NaN.
+    """
+    arguments = dict(
+        q=q, k=k, v=v, q_positions=q_positions, k_positions=k_positions, scale=scale, window=window, softcap=softcap,
+        sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend,
+    )  # fmt: skip
+    return run(arguments, *communicator.identify(group))

@@ -1,0 +1,115 @@
+"""The Triton kernels under `block_indices`.
+
+A tile visits every block that any of its queries chose, so it should hold few queries. Heads of one group choose alike,
+so they are copied into adjacent rows, and fill the tile in place of more queries.
+"""
+
+from xkern.attention.backends import plans
+from xkern.attention.backends.plans import Features, Shapes, WalkConfig
+from xkern.attention.backends.triton import Prepared, TritonBackend
+from xkern.attention.block import Band, Gradients, Problem, Result, ResultAndGrad
+from xkern.attention.spec import Operands
+from xkern.framework import Array, Framework
+from xkern.launch.plan import Launch, Output, cdiv, planner
+
+_LARGEST_PACK = 16  # the least side of any tile
+_CHUNK = 256
+
+
+class SelectionBackend(TritonBackend):
+    fuses = False  # a tile's rows would each have another sink
+
+    def __init__(self, fw: Framework, problem: Problem) -> None:
+        super().__init__(fw, problem)
+        q, k, bias = problem.operands.q, problem.operands.k, problem.operands.key_bias
+        group = q.shape[2] // k.shape[2] if 0 not in k.shape else 1
+        shares_bias = bias is None or bias.shape[2] <= k.shape[2]
+        self._pack = min(group & -group, _LARGEST_PACK) if shares_bias else 1
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.operands.block_indices is not None
+
+    def forward(self, band: Band, block: Operands) -> Result:
+        dtype = self.result_dtype if block.sinks is None else "float32"
+        out, lse = self.extend(*self._packed(band, block), None, None, dtype)
+        batch, length, heads, _ = block.q.shape
+        lse = self.fw.dense(lse.reshape((batch, -1, length, self._pack)).mT).reshape((batch, heads, length))
+        return Result(self._as_heads(out), lse)
+
+    def prepare(self, result: ResultAndGrad) -> Prepared:
+        def by_head(x: Array) -> Array:
+            batch, heads, length = x.shape
+            swapped = self.fw.dense(self.fw.dense(x).reshape((batch, -1, self._pack, length)).mT)
+            return swapped.reshape((batch, heads // self._pack, -1))
+
+        out, lse, grad, lse_grad = result
+        lse_grad = None if lse_grad is None else by_head(lse_grad)
+        return super().prepare(ResultAndGrad(self._as_rows(out), by_head(lse), self._as_rows(grad), lse_grad))
+
+    def backward(self, band: Band, block: Operands, prepared: Prepared) -> Gradients:
+        grads = super().backward(*self._packed(band, block), prepared)
+        return grads | {"q": self._as_heads(grads["q"])}
+
+    def features(self, block: Operands) -> Features:
+        return super().features(block)._replace(pack=self._pack)
+
+    def tile_lists(self, config: WalkConfig, shapes: Shapes, block: Operands) -> Array:
+        if config.by_keys:
+            return _lists_by_keys(self.fw, config, shapes, block.block_indices)
+        return lists_by_queries(self.fw, config, self.features(block), shapes, block.block_indices)
+
+    def _packed(self, band: Band, block: Operands) -> tuple[Band, Operands]:
+        fw, ids = self.fw, block.q_ids
+        if ids is not None:
+            ids = fw.dense(fw.xp.broadcast_to(ids[..., None], (*ids.shape, self._pack))).reshape((len(ids), -1))
+        return band._replace(rows=band.rows * self._pack), block._replace(q=self._as_rows(block.q), q_ids=ids)
+
+    def _as_rows(self, x: Array) -> Array:
+        """[B, S, H, D] to [B, S * pack, H / pack, D]."""
+        batch, length, heads, dim = x.shape
+        swapped = x.reshape((batch, length, -1, self._pack, dim)).swapaxes(2, 3)
+        return self.fw.dense(swapped).reshape((batch, -1, heads // self._pack, dim))
+
+    def _as_heads(self, x: Array) -> Array:
+        batch, _, heads, dim = x.shape
+        swapped = x.reshape((batch, -1, self._pack, heads, dim)).swapaxes(2, 3)
+        return self.fw.dense(swapped).reshape((batch, -1, heads * self._pack, dim))
+
+
+def lists_by_queries(fw: Framework, config: WalkConfig, features: Features, shapes: Shapes, indices: Array) -> Array:
+    """`shapes` counts the queries in rows."""
+    return fw.launch(_plan_by_queries(config, features, shapes), [fw.dense(indices)])[0]
+
+
+def _lists_by_keys(fw: Framework, config: WalkConfig, shapes: Shapes, indices: Array) -> Array:
+    """Where each block's entries start in this array, and then all entries. One block may have every query's."""
+    xp, blocks = fw.xp, cdiv(shapes.band.columns, config.block_size)
+    plan = _plan_by_keys(tuple(indices.shape), config.block_n // config.pack, blocks)
+    labels, entries = fw.launch(plan, [fw.dense(indices)])
+    order, count = xp.argsort(labels, stable=True), plan.arguments["unused"] + 1
+    bounds = xp.searchsorted(labels[order], fw.cast(fw.arange(count, labels), "int32"))
+    return fw.concat([fw.cast(2 * bounds + count, "int32"), entries[order].reshape((-1,))], 0)
+
+
+@planner
+def _plan_by_queries(config: WalkConfig, features: Features, shapes: Shapes) -> Launch:
+    shape = batch, heads, tiles, width = plans.list_shape(config, features, shapes)
+    rows, columns, low, high = shapes.band
+    arguments = {
+        "q_size": rows // config.pack, "choices": features.choices, "k_length": columns, "low": low, "high": high,
+        "list_width": width, "CHUNK": _CHUNK, "cfg": config,
+    }  # fmt: skip
+    outputs = (Output(shape, "int32"),)
+    return Launch("attention.selection.list_by_queries", batch * heads * tiles, arguments, outputs, warps=1)
+
+
+@planner
+def _plan_by_keys(shape: tuple[int, ...], queries: int, blocks: int) -> Launch:
+    batch, heads, length, choices = shape
+    programs = batch * heads * cdiv(length, queries)
+    arguments = {"q_size": length, "choices": choices, "blocks": blocks, "unused": batch * heads * blocks}
+    arguments |= {"QUERIES": queries, "CHUNK": _CHUNK}
+    count = programs * queries * choices
+    outputs = Output((count,), "int32"), Output((count, 2), "int32")
+    return Launch("attention.selection.label_by_keys", programs, arguments, outputs, warps=1)

@@ -1,0 +1,49 @@
+"""Attention over a cache that is spread over the ranks. All have the same queries, and get the same result."""
+
+import math
+
+from xkern.attention import local, sinks
+from xkern.attention.block import Context, Result
+from xkern.attention.select import helpers
+from xkern.attention.spec import Operands, Spec
+from xkern.backends import choose
+from xkern.framework import Array, Framework
+from xkern.launch import tiles
+from xkern.launch.plan import Launch, Output, cdiv, next_power_of_2, planner
+from xkern.ops import lse_merge
+from xkern.parallel.communicator import Communicator
+
+
+def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec) -> Result:
+    """The queries' positions travel with the results, so that ranks with different queries get NaN."""
+    q, shape = operands.q, (*operands.q.shape[:3], operands.v.shape[3])
+    if comm.size == 1 or 0 in shape:
+        return local.forward(fw, operands, spec, Context())
+    mine = local.forward(fw, operands._replace(sinks=None), spec, Context(), partial=True)
+    pieces = *mine, fw.cast(fw.dense(operands.q_ids), "float32")
+    messages = comm.all_gather(fw.concat([x.reshape((1, -1)) for x in pieces], 1))
+    if choose(helpers(fw, spec), fw.target(q)) == "portable":
+        return _join_portable(fw, messages, shape, operands.sinks, fw.dtype(q))
+    plan = _plan(shape, comm.size, operands.sinks is not None, fw.dtype(q))
+    return Result(*fw.launch(plan, [messages, None if operands.sinks is None else fw.dense(operands.sinks)]))
+
+
+def _join_portable(fw: Framework, messages: Array, shape: tuple[int, ...], logits: Array | None, dtype: str) -> Result:
+    xp, (batch, length, heads, _), size = fw.xp, shape, math.prod(shape)
+    outs = messages[:, :size].reshape((-1, *shape))
+    lses = messages[:, size : -batch * length].reshape((-1, batch, heads, length))
+    positions = messages[:, -batch * length :].reshape((-1, batch, 1, length))
+    lses = xp.where(positions == positions[:1], lses, math.nan)
+    merged = Result(*lse_merge.merge_stack(fw, (outs, lses), lse_merge.Options(backend="portable")))
+    out, lse = sinks.forward(fw, merged, logits, dtype, "portable")
+    return Result(fw.cast(out, dtype), lse)
+
+
+@planner
+def _plan(shape: tuple[int, ...], ranks: int, has_sinks: bool, dtype: str) -> Launch:
+    batch, length, heads, dim = shape
+    rows = tiles.STREAMING["lse_merge"].elements // max(next_power_of_2(dim), 16)
+    arguments = {"ranks": ranks, "tokens": batch * length, "q_size": length}
+    arguments |= {"HEADS": heads, "DIM": dim, "ROWS": rows, "SINKS": has_sinks}
+    outputs = Output(shape, dtype), Output((batch, heads, length), "float32")
+    return Launch("attention.decode.join_ranks", cdiv(batch * length * heads, rows), arguments, outputs)
