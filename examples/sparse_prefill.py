@@ -4,6 +4,7 @@ python -m examples.sparse_prefill
 """
 
 import argparse
+import itertools
 
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
@@ -25,6 +26,7 @@ def sparse_attention(module, query, key, value, _mask, *, scaling, threshold, **
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     mask = xk.estimate_block_mask(q, k, method=arguments.method, threshold=threshold, block_size=64)
     xk.observe_density(module.layer_idx, mask)
+    work.append(xk.block_density(mask)[0][0].cpu())
     return xk.attention(q, k, v, causal=True, scale=scaling, block_mask=mask, block_size=64), None
 
 
@@ -33,23 +35,32 @@ def perplexity(**keywords):
     return model(ids, labels=ids, use_cache=False, **keywords).loss.exp().item()
 
 
+def imbalance():
+    """The slowest rank's blocks over the mean: for 3 ranks, for the best deal of the 9 heads to 3, and for 9 ranks."""
+    deals = torch.tensor(list(itertools.permutations(range(9))))  # the first keeps the heads in order
+    slowest = [heads[deals].view(-1, 3, 3).sum(2).amax(1) for heads in work]
+    times = sum(3 * x[0] for x in slowest), sum(3 * x.min() for x in slowest), sum(9 * heads.max() for heads in work)
+    return " | ".join(f"{x / sum(work).sum():.2f}" for x in times)
+
+
 device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device)
 tokens = AutoTokenizer.from_pretrained(MODEL)(PROSE, truncation=True, max_length=arguments.tokens)
 ids = torch.tensor([tokens.input_ids], device=device)
 dense = perplexity()
 print(f"{ids.shape[1]} tokens, dense perplexity {dense:.3f}\n")
-print("| threshold | density | perplexity | change |\n|---|---|---|---|")
+print("| threshold | density | perplexity | change | 3 ranks | 3, dealt by cost | 9 ranks |\n" + "|---" * 7 + "|")
 
 AttentionInterface.register("sparse", sparse_attention)
 model.set_attn_implementation("sparse")
 DensityObserver.enable()
 by_layer = []
 for threshold in arguments.thresholds:
+    work = []  # each layer's blocks, by head
     DensityObserver.complete_reset()
     DensityObserver.set_mode(f"{arguments.method}, threshold {threshold}")
     sparse, density = perplexity(threshold=threshold), DensityObserver.get_overall_density()
-    print(f"| {threshold} | {density:.3f} | {sparse:.3f} | {sparse / dense - 1:+.1%} |", flush=True)
+    print(f"| {threshold} | {density:.3f} | {sparse:.3f} | {sparse / dense - 1:+.1%} | {imbalance()} |", flush=True)
     by_layer.append(DensityObserver.get_per_layer_density())
 
 print("\nDensity by layer, one column for each threshold")

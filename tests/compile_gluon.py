@@ -41,6 +41,7 @@ TUNED = {
     "grouped and ordered, in a ring": {"kv_heads": 2, "deterministic": True, "group": EchoCommunicator(1, 2)},
     "documents": {"segment_ids": array(1, SIZE, dtype=torch.int32)},
     "blocks": {"block_mask": array(1, 8, 8, 8, dtype=torch.bool)},
+    "a cache": {"positions": array(1, SIZE, dtype=torch.int32)},
 }
 CASES = TUNED | {
     "every option, 40": every_option() | {"dim": 40},
@@ -100,10 +101,14 @@ def compile_only(plan, inputs, _into):
     return outputs
 
 
-def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, **options):
+def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, positions=None, **options):
     shapes = (8, dim), (kv_heads, dim), (kv_heads, 128 if dim == 192 else dim)
-    out = xkern.torch.ring_attention(*(array(1, SIZE, *x, dtype=dtype) for x in shapes), backend="gluon", **options)
-    out.backward(out.detach())
+    qkv = [array(1, SIZE, *x, dtype=dtype) for x in shapes]
+    if positions is None:
+        out = xkern.torch.ring_attention(*qkv, backend="gluon", **options)
+        out.backward(out.detach())
+    else:
+        xkern.torch.cached_attention(*(x.detach() for x in qkv), positions, positions, backend="gluon")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,13 @@ with as_torch_groups():
         both_ways(gluon(random(1, 203, 2, 136), random(1, 331, 1, 136), v))
 long_keys = random(1, 4099, 1, 72).detach()
 xk.attention(many_heads[:, :101], long_keys, long_keys, backend="triton")
+slots = torch.randperm(4099, device="cuda")[None] - 99
+for queries in (3, 203):
+    xk.cached_attention(many_heads[:, :queries, :5].detach(), long_keys, long_keys, slots[:, :queries], slots)
+    few_heads = many_heads[:, :queries, :6]
+    indices = xk.nosa_select_blocks(few_heads, long_keys, long_keys[..., 0], top_k=21, query_top_k=19)
+    indices[..., :3] = torch.tensor([2**31 - 1, -(2**31), 64])
+    both_ways(xk.attention(few_heads, long_keys, long_keys, block_indices=indices))
 both_ways(xk.attention(*(random(1, 131, 1, 128) for _ in range(3)), backend="triton"))
 both_ways(xk.lse_merge(q, random(1, 2, 203).float(), q, random(1, 2, 203).float())[0])
 both_ways(xk.addcmul(random(1, 77), random(77, 33).T, random(33, 1)))

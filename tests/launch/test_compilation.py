@@ -57,7 +57,8 @@ def test_every_kernel_compiles_with_wide_loads(arch):
 def check_gluon(case, **environment):
     reports = without_interpreter("tests.compile_gluon", case, **environment)
     kernels = {report["kernel"] for report in reports}
-    assert kernels >= FOR_GLUON if "ring" in case else "attention.hopper.backward.backward" in kernels
+    last = "forward.forward" if case == "a cache" else "backward.backward"
+    assert kernels >= FOR_GLUON if "ring" in case else f"attention.hopper.{last}" in kernels
     for report in reports:
         assert report["shared"] <= SHARED_MEMORY[90], report
         assert not report.get("serialized") and not report.get("deadlocks"), report

@@ -25,7 +25,7 @@ def cases() -> list[Case]:
         bits = rng.standard_normal((RANKS, *shape), np.float32).view(np.uint32)
         return (bits & 0xFFFF0000).view(np.float32).astype(np.float64)
 
-    return [*_streaming(normal), *_attention(normal), *_sparse(normal), *_quantized(normal)]
+    return [*_streaming(normal), *_attention(normal), *_cached(normal), *_sparse(normal), *_quantized(normal)]
 
 
 def _streaming(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
@@ -46,12 +46,21 @@ def _streaming(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("lse_merge_many", lambda xk, _, *x: xk.lse_merge_many(*x)[0], (outs, lses), merged, _BF16)
 
 
+def _weights(q: np.ndarray, k: np.ndarray, visible: np.ndarray) -> np.ndarray:
+    """For arrays [ranks, B, H, S, D]."""
+    weights = np.exp(q @ k.mT * q.shape[-1] ** -0.5) * visible
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def _output(qkv: tuple[np.ndarray, ...], visible: np.ndarray) -> np.ndarray:
+    q, k, v = (x.swapaxes(-2, -3) for x in qkv)
+    return (_weights(q, k, visible) @ v).swapaxes(-2, -3)
+
+
 def _dense(qkv: tuple[np.ndarray, ...], visible: np.ndarray, grad: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The output and the stacked gradients, for arrays [ranks, B, S, H, D]."""
     q, k, v, grad = (x.swapaxes(-2, -3) for x in (*qkv, grad))
-    scale = q.shape[-1] ** -0.5
-    weights = np.exp(q @ k.mT * scale) * visible
-    weights /= weights.sum(-1, keepdims=True)
+    scale, weights = q.shape[-1] ** -0.5, _weights(q, k, visible)
     out = weights @ v
     score_grads = weights * (grad @ v.mT - (grad * out).sum(-1, keepdims=True)) * scale
     grads = np.stack([score_grads @ k, score_grads.mT @ q, weights.mT @ grad], 1)
@@ -94,13 +103,28 @@ def _attention(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("wire int8", split({"wire": "int8"}), shards, zigzag(out), _INT8)
 
 
+def _cached(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    """The ranks have the same query, and take turns to store a token."""
+    q, k, v = np.stack([normal(1, 1, 2, 64)[0]] * RANKS), normal(1, 600, 2, 64), normal(1, 600, 2, 64)
+    slots = np.arange(RANKS * 600, dtype=np.int32).reshape(-1, RANKS).T[:, None]
+    inputs, seen = (q, k, v, np.full((RANKS, 1, 1), 1000, np.int32), slots), slots <= 1000
+    alone = _output((q, k, v), seen[:, :, None, None])
+    together = _output((q, *(np.concatenate(x, 1)[None] for x in (k, v))), seen.reshape(-1))
+
+    def spread(xk: Any, ranks: Any, *arrays: Any) -> Any:
+        return xk.parallel_cached_attention(*arrays, **ranks)
+
+    yield Case("cached_attention", lambda xk, _, *x: xk.cached_attention(*x), inputs, alone, _ATTENTION)
+    yield Case("parallel_cached_attention", spread, inputs, together, _ATTENTION)
+
+
 def _sparse(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     q, k, v = (normal(1, 256, 2, 64) for _ in range(3))
     # Every query matches the keys of block 1, so those stay beside the first and the diagonal blocks.
     q[..., 0], k[..., 0], k[:, :, 64:128, :, 0] = 8, 0, 8
     blocks = np.tril(np.eye(4, dtype=bool) | (np.arange(4) < 2))
     mask = np.tile(blocks, (RANKS, 1, 2, 1, 1))
-    out, _ = _dense((q, k, v), np.tril(blocks.repeat(64, 0).repeat(64, 1)), v)
+    out = _output((q, k, v), np.tril(blocks.repeat(64, 0).repeat(64, 1)))
 
     def sparse(xk: Any, _: Any, q: Any, k: Any, v: Any, mask: Any) -> Any:
         return xk.attention(q, k, v, causal=True, block_mask=mask, block_size=64)
@@ -108,6 +132,21 @@ def _sparse(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("estimate_block_mask", lambda xk, _, *x: xk.estimate_block_mask(*x, block_size=64), (q, k), mask, 0)
     yield Case("block_density", lambda xk, _, mask: xk.block_density(mask)[0], (mask,), mask.sum((3, 4)), 0)
     yield Case("block-sparse attention", sparse, (q, k, v, mask), out, _ATTENTION)
+
+    # The last queries take their own block, block 1 for its keys, and block 2 for its bias.
+    bias, last = np.zeros(k.shape[:-1]), q[:, :, -4:]
+    bias[:, :, 128:192] = 1
+    indices = np.tile(np.array([1, 2, 3], np.int32), (RANKS, 1, 2, 4, 1))
+    out = _output((last, k, v), np.tri(256)[-4:] * (np.arange(256) >= 64))
+
+    def select(xk: Any, _: Any, *arrays: Any) -> Any:
+        return xk.nosa_select_blocks(*arrays, top_k=3, query_top_k=2, init_blocks=0, local_blocks=1)
+
+    def selected(xk: Any, _: Any, q: Any, k: Any, v: Any, indices: Any) -> Any:
+        return xk.attention(q, k, v, causal=True, block_indices=indices)
+
+    yield Case("nosa_select_blocks", select, (last, k, bias), indices, 0)
+    yield Case("selected attention", selected, (last, k, v, indices), out, _ATTENTION)
 
 
 def _quantized(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
