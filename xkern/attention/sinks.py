@@ -19,9 +19,10 @@ def forward(fw: Framework, result: Result, sinks: Array | None, dtype: str, back
     if choose(backend, fw.target(result.out)) == "triton":
         plan = _plan_forward(tuple(result.out.shape), dtype)
         return Result(*fw.launch(plan, [fw.dense(result.out), fw.dense(result.lse), fw.dense(sinks)]))
-    xp = fw.xp
-    lse = xp.logaddexp(result.lse, fw.cast(sinks, "float32")[None, :, None])
-    share = xp.where(result.lse == -math.inf, 0.0, xp.exp(result.lse - lse))
+    xp, logits = fw.xp, fw.cast(sinks, "float32")[None, :, None]
+    lse = xp.logaddexp(result.lse, logits)
+    # A share taken from the new LSE would carry its rounding.
+    share = xp.where(result.lse == -math.inf, 0.0, 1 / (1 + xp.exp(logits - result.lse)))
     return Result(fw.dense(fw.cast(fw.cast(result.out, "float32") * share.mT[..., None], dtype)), lse)
 
 
