@@ -93,7 +93,7 @@ def chunk(queries: int = 2048, keys: int = 65536) -> Row:
 def nosa_inputs(batch: int, queries: int, keys: int) -> list[torch.Tensor]:
     """q, k, v and the bias, and for a decoder their pooled forms."""
     q, k, v = (random(batch, *shape, 128) for shape in ((queries, 32), (keys, 2), (keys, 2)))
-    bias, bounds = random(batch, keys, 2), torch.arange(batch + 1, device="cuda") * keys
+    bias, bounds = random(batch, keys, 2), torch.arange(batch + 1, device=q.device) * keys
     return [q, k, v, bias, *(xk.mean_pool(x.flatten(0, 1), bounds, keys) for x in (k, bias) if queries == 1)]
 
 

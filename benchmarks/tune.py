@@ -176,7 +176,6 @@ for _name, _key, _sizes, _candidates in (
     ("choice", "nosa_choice", _PREFILL, [StreamingTile(1024, warps) for warps in (1, 2, 4)]),
     ("step's normalizers", ("normalizers", True), _STEP, _attention((16, 64, 4, 3), (16, 128, 4, 3), (16, 64, 2, 3))),
     ("step's weights", ("weights", True), _STEP, _attention((16, 128, 4, 1), (16, 64, 2, 1), (16, 64, 4, 1))),
-    ("step's choice", "nosa_choice_of_few", _STEP, [StreamingTile(1024, warps) for warps in (2, 4, 8)]),
 ):
     _setup = lambda sizes=_sizes: functools.partial(decoding.nosa, xk, *decoding.nosa_inputs(*sizes))  # noqa: E731
     WORKLOADS[f"selection, {_name}"] = (_key, _candidates, _setup)

@@ -15,7 +15,7 @@ import xkern.torch
 from tests.attention_cases import check_attention, documents, make_grads, make_qkv
 from tests.fronts import JAX, TORCH, to_numpy, to_torch
 from tests.oracles import assert_attention, assert_same_bits, visibility
-from xkern.attention.block import Band, Problem
+from xkern.attention.block import Band, Context, Problem
 from xkern.attention.select import select
 from xkern.attention.spec import Operands, Spec
 from xkern.framework import Target
@@ -30,8 +30,10 @@ many_jobs = functools.partial(make_qkv, batch=3, heads=16, kv_heads=8, dim=128)
 def chosen(name, dtype="bfloat16", dim=128, keys=8192, target=H100):
     q = torch.empty(1, keys, 1, dim, device="meta")
     band = Band(keys, keys, 1 - keys, keys - 1)
-    problem = Problem(Operands(q, q, q), Spec(backend=name), dtype, target, [band], keys, False, False)
-    return select(torch_api._runtime.framework.TORCH, problem, ("cudnn", "flash")).name
+    problem = Problem(
+        Operands(q, q, q), Spec(backend=name), dtype, target, [band], keys, False, False, Context(("cudnn", "flash"))
+    )
+    return select(torch_api._runtime.framework.TORCH, problem).name
 
 
 @pytest.mark.parametrize(

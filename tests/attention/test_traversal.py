@@ -33,7 +33,9 @@ def test_each_inner_tile_numbers_its_visitors_without_a_gap(rows, columns, diago
     """At a gap, the deterministic backward pass would wait for ever."""
     band = band_of(rows, columns, diagonal, left, right) or band_of(rows, columns, 0, -1, -1)
     turns, edges = torch.full((2, 5, 10), -1, dtype=torch.int32)
-    walk_backwards[(5,)](turns, edges, *band, 10, types.SimpleNamespace(block_m=8, block_n=4, listed=False))
+    walk_backwards[(5,)](
+        turns, edges, *band, 10, types.SimpleNamespace(block_m=8, block_n=4, listed=False, selected=False, pack=1)
+    )
     row, column = np.indices((40, 40))
     visible = (band.low <= column - row) & (column - row <= band.high) & (row < rows) & (column < columns)
     assert (turns.numpy() >= 0)[visible.reshape(5, 8, 10, 4).any((1, 3))].all()

@@ -95,7 +95,7 @@ def test_segment_ids_past_int32(front):
     if front is JAX:  # without 64-bit types it cannot hold them, and says so where it can
         assert np.isnan(out[:, 6:]).all()
         assert_same_bits(out[:, :6], front("attention", *QKV, segment_ids=(ids > 7).astype(np.int32))[:, :6])
-        with pytest.raises(ValueError, match="a segment id is 4294967303"):
+        with pytest.raises(ValueError, match="a segment id or position is 4294967303"):
             xkern.jax.attention(*QKV, segment_ids=ids.astype(np.int64) * 2 - 7)
     else:
         assert_attention([out], *QKV, visibility(out.shape, 12, segment_ids=ids))

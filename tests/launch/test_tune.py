@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_api._runtime.framework
-from benchmarks import tune
+from benchmarks import decoding, tune
 from xkern.framework import Target
 from xkern.launch import tiles
 
@@ -22,7 +22,8 @@ def test_an_attention_workload_runs_the_tile_that_it_tunes(monkeypatch, name):
 
     monkeypatch.setattr(torch_api._runtime.framework, "launch", note)
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 90))
-    monkeypatch.setattr(tune, "random", lambda *shape, dtype: torch.empty(shape, dtype=dtype))
+    for module in (tune, decoding):
+        monkeypatch.setattr(module, "random", lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype))
     key, _, setup = tune.WORKLOADS[name]
     usual = tune.table_of(key)[key]
     tune.apply(key, usual._replace(stages=7))

@@ -73,8 +73,7 @@ STREAMING = {
     "mean_pool": StreamingTile(1024, 4),
     "long_mean_pool": StreamingTile(4096, 4),
     "nosa_spread": StreamingTile(4096, 4),
-    "nosa_choice": StreamingTile(1024, 1),
-    "nosa_choice_of_few": StreamingTile(1024, 4),
+    "nosa_choice": StreamingTile(1024, 4),
     "quantize_8_bits": StreamingTile(4096, 4),
     "quantize_4_bits": StreamingTile(4096, 4),
     "quantize_hifloat": StreamingTile(8192, 4),
@@ -130,13 +129,13 @@ GLUON_BACKWARD = {
 }
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
-HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 5)}
+HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3)}
 # By the step, and whether the queries are few.
 HOPPER_NOSA = {
-    ("normalizers", False): AttentionTile(128, 64, 8, 3, registers=128),
+    ("normalizers", False): AttentionTile(64, 64, 4, 3),
     ("normalizers", True): AttentionTile(16, 64, 4, 3),
-    ("weights", False): AttentionTile(64, 128, 4, 3),
-    ("weights", True): AttentionTile(16, 128, 4, 1),
+    ("weights", False): AttentionTile(64, 64, 4, 3),
+    ("weights", True): AttentionTile(16, 64, 4, 1),
 }
 
 

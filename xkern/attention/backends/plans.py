@@ -177,7 +177,7 @@ def pack_bias(bias: ArraySpec, length: int, segmented: bool) -> Launch:
 
 
 @planner
-def row_terms(out: ArraySpec, has_lse_grad: bool, biased: bool, products: str) -> Launch:
+def row_terms(out: ArraySpec, has_lse_grad: bool, biased: bool, products: str, pack: int) -> Launch:
     batch, size, heads, dim = out.shape
     tile, padded_size = tiles.STREAMING["attention_rows"], cdiv(size, PADDING) * PADDING
     rows = max(tile.elements // max(next_power_of_2(dim), 16), 16)
@@ -188,6 +188,7 @@ def row_terms(out: ArraySpec, has_lse_grad: bool, biased: bool, products: str) -
         "HEADS": heads,
         "DIM": dim,
         "ROWS": rows,
+        "PACK": pack,
         "NATURAL": biased or out.dtype == "float32",
         "PRODUCTS": "ieee" if products == "tf32" else products,
     }

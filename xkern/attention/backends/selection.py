@@ -1,7 +1,7 @@
 """The Triton kernels under `block_indices`.
 
 A tile visits every block that any of its queries chose, so it should hold few queries. Heads of one group choose alike,
-so they are copied into adjacent rows, and fill the tile in place of more queries.
+so they pass as adjacent rows, and fill the tile in place of more queries.
 """
 
 from xkern.attention.backends import plans
@@ -24,7 +24,7 @@ class SelectionBackend(TritonBackend):
         q, k, bias = problem.operands.q, problem.operands.k, problem.operands.key_bias
         group = q.shape[2] // k.shape[2] if 0 not in k.shape else 1
         shares_bias = bias is None or bias.shape[2] <= k.shape[2]
-        self._pack = min(group & -group, _LARGEST_PACK) if shares_bias else 1
+        self.pack = min(group & -group, _LARGEST_PACK) if shares_bias else 1
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
@@ -34,14 +34,14 @@ class SelectionBackend(TritonBackend):
         dtype = self.result_dtype if block.sinks is None else "float32"
         out, lse = self.extend(*self._packed(band, block), None, None, dtype)
         batch, length, heads, _ = block.q.shape
-        lse = self.fw.dense(lse.reshape((batch, -1, length, self._pack)).mT).reshape((batch, heads, length))
+        lse = self.fw.dense(lse.reshape((batch, -1, length, self.pack)).mT).reshape((batch, heads, length))
         return Result(self._as_heads(out), lse)
 
     def prepare(self, result: ResultAndGrad) -> Prepared:
         def by_head(x: Array) -> Array:
             batch, heads, length = x.shape
-            swapped = self.fw.dense(self.fw.dense(x).reshape((batch, -1, self._pack, length)).mT)
-            return swapped.reshape((batch, heads // self._pack, -1))
+            swapped = self.fw.dense(self.fw.dense(x).reshape((batch, -1, self.pack, length)).mT)
+            return swapped.reshape((batch, heads // self.pack, -1))
 
         out, lse, grad, lse_grad = result
         lse_grad = None if lse_grad is None else by_head(lse_grad)
@@ -51,9 +51,6 @@ class SelectionBackend(TritonBackend):
         grads = super().backward(*self._packed(band, block), prepared)
         return grads | {"q": self._as_heads(grads["q"])}
 
-    def features(self, block: Operands) -> Features:
-        return super().features(block)._replace(pack=self._pack)
-
     def tile_lists(self, config: WalkConfig, shapes: Shapes, block: Operands) -> Array:
         if config.by_keys:
             return _lists_by_keys(self.fw, config, shapes, block.block_indices)
@@ -62,19 +59,16 @@ class SelectionBackend(TritonBackend):
     def _packed(self, band: Band, block: Operands) -> tuple[Band, Operands]:
         fw, ids = self.fw, block.q_ids
         if ids is not None:
-            ids = fw.dense(fw.xp.broadcast_to(ids[..., None], (*ids.shape, self._pack))).reshape((len(ids), -1))
-        return band._replace(rows=band.rows * self._pack), block._replace(q=self._as_rows(block.q), q_ids=ids)
+            ids = fw.dense(fw.xp.broadcast_to(ids[..., None], (*ids.shape, self.pack))).reshape((len(ids), -1))
+        return band._replace(rows=band.rows * self.pack), block._replace(q=self._as_rows(block.q), q_ids=ids)
 
     def _as_rows(self, x: Array) -> Array:
-        """[B, S, H, D] to [B, S * pack, H / pack, D]."""
-        batch, length, heads, dim = x.shape
-        swapped = x.reshape((batch, length, -1, self._pack, dim)).swapaxes(2, 3)
-        return self.fw.dense(swapped).reshape((batch, -1, heads // self._pack, dim))
+        batch, _, heads, dim = x.shape
+        return self.fw.dense(x).reshape((batch, -1, heads // self.pack, dim))
 
     def _as_heads(self, x: Array) -> Array:
         batch, _, heads, dim = x.shape
-        swapped = x.reshape((batch, -1, self._pack, heads, dim)).swapaxes(2, 3)
-        return self.fw.dense(swapped).reshape((batch, -1, heads * self._pack, dim))
+        return x.reshape((batch, -1, heads * self.pack, dim))
 
 
 def lists_by_queries(fw: Framework, config: WalkConfig, features: Features, shapes: Shapes, indices: Array) -> Array:

@@ -17,6 +17,7 @@ Prepared = tuple[Array, Array]  # the dense output gradient, and the row terms
 
 class TritonBackend(Backend):
     name, repeats, fuses, helpers = "triton", True, True, "triton"
+    pack = 1  # heads that take turns as a tile's rows
 
     @classmethod
     def obstacle(cls, fw: Framework, problem: Problem) -> str | None:  # noqa: ARG003
@@ -42,7 +43,7 @@ class TritonBackend(Backend):
         fw = self.fw
         out, lse, grad, lse_grad = (None if x is None else fw.dense(x) for x in result)
         biased = self.problem.operands.key_bias is not None
-        plan = plans.row_terms(fw.describe(out), lse_grad is not None, biased, self._products())
+        plan = plans.row_terms(fw.describe(out), lse_grad is not None, biased, self._products(), self.pack)
         return grad, fw.launch(plan, [out, grad, lse, lse_grad])[0]
 
     def backward(self, band: Band, block: Operands, prepared: Prepared) -> Gradients:
@@ -101,6 +102,7 @@ class TritonBackend(Backend):
             whole_heads=problem.heads,
             positions=problem.spec.positions,
             lookback=problem.lookback,
+            pack=self.pack,
             choices=0 if block.block_indices is None else block.block_indices.shape[3],
         )
 

@@ -131,7 +131,7 @@ def _plan_choice(
     config = ChoiceConfig(**sizes, overlap=options.overlap, kv_heads=kv_heads, width=width)
     arguments: dict[str, Any] = dict(zip(("bias_b", "bias_s", "bias_h"), live_strides(bias), strict=True))
     arguments |= {"rows": rows, "row_width": row_width, "q_size": length, "k_size": k_length, "cfg": config}
-    tile = tiles.STREAMING["nosa_choice_of_few" if length <= _FEW_QUERIES else "nosa_choice"]
+    tile = tiles.STREAMING["nosa_choice"]
     warps = min(cdiv(width * tile.warps, tile.elements), 32)
     outputs = (Output((batch, kv_heads, rows, options.top_k), "int32"),)
     return Launch("nosa.choose_blocks", batch * kv_heads * rows, arguments, outputs, warps)

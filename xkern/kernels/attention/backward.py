@@ -11,7 +11,7 @@ import triton.language as tl
 
 from xkern.kernels.attention.forward import Keys
 from xkern.kernels.attention.masks import masked, tokens_at
-from xkern.kernels.attention.rows import dense_head, load_outer, load_rows, padded, store_rows, strided_head
+from xkern.kernels.attention.rows import dense_head, load_outer, load_rows, packed, padded, store_rows, strided_head
 from xkern.kernels.attention.scores import (
     FP16_ROOM,
     add_product,
@@ -41,7 +41,7 @@ def row_terms(
     size, padded_size,
     terms,
     HAS_LSE_GRAD: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-    NATURAL: tl.constexpr, PRODUCTS: tl.constexpr,
+    PACK: tl.constexpr, NATURAL: tl.constexpr, PRODUCTS: tl.constexpr,
 ):  # fmt: skip
     """One program fills ROWS tokens of `terms` [B, H, 2, padded_size] from dense inputs.
 
@@ -54,7 +54,8 @@ def row_terms(
     token = program // HEADS % tiles * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, padded(DIM))[None, :]
     inside = token < size
-    at = ((batch * size + token[:, None]) * HEADS + head) * DIM + column
+    member = token[:, None] % PACK
+    at = ((batch * size + token[:, None] - member) * HEADS + head * PACK + member) * DIM + column
     mask = inside[:, None] & (column < DIM)
     outs, grads = load_wide(out + at, mask), load_wide(grad + at, mask)
     if out.dtype.element_ty == tl.float32:
@@ -107,7 +108,18 @@ def _store(
         earlier_head, inside = dense_head(earlier, batch, head, size, HEADS, DIM, cfg), outer.position < size
         rows = tl.where(real[:, None], rows, 0.0) + load_rows(earlier_head, outer.start, inside, cfg.block_m, DIM, cfg)
         real = inside
-    store_rows(dense_head(result, batch, head, size, HEADS, DIM, cfg), outer.start, size, rows, real, DIM, cfg)
+    result_head = dense_head(result, batch, head, size, HEADS, DIM, cfg)
+    if not cfg.by_keys:
+        result_head = packed(result_head, head, cfg.block_m, DIM, cfg)
+    store_rows(result_head, outer.start, size, rows, real, DIM, cfg)
+
+
+@triton.jit
+def _query_heads(q, offset, q_s, grad, batch, head, q_size, ROWS: tl.constexpr, cfg: tl.constexpr):
+    """One head of q, and of the output's gradient."""
+    q_head = strided_head(q, offset, q_s, cfg.heads * cfg.dim, cfg)
+    grad_head = dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg)
+    return packed(q_head, head, ROWS, cfg.dim, cfg), packed(grad_head, head, ROWS, cfg.v_dim, cfg)
 
 
 @triton.jit
@@ -157,8 +169,8 @@ def query_grad(
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     outer = tokens_at(q_ids + batch * q_size, tile * cfg.block_m, q_length, cfg.block_m, cfg)
     shifts, deltas = query_terms(terms, batch, head, q_size, cfg)
-    query = load_outer(strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg), outer, cfg.dim, cfg)
-    grads = load_outer(dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg), outer, cfg.v_dim, cfg)
+    q_head, grad_head = _query_heads(q, batch * q_b + head * q_h, q_s, grad, batch, head, q_size, cfg.block_m, cfg)
+    query, grads = load_outer(q_head, outer, cfg.dim, cfg), load_outer(grad_head, outer, cfg.v_dim, cfg)
     shift = tl.load(shifts + outer.position)
     kept = (query, grads, shift, tl.load(deltas + outer.position))
     walk = plan_walk(lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg)
@@ -239,13 +251,8 @@ def key_grad(
     for member in range(cfg.heads // cfg.kv_heads):
         head = kv_head * (cfg.heads // cfg.kv_heads) + member
         shifts, deltas = query_terms(terms, batch, head, q_size, cfg)
-        queries = Queries(
-            strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg),
-            dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg),
-            q_ids + batch * q_size,
-            shifts,
-            deltas,
-        )
+        q_head, grad_head = _query_heads(q, batch * q_b + head * q_h, q_s, grad, batch, head, q_size, cfg.block_n, cfg)
+        queries = Queries(q_head, grad_head, q_ids + batch * q_size, shifts, deltas)
         kept = (key, value, load_bias(bias_row(bias, batch, head, k_size, cfg), outer.start, cfg.block_m, cfg))
         walk = plan_walk(
             lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg

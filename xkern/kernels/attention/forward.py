@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.attention.masks import masked, tokens_at
-from xkern.kernels.attention.rows import dense_head, load_outer, load_rows, padded, store_rows, strided_head
+from xkern.kernels.attention.rows import dense_head, load_outer, load_rows, packed, padded, store_rows, strided_head
 from xkern.kernels.attention.scores import (
     FP16_ROOM,
     add_product,
@@ -131,7 +131,8 @@ def forward(
     )
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     outer = tokens_at(q_ids + batch * q_size, tile * cfg.block_m, q_length, cfg.block_m, cfg)
-    query = load_outer(strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg), outer, cfg.dim, cfg)
+    q_head = strided_head(q, batch * q_b + head * q_h, q_s, cfg.heads * cfg.dim, cfg)
+    query = load_outer(packed(q_head, head, cfg.block_m, cfg.dim, cfg), outer, cfg.dim, cfg)
     walk = plan_walk(lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg)
     steps = walk.edge_count + walk.full_count
 
@@ -160,5 +161,5 @@ def forward(
         share, row_lse = with_sink(row_lse, load_wide(sinks + head, None))
         acc *= share[:, None]
     out_head = dense_head(out, batch, head, q_size, cfg.heads, cfg.v_dim, cfg)
-    store_rows(out_head, outer.start, q_size, acc, sees_keys, cfg.v_dim, cfg)
+    store_rows(packed(out_head, head, cfg.block_m, cfg.v_dim, cfg), outer.start, q_size, acc, sees_keys, cfg.v_dim, cfg)
     tl.store(lse + lse_at, row_lse, outer.position < q_size)

@@ -32,6 +32,18 @@ def dense_head(array, batch, head, size, HEADS: tl.constexpr, DIM: tl.constexpr,
 
 
 @triton.jit
+def packed(rows, head, ROWS: tl.constexpr, DIM: tl.constexpr, cfg: tl.constexpr):
+    """On the side of the queries, a dense [B, S, H, D] passes as [B, S * pack, H / pack, D], without a copy.
+
+    This makes a tile's rows `cfg.pack` adjacent heads of each query.
+    """
+    if cfg.pack > 1:
+        member = tl.arange(0, ROWS)[:, None] % cfg.pack
+        rows = Head(rows.first + head * (cfg.pack - 1) * DIM + member * (DIM - rows.stride), rows.stride)
+    return rows
+
+
+@triton.jit
 def _pointers(head, start, ROWS: tl.constexpr, DIM: tl.constexpr, cfg: tl.constexpr):
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, padded(DIM, cfg.narrowest))[None, :]
     first = head.first + tl.cast(start, tl.int64) * head.stride
