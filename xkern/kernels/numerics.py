@@ -73,7 +73,7 @@ def as_index(x, WIDE: tl.constexpr):
 def dot(a, b, acc, PRODUCTS: tl.constexpr):
     """PRODUCTS is how fp32 operands are multiplied: Triton's `input_precision`."""
     if INTERPRETING:
-        # NumPy's fp32 sums depend on the CPU and on which operand is transposed, so the two passes' scores would differ.
+        # NumPy's fp32 sums depend on the CPU and on which operand is transposed, which differs between the passes.
         product = tl.dot(widen(a).to(tl.float64), widen(b).to(tl.float64), out_dtype=tl.float64).to(tl.float32)
         if acc is not None:
             product += acc
