@@ -1,4 +1,7 @@
-"""Runs PyTorch's front-end as if on a GPU, compiling each launch in place of starting it."""
+"""Runs PyTorch's front-end as if on a GPU, compiling each launch in place of starting it.
+
+python -m tests.compile_kernels ARCH usual|hungriest
+"""
 
 import json
 import os
@@ -40,7 +43,8 @@ def compile_only(plan, inputs, _into):
         "matrix": matrix,
         "fp8_from": re.findall(r"cvt\S*\.e\dm\dx2\.(f\d+)", ptx),
     }
-    reports.append({"kernel": plan.kernel, "usual": usual, **facts, **widths, **limits})
+    facts["narrow_rows"] = plan.kernel == "mean_pool.forward" and inputs[0].shape[-1] < 8  # NOSA's bias
+    reports.append({"kernel": plan.kernel, **facts, **widths, **limits})
     return outputs
 
 
@@ -63,12 +67,11 @@ hungriest = [
         (2**17, 128, "float16"),
     )
 ]
-usual = True
 swaps(torch_api._runtime.framework.TORCH, array)
-for usual, chosen in ((True, (*calls(xkern.torch, array, FORMATS), transposed, long_walk)), (False, hungriest)):  # noqa: B007
-    for function, arguments, differentiable in chosen:
-        with torch.set_grad_enabled(differentiable):
-            result = function(*arguments)
-        if differentiable:
-            result.backward(torch.zeros_like(result))
+chosen = {"usual": (*calls(xkern.torch, array, FORMATS), transposed, long_walk), "hungriest": hungriest}[sys.argv[2]]
+for function, arguments, differentiable in chosen:
+    with torch.set_grad_enabled(differentiable):
+        result = function(*arguments)
+    if differentiable:
+        result.backward(torch.zeros_like(result))
 print(json.dumps(reports))

@@ -1,5 +1,6 @@
 """Settles the environment. It must be imported before Triton or JAX."""
 
+import importlib.metadata
 import os
 
 import torch
@@ -16,8 +17,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 if not GPU:
     os.environ.update(TRITON_INTERPRET="1", JAX_NUM_CPU_DEVICES="8", JAX_PLATFORMS="cpu")
-    # Compiling takes longer than running at these sizes.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # Compiling takes longer than running at these sizes. The older emitters, which jaxlib 0.11 lacks, halve its time.
+    flags = ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    flags += ["--xla_cpu_use_fusion_emitters=false"] * importlib.metadata.version("jaxlib").startswith("0.10.")
+    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
 
     from tests import faster_interpreter
 

@@ -11,6 +11,7 @@ from tests.commands import ROOT, python
 from xkern.launch.tiles import Kernel
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+ARCHS = [90, *(pytest.param(x, marks=pytest.mark.sweep) for x in (80, 89, 100, 120))]
 SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}  # 80 serves sm_86 too
 MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
@@ -36,19 +37,30 @@ def launched_kernels():
     return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in Kernel}
 
 
-@pytest.mark.parametrize("arch", [90, *(pytest.param(x, marks=pytest.mark.sweep) for x in (80, 89, 100, 120))])
+def check_triton(arch, calls):
+    reports = without_interpreter("tests.compile_kernels", arch, calls)
+    for report in reports:
+        wanted = 64 if report["kernel"].endswith(".select_blocks") else report["registers_wanted"]
+        assert report["registers_allowed"] == wanted, report
+        assert report["shared"] <= SHARED_MEMORY[arch], report
+        assert set(report["fp8_from"]) <= {"f32"}, report  # through fp16, it would round twice
+    return reports
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_largest_tiles_fit(arch):
+    assert {report["kernel"] for report in check_triton(arch, "hungriest")} >= {kernel.value for kernel in Kernel}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_kernel_compiles_with_wide_loads(arch):
-    reports = without_interpreter("tests.compile_kernels", str(arch))
+    reports = check_triton(arch, "usual")
     assert {report["kernel"] for report in reports} == launched_kernels()
     assert any(report["registers_wanted"] for report in reports) == (arch == 90)
     for report in reports:
         name = report["kernel"].split(".")[-1]
-        assert report["registers_allowed"] == (64 if name == "select_blocks" else report["registers_wanted"]), report
-        assert report["shared"] <= SHARED_MEMORY[arch], report
-        assert set(report["fp8_from"]) <= {"f32"}, report  # through fp16, it would round twice
-        if not report["usual"]:
-            continue
-        assert name in NARROW or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
+        is_narrow = name in NARROW or report["narrow_rows"]
+        assert is_narrow or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
         assert name != "spread" or report["widest_store"] == 16, report
         if report["kernel"] in {kernel.value for kernel in Kernel}:
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
