@@ -71,7 +71,8 @@ def _span(band: Band) -> range:
 
 
 def _is_long(band: Band) -> bool:
-    return len(_span(band)) >= max(_FEWEST_KEYS, 8 * band.rows)
+    """Whether the keys fill two parts."""
+    return len(_span(band)) >= max(_FEWEST_KEYS, 2 * _KEYS_FOR_EACH_QUERY * band.rows)
 
 
 @planner
