@@ -20,7 +20,7 @@ test: .venv/ready
 test-slow: .venv/ready $(TUNED)/ready
 	$(BIN)/python -m pytest -q -n auto -m "slow and not sweep"
 
-# The long sweeps: compiles for four more generations of GPU, and runs many more random cases over ranks.
+# The long sweeps: compiles for four more generations of GPU, runs many more random cases over ranks, and fine-tunes.
 test-archs: .venv/ready
 	$(BIN)/python -m pytest -q -n auto -m sweep
 

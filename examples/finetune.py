@@ -1,4 +1,4 @@
-"""Long-context fine-tuning: the ring splits each sequence, and FSDP2 reduces int8 gradients.
+"""Long-context fine-tuning: the ranks split each sequence, and FSDP2 reduces int8 gradients.
 
 torchrun --nproc-per-node 2 -m examples.finetune
 """
@@ -21,17 +21,17 @@ parser.add_argument("--tiny", action="store_true", help="a small random Llama ov
 arguments = parser.parse_args()
 
 device = start_torch_rank()
-xk.register_transformers(layout="zigzag")
 torch.manual_seed(0)
 if arguments.tiny:
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(vocab_size=256, num_hidden_layers=2, **sizes)
-    model, ids = AutoModelForCausalLM.from_config(config, attn_implementation="xkern"), list(PROSE.encode())
+    model, ids = AutoModelForCausalLM.from_config(config), list(PROSE.encode())
 else:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, attn_implementation="xkern")
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(MODEL)(PROSE, truncation=True, max_length=arguments.tokens).input_ids
 tokens = torch.tensor([ids[: arguments.tokens]], device=device)
 
+xk.SequenceParallel().enable(model)
 mesh = init_device_mesh(device, (dist.get_world_size(),))
 precision = MixedPrecisionPolicy(torch.bfloat16 if device == "cuda" else None)
 for module in (*model.model.layers, model):
@@ -41,12 +41,10 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3 if arguments.tiny else
 
 model.train()
 for step in range(arguments.steps):
-    loss = model(**xk.shard_batch(tokens, labels=tokens, layout="zigzag"), use_cache=False).loss
-    # The ranks' losses add up to the whole, but FSDP averages their gradients.
-    (loss * dist.get_world_size()).backward()
+    loss = model(tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    dist.all_reduce(loss := loss.detach())
     if dist.get_rank() == 0:
-        print(f"step {step}: loss {loss:.4f}", flush=True)
+        print(f"step {step}: loss {loss.item():.4f}", flush=True)
 dist.destroy_process_group()

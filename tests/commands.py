@@ -19,8 +19,10 @@ def python(*arguments, launcher=(), status=0, **variables):
     return done.stdout
 
 
-def torchrun(*arguments, **variables):
-    """Two ranks that meet and talk over loopback."""
+def torchrun(*arguments, ranks=2, **variables):
+    """Ranks that meet and talk over loopback."""
     meeting = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
-    return python("-m", "torch.distributed.run", "--nproc-per-node=2", *meeting, *arguments, **loopback, **variables)
+    return python(
+        "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting, *arguments, **loopback, **variables
+    )

@@ -24,6 +24,7 @@ from torch_api.dropins.ring_flash_attn import (
     zigzag_ring_flash_attn_varlen_qkvpacked_func,
 )
 from torch_api.hooks.diffusers import enable_diffusers
+from torch_api.hooks.sequence_parallel import SequenceParallel
 from torch_api.hooks.training import enable_quantized_ddp, enable_quantized_fsdp
 from torch_api.hooks.transformers import register_transformers
 from torch_api.hooks.transformers.batch import shard_batch
@@ -34,6 +35,7 @@ from torch_api.quantize import dequantize, quantize
 
 __all__ = [
     "RingAttnWeight",
+    "SequenceParallel",
     "addcmul",
     "addcmul_",
     "all_reduce",

@@ -1,91 +1,92 @@
+import copy
+
 import pytest
 import torch
-import torch.distributed as dist
 
 import xkern.torch as xk
-from tests import pools
+from tests import pools, tables, tiny_diffusers
+from tests.sweep_models import diffusion_errors, planned_models
 
-pytestmark = pytest.mark.cpu
-
-
-def wan(per_token_time):
-    """35 tokens, which neither 2 nor 3 divides."""
-    from diffusers import WanTransformer3DModel
-
-    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "rope_max_seq_len": 16}
-    model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=2, **sizes)
-    timestep = torch.randint(0, 999, (2, 35) if per_token_time else (2,))
-    inputs = {"hidden_states": torch.randn(2, 4, 1, 10, 14), "encoder_hidden_states": torch.randn(2, 6, 8)}
-    return model, model.blocks, inputs | {"timestep": timestep}
+WAN, FLUX, QWEN = "WanTransformer3DModel", "FluxTransformer2DModel", "QwenImageTransformer2DModel"
 
 
-def flux(controlled):
-    from diffusers import FluxTransformer2DModel
-
-    sizes = {"in_channels": 4, "joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": (4, 4, 8)}
-    model = FluxTransformer2DModel(
-        num_layers=2, num_single_layers=2, attention_head_dim=16, num_attention_heads=2, **sizes
-    )
-    inputs = {"hidden_states": torch.randn(2, 35, 4), "encoder_hidden_states": torch.randn(2, 6, 8)}
-    inputs |= {"pooled_projections": torch.randn(2, 8), "timestep": torch.rand(2)}
-    inputs |= {"img_ids": torch.rand(35, 3) * 9, "txt_ids": torch.rand(6, 3)}
-    if controlled:
-        inputs |= {f"controlnet_{kind}_samples": [torch.randn(2, 35, 32)] for kind in ("block", "single_block")}
-    return model, model.single_transformer_blocks, inputs
+def test_every_model_with_a_plan_is_tested_and_listed():
+    assert planned_models() == sorted(tiny_diffusers.MODELS)
+    assert all(f"`{name}`" in tables.read("diffusers") for name in tiny_diffusers.MODELS)
 
 
-def _against_stock(_rank, size, build, variant):
-    torch.manual_seed(0)
-    model, blocks, inputs = build(variant)
+@pytest.mark.parametrize("name", tiny_diffusers.MODELS)
+def test_outputs_and_mean_gradients_are_the_stock_ones(torch_ranks, name):
+    """With each model's extra inputs, and under checkpointing."""
+    assert max(map(max, torch_ranks.run(3, diffusion_errors, name, 7, True))) < 1e-4
 
-    def run():
-        model.zero_grad()
-        out = model(**inputs).sample
-        out.square().sum().backward()
-        return out, torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
 
-    stock, stock_gradients = run()
+@pytest.mark.parametrize(("name", "text"), [(QWEN, 1), (FLUX, 3), ("LTXVideoTransformer3DModel", 2), (FLUX, 35)])
+def test_a_text_shorter_than_the_group_or_as_long_as_the_image(torch_ranks, name, text):
+    assert max(map(max, torch_ranks.run(4, diffusion_errors, name, text, False))) < 1e-4
+
+
+def _tokens_of_a_block(_rank, size, name):
+    model, inputs = tiny_diffusers.build(name)
+    stock, lengths = model(**inputs).sample, set()
     xk.enable_diffusers(model, group=pools.GROUPS[size])
-    lengths = set()
-    blocks[-1].register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
-    if variant:
-        model.enable_gradient_checkpointing()
-    out, gradients = run()
-    dist.all_reduce(gradients, group=pools.GROUPS[size])
-    torch.testing.assert_close(out, stock, atol=1e-5, rtol=1e-5)
-    assert (gradients / size - stock_gradients).norm() < 1e-5 * stock_gradients.norm()
+    xk.enable_diffusers(model, group=pools.GROUPS[size])
+    model = copy.deepcopy(model)
+    model.fuse_qkv_projections()
+    model.norm_out.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
+    torch.testing.assert_close(model(**inputs).sample, stock, atol=1e-4, rtol=1e-4)
     return lengths
 
 
-@pytest.mark.parametrize(("size", "variant"), [(2, False), (3, False), (3, True)])
-@pytest.mark.parametrize("build", [wan, flux])
-def test_outputs_and_mean_gradients_are_the_stock_ones(torch_ranks, build, size, variant):
-    assert torch_ranks.run(size, _against_stock, build, variant) == [{-(-35 // size)}] * size
+@pytest.mark.parametrize("name", [WAN, FLUX])
+def test_enable_diffusers_twice_and_then_a_fused_copy(torch_ranks, name):
+    assert torch_ranks.run(2, _tokens_of_a_block, name) == [{18}, {17}]
 
 
 def test_what_it_cannot_honour_raises():
-    with pytest.raises(TypeError, match="WanTransformer3DModel or FluxTransformer2DModel"):
+    import diffusers
+
+    sp = xk.SequenceParallel()
+    with pytest.raises(TypeError, match="a diffusers transformer"):
         xk.enable_diffusers(torch.nn.Linear(1, 1))
-    model, _, inputs = flux(False)
-    xk.enable_diffusers(model)
-    with pytest.raises(TypeError, match="the stock FluxAttnProcessor"):
-        xk.enable_diffusers(model)
-    with pytest.raises(NotImplementedError, match="attention_mask"):
-        model(**inputs, joint_attention_kwargs={"attention_mask": torch.ones(2, 41, dtype=torch.bool)})
+    with pytest.raises(NotImplementedError, match="no _cp_plan"):
+        sp.enable(diffusers.DiTTransformer2DModel(1, 8, num_layers=1, norm_num_groups=1))
+    model, inputs = tiny_diffusers.build(FLUX)
+    with pytest.raises(NotImplementedError, match="sparse"):
+        sp.enable(model, sparse={})
+    with pytest.raises(ValueError, match="layout"):
+        xk.SequenceParallel(layout="zigzag").enable(model)
+    sp.enable(model)
+    with pytest.raises(NotImplementedError, match="attn_mask"):
+        model(**inputs, joint_attention_kwargs={"attention_mask": inputs["img_ids"].new_ones(2, 1, 42, 42)})
+    with diffusers.attention_backend("_native_math"), pytest.raises(ValueError, match="'native' only"):
+        model(**inputs)
+    stock = model.transformer_blocks[0].attn.processor
+    model.set_attn_processor(type("Mine", (type(stock),), {"__module__": __name__})())
+    with pytest.raises(TypeError, match="processor is a Mine"):
+        model(**inputs)
+    model, inputs = tiny_diffusers.build("Flux2Transformer2DModel")
+    with pytest.raises(NotImplementedError, match="kv_cache_mode"):
+        sp.enable(model)(**inputs, kv_cache_mode="extract", num_ref_tokens=5)
 
 
 def _refusals(rank, size):
     from diffusers import FirstBlockCacheConfig
 
-    for build in (wan, flux):
-        torch.manual_seed(0)
-        model, _, inputs = build(False)
-        xk.enable_diffusers(model, group=pools.GROUPS[size])
+    for name in (WAN, FLUX):
+        model, inputs = tiny_diffusers.build(name)
+        xk.SequenceParallel(pools.GROUPS[size]).enable(model)
         torch.manual_seed(rank)
         with pytest.raises(ValueError, match="ranks 0 and 1 have different hidden_states"):
             model(**inputs | {"hidden_states": torch.randn_like(inputs["hidden_states"])})
-        with pytest.raises(ValueError, match="different temb"):
+        with pytest.raises(ValueError, match="different timestep"):
             model(**inputs | {"timestep": inputs["timestep"] + rank})
+        with pytest.raises(ValueError, match="different shapes"):
+            model(**inputs | {"encoder_hidden_states": inputs["encoder_hidden_states"][:, rank:]})
+        other = copy.deepcopy(model)
+        other.proj_out.reset_parameters()
+        with pytest.raises(ValueError, match="different weights"):
+            other(**inputs)
         model.enable_cache(FirstBlockCacheConfig(threshold=0.1))
         with pytest.raises(NotImplementedError, match="FBCHeadBlockHook"), model.cache_context("step"):
             model(**inputs)
@@ -96,16 +97,35 @@ def test_a_seed_for_each_rank_and_a_cache_that_looks_are_refused(torch_ranks):
     assert all(torch_ranks.run(2, _refusals))
 
 
-def _compiled(_rank, size, build):
-    torch.manual_seed(0)
-    model, _, inputs = build(False)
-    with torch.no_grad():
-        stock = model(**inputs).sample
-        xk.enable_diffusers(model, group=pools.GROUPS[size])
-        return torch.allclose(torch.compile(model, backend="eager", fullgraph=True)(**inputs).sample, stock, atol=1e-5)
+def _cached_steps(_rank, size):
+    from diffusers import PyramidAttentionBroadcastConfig
+
+    def steps(enable):
+        model, inputs = tiny_diffusers.build(WAN)
+        config = PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500)
+        enable(model).enable_cache(config)
+        with torch.no_grad():
+            return torch.stack([model(**inputs | {"timestep": inputs["timestep"] + n}).sample for n in range(3)])
+
+    torch.testing.assert_close(steps(xk.SequenceParallel(pools.GROUPS[size]).enable), steps(lambda x: x))
+    return True
 
 
-@pytest.mark.parametrize("build", [wan, flux])
+def test_a_cache_that_goes_by_the_step(torch_ranks):
+    assert all(torch_ranks.run(2, _cached_steps))
+
+
+def _compiled(_rank, size, name):
+    model, inputs = tiny_diffusers.build(name)
+    torch.compiler.reset()
+    stock = model(**inputs).sample
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    out = torch.compile(model, backend="aot_eager", fullgraph=True)(**inputs).sample
+    out.sum().backward()
+    return torch.allclose(out, stock, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [WAN, FLUX, QWEN, "LTXVideoTransformer3DModel"])
 @pytest.mark.slow
-def test_it_compiles_as_one_graph(torch_ranks, build):
-    assert all(torch_ranks.run(2, _compiled, build))
+def test_it_compiles_as_one_graph(torch_ranks, name):
+    assert all(torch_ranks.run(2, _compiled, name))

@@ -47,7 +47,7 @@ MODELS = [
 
 @pytest.mark.parametrize(("kind", "changes", "why"), MODELS, ids=[f"{x[0]}-{len(x[1])}" for x in MODELS])
 def test_right_or_refused(torch_ranks, kind, changes, why):
-    for verdict, reason in torch_ranks.run(2, judge, kind, changes):
+    for verdict, reason in torch_ranks.run(2, judge, "register_transformers", kind, changes):
         assert verdict == ("refused" if why else "right") and (why or "") in reason, reason
 
 

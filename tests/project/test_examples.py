@@ -3,6 +3,7 @@ import re
 import pytest
 
 from tests.commands import python, torchrun
+from tests.machine import GPU
 
 
 def losses(output):
@@ -13,6 +14,25 @@ def losses(output):
 def test_finetune():
     first, *_, last = losses(torchrun("-m", "examples.finetune", "--tiny", "--tokens=255", "--steps=5"))
     assert last < 0.8 * first
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_trainer(tmp_path):
+    output = torchrun("-m", "examples.trainer", "--tokens=33", "--steps=2", "--output", tmp_path)
+    assert [1 < float(x) < 7 for x in re.findall(r"'loss': '?([\d.]+)", output)] == [True] * 2
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_generate():
+    output = torchrun("-m", "examples.generate", "--tokens=400", "--new-tokens=6", "--threshold=0.9")
+    assert "7391" in output and 0.5 < float(re.search(r"density ([\d.]+)", output)[1]) < 1
+
+
+@pytest.mark.slow
+def test_diffusion():
+    assert 0 < float(re.search(r"difference (\S+)", torchrun("-m", "examples.diffusion"))[1]) < (0.03 if GPU else 1e-4)
 
 
 @pytest.mark.cpu

@@ -55,6 +55,22 @@ def test_the_quick_cuda_calls():
     assert "def _cuda_getDevice(" in stubs and "def _cuda_getCurrentRawStream(" in stubs
 
 
+def test_the_sign_of_a_custom_function_and_the_hook_into_checkpoint():
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(_ctx):
+            seen.append(compat.in_custom_function())
+
+    seen = []
+    with torch.no_grad():
+        seen.append(compat.in_custom_function())
+        Function.apply()
+    with compat.around_checkpointed(lambda function: seen.append(function) or function):
+        for reentrant in (False, True):
+            torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
+    assert seen == [False, True, torch.sin, torch.sin]
+
+
 def test_the_signs_of_tracing():
     def signs(x):
         seen.append((compat.is_traced(), compat.transforms_active(), compat.in_forward_mode()))

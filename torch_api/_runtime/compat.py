@@ -1,18 +1,24 @@
 """Every private PyTorch name that xkern uses. `test_private_calls.py` says which one a release has changed."""
 
+import contextlib
 import functools
+import types
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
+assert_on_device = torch._assert_async
 
 # These skip the Python around the public calls. A build without CUDA lacks the first two.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -49,6 +55,27 @@ def is_traced() -> bool:
 
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
+def in_custom_function() -> bool:
+    """Whether this runs in the `forward` of an `autograd.Function`, which alone switches forward mode off."""
+    return not (torch.compiler.is_compiling() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextlib.contextmanager
+def around_checkpointed(wrapped: Callable[[Any], Any]) -> Iterator[None]:
+    """Meanwhile `checkpoint` keeps `wrapped(function)` to recompute with. Only its caller has a hook for that."""
+    generator, reentrant = checkpoint._checkpoint_without_reentrant_generator, checkpoint.CheckpointFunction
+    with mock.patch.multiple(
+        checkpoint,
+        _checkpoint_without_reentrant_generator=lambda function, /, *args, **kwargs: generator(
+            wrapped(function), *args, **kwargs
+        ),
+        CheckpointFunction=types.SimpleNamespace(
+            apply=lambda function, *args: reentrant.apply(wrapped(function), *args)
+        ),
+    ):
+        yield
 
 
 def keep_in_order(op: Any) -> None:

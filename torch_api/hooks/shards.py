@@ -1,5 +1,6 @@
 """Splits a tensor that every rank holds along the sequence, and joins the shards again."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,50 +10,67 @@ from torch import Tensor
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.communicator import Group, find, identify
 from torch_api._runtime.library import define, needs_grad
-from torch_api.attention import from_ring_order, to_ring_order
+from torch_api.attention import from_ring_order, parallel_attention, to_ring_order
 from torch_api.collectives import transpose
 
-_ROUNDING = 2.0**-6  # ranks may have run an encoder each, with different kernels
+
+@dataclass(frozen=True)
+class Split:
+    """Which ranks share a sequence, which tokens each holds, and how attention crosses between them."""
+
+    group: Group
+    layout: str = "contiguous"
+    strategy: str = "auto"
+    ulysses_size: int | None = None
+    wire: str | None = None
+
+    def __deepcopy__(self, _memo: Any) -> "Split":
+        return self  # a copy of a model runs on the same ranks
+
+    @property
+    def size(self) -> int:
+        return identify(self.group)[1]
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group) if self.size > 1 else 0
+
+    def indices(self, length: int, device: torch.device, pad_value: int = 0) -> Tensor:
+        """The tokens of this rank's shard."""
+        return self.shard(torch.arange(length, device=device), 0, pad_value)
+
+    def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
+        return shard(x, self.group, self.layout, axis, pad_value)
+
+    def gather(self, x: Tensor, axis: int = 1, seq_len: int | None = None) -> Tensor:
+        return gather(x, self.group, self.layout, seq_len, axis)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        options = {"strategy": self.strategy, "ulysses_size": self.ulysses_size, "wire": self.wire, **options}
+        return parallel_attention(q, k, v, group=self.group, layout=self.layout, **options)
 
 
-def shard(x: Tensor, group: Group, layout: str = "contiguous", axis: int = 1, pad_value: int = 0) -> Tensor:
+def shard(x: Tensor, group: Group, layout: str = "contiguous", axis: int = 1, pad_value: float = 0) -> Tensor:
+    _, size = identify(group)
+    ordered = to_ring_order(x, size, layout if size > 1 else "contiguous", axis=axis, pad_value=pad_value)
+    if size == 1:
+        return ordered
+    # A copy, since a view would keep the whole tensor alive.
+    return ordered.tensor_split(size, axis)[dist.get_rank(group)].clone(memory_format=torch.contiguous_format)
+
+
+def gather(x: Tensor, group: Group, layout: str = "contiguous", seq_len: int | None = None, axis: int = 1) -> Tensor:
+    """All ranks' shards, in natural order. The gradient of a shard is the sum of the ranks' gradients."""
     _, size = identify(group)
     if size == 1:
-        return x
-    ordered = to_ring_order(x, size, layout, axis=axis, pad_value=pad_value)
-    return ordered.tensor_split(size, axis)[dist.get_rank(group)].contiguous()
+        return from_ring_order(x, 1, "contiguous", axis=axis, seq_len=seq_len)
+    return from_ring_order(torch.cat(stack(x, group).unbind(), axis), size, layout, axis=axis, seq_len=seq_len)
 
 
-def gather(x: Tensor, group: Group, layout: str = "contiguous", seq_len: int | None = None) -> Tensor:
-    """All ranks' shards along axis 1, in natural order."""
+def stack(x: Tensor, group: Group) -> Tensor:
+    """Every rank's `x`, along a new first axis."""
     name, size = identify(group)
-    if size == 1:
-        return x
-    shards = _stack(x, name, size, needs_grad(x))
-    return from_ring_order(torch.cat(shards.unbind(), 1), size, layout, seq_len=seq_len)
-
-
-def check_same(x: Tensor, name: str, group: Group) -> None:
-    """Raises on every rank unless all hold this tensor, up to rounding. It makes the host wait."""
-    if (group_name := identify(group)[0]) is not None:
-        _check_same(x.detach(), name, group_name)
-
-
-def _compare(x: Tensor, name: str, group: str) -> None:
-    comm = find(group)
-    comm.agree(describe(f"a comparison of {name}", {name: x}))
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return
-    # A weighted sum of the rows keeps distances, and shows rows that have changed places.
-    rows = x.flatten(0, -2)
-    weights = torch.arange(len(rows), device=x.device).mul(2654435761).remainder(1021) / 1021 - 0.5
-    with torch.autocast(x.device.type, enabled=False):
-        sketches = comm.all_gather((weights.mul(len(rows) ** -0.5).to(x.dtype) @ rows)[None].float())
-    distances = (sketches - sketches[0]).norm(dim=1) / sketches[0].norm()
-    if (far := (distances > _ROUNDING).tolist()).count(True):
-        raise ValueError(
-            f"ranks 0 and {far.index(True)} have different {name}; all need the same inputs and weights, so one seed"
-        )
+    return x[None] if size == 1 else _stack(x, name, size, needs_grad(x))
 
 
 def _compute(x: Tensor, group: str, world_size: int, requires_grad: bool) -> Tensor:
@@ -69,7 +87,6 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return transpose(grad, grad.shape, ctx.group, False)[find(ctx.group).rank], None, None, None
 
 
-_check_same = define("check_same(Tensor x, str name, str group) -> ()", _compare, lambda *_: None, ordered=True)
 _stack = define(
     "stack_shards(Tensor x, str group, SymInt world_size, bool requires_grad) -> Tensor",
     _compute,

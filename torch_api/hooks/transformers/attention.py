@@ -1,7 +1,7 @@
 """The attention function that a model's layers call."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch_api.hooks.transformers.probe import attention_inputs
 from torch_api.hooks.transformers.rings import Ring
 
 # Models hand all their keywords down to attention. These mean nothing to it.
-_BYSTANDERS = frozenset(
+BYSTANDERS = frozenset(
     {
         "cache_position",
         "labels",
@@ -28,11 +28,25 @@ _BYSTANDERS = frozenset(
         "use_cache",
     }
 )
+OWN_MASK = (
+    "the model or the caller made its own attention mask; xkern takes a [B, S] attention_mask, "
+    "and position_ids for packed documents"
+)
 
 
 def outside_graphs(function: Callable[..., Any], recursive: bool = True) -> Callable[..., Any]:
     reason = "xkern's transformers hook reads the batch on the host, so it needs fullgraph=False"
     return torch.compiler.disable(function, recursive, reason=reason)
+
+
+def refuse_options(dropout: float, others: Mapping[str, Any], harmless: Collection[str] = BYSTANDERS) -> None:
+    if dropout:
+        raise NotImplementedError(
+            "the model passes dropout to attention, and xkern has none; set it to 0 in the config"
+        )
+    for name, given in others.items():
+        if name not in harmless and given is not None and given is not False:
+            raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
 
 
 def attend(
@@ -51,17 +65,12 @@ def attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    for name, given in {"dropout": dropout or None, **others}.items():
-        if name not in _BYSTANDERS and given is not None and given is not False:
-            raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
+    refuse_options(dropout, others)
     (group, layout), alone, mask = ring, ring.size == 1, attention_mask
     if mask is None and alone and sliding_window is None:
         mask = Mask(None, getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if not isinstance(mask, Mask):
-        raise NotImplementedError(
-            "the model or the caller made its own attention mask; xkern takes a [B, S] attention_mask, "
-            "and position_ids for packed documents"
-        )
+        raise NotImplementedError(OWN_MASK)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     has_cache = q.shape[1] != k.shape[1]
     if has_cache and not alone:

@@ -6,23 +6,29 @@ orders, with a spare one between them.
 """
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torch_api.hooks.transformers import rotary
 from torch_api.hooks.transformers.batch import IGNORED_LABEL
+from torch_api.hooks.transformers.trials import (
+    COUNTS,
+    FIRST_ID,
+    MIXES,
+    NO_ATTENTION,
+    NanForCounting,
+    differ,
+    refusal,
+    without_traces,
+)
 
 _HALF = 18
 _ORDER = [*range(_HALF), _HALF, *((7 * n + 5) % _HALF for n in range(_HALF))]
 _LENGTH, _SPARE = len(_ORDER), _HALF  # a prime length, so that the token axis can be told by its size
-_FIRST_ID = 4  # past the usual special tokens
-_SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
 
 attention_inputs: ContextVar[list[Tensor] | None] = ContextVar("attention_inputs", default=None)  # set in a probe
 
@@ -42,7 +48,7 @@ class Probe:
         """`like` is the real call's `input_ids` or `inputs_embeds`, and `flags` are its other plain arguments."""
         self.model, self.forward, self.flags, self.like, self.last = model, forward, flags, like, last_position
         order = torch.tensor([_ORDER], device=like.device)
-        self.ids = (order + _FIRST_ID) % getattr(model.config.get_text_config(), "vocab_size", _LENGTH)
+        self.ids = (order + FIRST_ID) % getattr(model.config.get_text_config(), "vocab_size", _LENGTH)
         self.positions = order % (last_position + 1)
         self.rest = [n for n in range(_LENGTH) if n != _SPARE]
 
@@ -55,13 +61,13 @@ class Probe:
             )
         # A NaN also gets through a gate that is still zero, whose gradient would be wrong all the same.
         if self._spoils(self._run(poisoned=True, training=True), plain):
-            raise self._refusal("something other than attention mixes its tokens, such as a convolution or a scan")
+            raise self._refusal(MIXES)
         second = [_SPARE + 1 + _ORDER[_SPARE + 1 :].index(n) for n in range(_HALF)]
-        if _differ([x[:_HALF] for x in plain.by_token], [x[second] for x in plain.by_token]):
+        if differ([x[:_HALF] for x in plain.by_token], [x[second] for x in plain.by_token]):
             raise self._refusal("a token's result depends on its index in the shard, and not on position_ids alone")
-        with _NanForCounting():
+        with NanForCounting(_LENGTH):
             if self._spoils(self._run(), plain):
-                raise self._refusal("it makes positions of its own, by counting the tokens of the shard")
+                raise self._refusal(COUNTS)
         for name, x in plain.others.items():
             if x.ndim == 0:
                 raise self._refusal(f"its {name} would come from one rank's tokens alone")
@@ -70,14 +76,14 @@ class Probe:
     def check_last_position(self) -> None:
         far = self.positions.clone()
         far[0, _SPARE] = self.last
-        if _differ(*([x[self.rest] for x in self._run(position_ids=p).by_token] for p in (self.positions, far))):
+        if differ(*([x[self.rest] for x in self._run(position_ids=p).by_token] for p in (self.positions, far))):
             raise self._refusal("a token's result depends on the last position in the shard")
 
     def check_default_positions(self, gaps: bool) -> None:
         ids = self.ids[:, : min(self.last + 1, _LENGTH)]
         counted = torch.arange(ids.shape[1], device=ids.device)[None]
         row: dict[str, Any] = {"ids": ids, "attention_mask": (counted >= gaps).long()}
-        if _differ(*([x[gaps:] for x in self._run(**row, position_ids=p).by_token] for p in (None, counted))):
+        if differ(*([x[gaps:] for x in self._run(**row, position_ids=p).by_token] for p in (None, counted))):
             raise self._refusal(
                 "its own positions do not simply count from 0; give them to shard_batch as position_ids"
             )
@@ -96,7 +102,7 @@ class Probe:
             raise self._refusal("its loss is not a sum over tokens divided by num_items_in_batch")
 
     def _refusal(self, reason: str) -> NotImplementedError:
-        return NotImplementedError(f"xkern cannot split the sequence of {type(self.model).__name__}: {reason}")
+        return refusal(self.model, reason)
 
     def _spoils(self, run: _Run, plain: _Run) -> bool:
         spoilt = [torch.stack([x[self.rest].isnan().any() for x in side.by_token]).any() for side in (run, plain)]
@@ -107,13 +113,13 @@ class Probe:
         ids, seen = self.ids if ids is None else ids, list[Tensor]()
         arguments = {**self.flags, "position_ids": self.positions, "use_cache": False, "return_dict": True, **arguments}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_without_traces(self.model, self.like.device, training))
+            stack.enter_context(without_traces(self.model, self.like.device, training))
             stack.callback(attention_inputs.reset, attention_inputs.set(seen))
             stack.callback(rotary.known_last.reset, rotary.known_last.set(self.last))
             try:
                 if self.like.is_floating_point():
                     rows = torch.randn(
-                        _FIRST_ID + _LENGTH, self.like.shape[-1], generator=torch.Generator().manual_seed(0)
+                        FIRST_ID + _LENGTH, self.like.shape[-1], generator=torch.Generator().manual_seed(0)
                     )
                     embedded = rows.to(self.like)[ids]
                     arguments["inputs_embeds"] = _with_nan(embedded) if poisoned else embedded
@@ -128,7 +134,7 @@ class Probe:
             except Exception as error:
                 raise self._refusal(f"it fails on a row of text with position_ids: {error!r}") from error
         if not seen:
-            raise self._refusal("it has no layer that uses transformers' attention interface")
+            raise self._refusal(NO_ATTENTION)
         return _sorted(outputs, [x.movedim(2, 0) for x in seen], ids.shape[1])
 
 
@@ -148,53 +154,3 @@ def _with_nan(embedded: Tensor) -> Tensor:
     spoilt = embedded.clone()
     spoilt[:, _SPARE] = torch.nan
     return spoilt
-
-
-def _differ(ours: list[Tensor], theirs: list[Tensor]) -> bool:
-    """By the median token, since a last bit may send a few tokens to other experts."""
-    tolerance = 0.03 if any(x.element_size() < 4 for x in ours) else 1e-3
-    for pair in zip(ours, theirs, strict=True):
-        a, b = (x.float().nan_to_num(0, 0, 0).flatten(1) for x in pair)
-        if ((a - b).norm(dim=1) / b.norm(dim=1)).nanmedian() > tolerance:
-            return True
-    return False
-
-
-@contextlib.contextmanager
-def _without_traces(model: torch.nn.Module, device: torch.device, training: bool) -> Iterator[None]:
-    """Leaves the random state, the modes and the running statistics as they were, and compiles nothing."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [(x, x.clone()) for x in model.buffers() if training and model.training and x.numel() < _SMALL_BUFFER]
-    same_random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    try:
-        for module, mode in modes:
-            module.training = mode and training
-        with torch.no_grad(), same_random_state, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        torch.clear_autocast_cache()  # it would hand the real call weights that have no gradient
-        for module, mode in modes:
-            module.training = mode
-        for x, saved in buffers:
-            x.data.copy_(saved)
-
-
-class _NanForCounting(TorchFunctionMode):
-    """Makes a count of the row's tokens NaN when it turns into floats. Its effect may only begin far into a shard."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: list[Tensor] = []
-
-    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not isinstance(result, Tensor):
-            return result
-        is_count = func is torch.arange and len(result) == _LENGTH
-        if not (is_count or (args and any(args[0] is count for count in self.counts))):
-            return result
-        if result.is_floating_point():
-            return result * torch.nan
-        self.counts.append(result)
-        return result

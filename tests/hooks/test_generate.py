@@ -1,0 +1,134 @@
+"""An enabled model generates the stock tokens from a cache that is spread over the ranks."""
+
+import copy
+
+import pytest
+import torch
+
+import xkern
+import xkern.torch as xk
+from tests import pools
+from tests.hooks.test_enable import CHUNKED, build, gemma_with_an_image, qwen_with_an_image
+from tests.hooks.test_models import tokens
+from tests.machine import DEVICE
+
+STEPS = {"max_new_tokens": 7, "min_new_tokens": 7, "output_logits": True, "return_dict_in_generate": True}
+
+
+def left_padded(length=11):
+    real = torch.arange(length, device=DEVICE) >= torch.tensor([[0], [min(3, length - 1)]], device=DEVICE)
+    return {"input_ids": tokens(length=length), "attention_mask": real.long()}
+
+
+def assert_same_tokens(rank, size, model, inputs, **options):
+    torch.manual_seed(0)
+    stock = model.generate(**inputs, **STEPS | options)
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    torch.manual_seed(rank)
+    ours = model.generate(**inputs, **STEPS | options)
+    assert torch.equal(ours.sequences, stock.sequences)
+    torch.testing.assert_close(ours.logits, stock.logits, atol=1e-4, rtol=1e-4)
+    return ours
+
+
+def _generate(rank, size, kind, changes, length, options):
+    return assert_same_tokens(rank, size, build(kind, "eager", **changes), left_padded(length), **options) is not None
+
+
+@pytest.mark.parametrize(
+    ("size", "kind", "changes", "length", "options"),
+    [
+        (3, "llama", {}, 11, {"do_sample": True}),
+        (4, "gpt_oss", {}, 11, {}),
+        (2, "llama4_text", CHUNKED, 11, {"prefill_chunk_size": 4}),
+        (4, "deepseek_v3", {"v_head_dim": 8}, 2, {"num_beams": 2}),
+        (1, "gemma2", {}, 11, {"do_sample": True, "num_return_sequences": 2}),
+    ],
+)
+def test_the_stock_tokens_whatever_each_ranks_seed(torch_ranks, size, kind, changes, length, options):
+    assert all(torch_ranks.run(size, _generate, kind, changes, length, options))
+
+
+def _after_an_image(rank, size, make):
+    model, batch = make()
+    batch["attention_mask"][1], _ = 1, batch.pop("labels")
+    return assert_same_tokens(rank, size, model, batch) is not None
+
+
+@pytest.mark.parametrize("make", [qwen_with_an_image, gemma_with_an_image])
+def test_after_an_image(torch_ranks, make):
+    assert all(torch_ranks.run(2, _after_an_image, make))
+
+
+def _drafts(rank, size):
+    """Prompt lookup proposes tokens, and crops the cache when they are wrong."""
+    ids = tokens(length=5)[:1].repeat(1, 3)
+    return assert_same_tokens(rank, size, build(), {"input_ids": ids}, prompt_lookup_num_tokens=3) is not None
+
+
+def test_drafts_that_are_taken_back(torch_ranks):
+    assert all(torch_ranks.run(3, _drafts))
+
+
+@torch.no_grad()
+def _by_hand(_rank, size):
+    import transformers
+
+    model, ids = build(), tokens(length=1600)
+    stock, cache = model(ids).logits, transformers.DynamicCache()
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    for start, end in [(0, 1000), (1000, 1001), (1001, 1510), (1510, 1600)]:  # the last outgrows the cache's room
+        cache = copy.deepcopy(cache)
+        logits = model(ids[:, start:end], None, None, cache).logits
+        torch.testing.assert_close(logits, stock[:, start:end], atol=1e-4, rtol=1e-4)
+    return cache.get_seq_length(), cache.layers[0].keys.shape[2]
+
+
+def test_a_rank_holds_its_share_of_a_cache(torch_ranks):
+    assert torch_ranks.run(2, _by_hand) == [(1600, 500 + 512)] * 2
+
+
+def _sparse(_rank, size):
+    def prefill(group, **sparse):
+        model = xk.SequenceParallel(group).enable(build(), sparse=sparse | {"block_size": 64} if sparse else None)
+        return model(tokens(length=500)).logits
+
+    with torch.no_grad():
+        dense, group = prefill(pools.GROUPS[size]), pools.GROUPS[size]
+        torch.testing.assert_close(prefill(group, threshold=1.0), dense, atol=1e-4, rtol=1e-4)
+        assert not torch.allclose(prefill(group, threshold=0.3), dense, atol=1e-2)
+        xkern.DensityObserver.enable()
+        try:
+            prefill(group, threshold=0.3)
+            return xkern.DensityObserver.get_per_layer_density()
+        finally:
+            xkern.DensityObserver.disable()
+            xkern.DensityObserver.complete_reset()
+
+
+def test_a_sparse_prefill_is_observed(torch_ranks):
+    ours, theirs = torch_ranks.run(2, _sparse)
+    assert ours == theirs and list(ours) == [0, 1, 2, 3] and all(0.3 < density < 0.8 for density in ours.values())
+
+
+def _refusals(_rank, size):
+    model, inputs = build(), left_padded()
+    filled = model(**inputs)[-1]
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    for options, message in [({"max_time": 9.0}, "max_time"), ({"cache_implementation": "static"}, "[dD]ynamic")]:
+        with pytest.raises(NotImplementedError, match=message):
+            model.generate(**inputs, max_new_tokens=2, **options)
+    with pytest.raises(NotImplementedError, match="not enabled"), torch.no_grad():
+        model(tokens(), None, None, filled)
+    spread = model(tokens())[-1]
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        model(tokens(), None, None, spread)
+    with pytest.raises(NotImplementedError, match="only an enabled model"):
+        build()(tokens(), None, None, spread)
+    with pytest.raises(NotImplementedError, match="relies on its cache to forget"):
+        xk.SequenceParallel(pools.GROUPS[size]).enable(build("moshi")).generate(**inputs, max_new_tokens=2)
+    return spread.get_seq_length()
+
+
+def test_what_it_cannot_honour_raises(torch_ranks):
+    assert torch_ranks.run(2, _refusals) == [23] * 2

@@ -1,0 +1,135 @@
+"""`SequenceParallel` for a model of one's own."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+import xkern.torch as xk
+from tests import pools
+from tests.machine import DEVICE
+from tests.sweep_models import errors
+
+LENGTH = 21
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = torch.nn.Linear(64, 128)
+
+    def forward(self, x, **options):
+        q, k, v = self.project(x).unflatten(-1, (8, 16)).transpose(1, 2).split([4, 2, 2], 1)
+        return x + scaled_dot_product_attention(q, k, v, enable_gqa=True, **options).transpose(1, 2).flatten(2)
+
+
+def start():
+    torch.manual_seed(0)
+    return Block().to(DEVICE), torch.randn(2, LENGTH, 64).to(DEVICE).requires_grad_()
+
+
+def plain(block, x, **options):
+    return block(block(x, **options), **options)
+
+
+def recomputed(block, x, reentrant=False, **options):
+    """One checkpoint lies inside another."""
+    inner = functools.partial(checkpoint, functools.partial(block, **options), use_reentrant=reentrant)
+    return checkpoint(lambda x: inner(inner(x)), x, use_reentrant=reentrant)
+
+
+def reentrant(block, x, **options):
+    return recomputed(block, x, reentrant=True, **options)
+
+
+def compiled(block, x, **options):
+    return torch.compile(plain, backend="aot_eager", fullgraph=True)(block, x, **options)
+
+
+def _against_one_rank(_rank, size, layout, mask, run):
+    (block, x), group = start(), pools.GROUPS[size]
+    sp, weights = xk.SequenceParallel(group, layout=layout), torch.randn(2, LENGTH, 64).to(DEVICE)
+    keys = {"keys": torch.rand(2, 1, 1, LENGTH) < 0.7, "bias": torch.randn(2, 1, 1, LENGTH)}.get(mask)
+    options = {"is_causal": mask == "causal", "scale": 0.3, "attn_mask": None if keys is None else keys.to(DEVICE)}
+
+    def finish(out):
+        block.zero_grad()
+        x.grad = None
+        (out * weights).sum().backward()
+        return out.detach(), torch.cat([leaf.grad.flatten() for leaf in (x, *block.parameters())])
+
+    stock = finish(plain(block, x, **options))
+    if keys is not None:
+        options["attn_mask"] = sp.shard(options["attn_mask"], axis=-1)
+    with sp.sdpa(seq_len=LENGTH if mask in (None, "bias") else None):
+        mine = run(block, sp.shard(x), **options)
+    out, gradients = finish(sp.gather(mine, seq_len=np.int64(LENGTH)))
+    dist.all_reduce(gradients, group=group)
+    return max(errors((out, gradients / size), stock))
+
+
+@pytest.mark.parametrize(
+    ("size", "layout", "mask", "run"),
+    [
+        (2, None, None, plain),
+        (4, "zigzag", "causal", recomputed),
+        (2, "striped", "keys", reentrant),
+        (4, None, "bias", recomputed),
+        (1, "zigzag", "keys", plain),
+        pytest.param(2, "zigzag", "causal", compiled, marks=pytest.mark.slow),
+    ],
+)
+def test_sdpa_takes_and_returns_the_shard(torch_ranks, size, layout, mask, run):
+    assert max(torch_ranks.run(size, _against_one_rank, layout, mask, run)) < 1e-5
+
+
+def _attention(_rank, size):
+    torch.manual_seed(0)
+    sp, (q, k, v) = (
+        xk.SequenceParallel(pools.GROUPS[size], layout="zigzag"),
+        torch.randn(3, 1, LENGTH, 2, 16).to(DEVICE),
+    )
+    shards = [sp.shard(x) for x in (q, k, v)]
+    with pytest.raises(ValueError, match=f"pass seq_len={LENGTH}"):
+        sp.attention(*shards)
+    with pytest.raises(TypeError, match="layout"):
+        sp.attention(*shards, causal=True, layout="contiguous")
+    out, lse = sp.attention(*shards, seq_len=LENGTH, return_lse=True)
+    logits = torch.einsum("bqhd,bkhd->bhqk", q, k) / 4
+    torch.testing.assert_close(sp.gather(lse, axis=-1, seq_len=LENGTH), logits.logsumexp(-1))
+    torch.testing.assert_close(sp.gather(out)[:, :LENGTH], torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1), v))
+    return True
+
+
+def test_attention_follows_the_layout_and_never_sees_padding(torch_ranks):
+    assert all(torch_ranks.run(2, _attention))
+
+
+def _refusals(_rank, size):
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(_ctx, x):
+            return block(x, is_causal=True)
+
+    (block, x), sp = start(), xk.SequenceParallel(pools.GROUPS[size])
+    stock, mine = block(x), sp.shard(x)
+    calls = {
+        "would see the padding": lambda: block(mine),
+        "dropout": lambda: block(mine, is_causal=True, dropout_p=0.1),
+        "a mask of this rank's keys": lambda: block(mine, attn_mask=mine.new_ones(11, 11, dtype=torch.bool).tril()),
+        r"\[B, 1, 1, 11\]": lambda: block(mine, attn_mask=mine.new_ones(2, 1, 1, LENGTH, dtype=torch.bool)),
+        "autograd.Function": lambda: Recompute.apply(mine),
+        "MultiheadAttention": lambda: torch.nn.TransformerEncoderLayer(64, 2, device=DEVICE).eval()(mine),
+    }
+    for message, call in calls.items():
+        with pytest.raises((ValueError, NotImplementedError), match=message), sp.sdpa():
+            call()
+    return torch.equal(checkpoint(block, x, use_reentrant=True), stock)
+
+
+def test_what_it_cannot_honour_raises_and_it_leaves_nothing_behind(torch_ranks):
+    assert all(torch_ranks.run(2, _refusals))

@@ -1,0 +1,108 @@
+"""A diffusion model's streams of tokens, such as image and text, each cut into shards that differ by at most a token.
+
+A model joins its streams before attention as it likes. No mask has an order, so the tokens' order does not matter.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_api.hooks.same_inputs import check_same
+from torch_api.hooks.sdpa import KeyMask, read_mask
+from torch_api.hooks.shards import Split, stack
+
+
+class Streams:
+    def __init__(self, split: Split) -> None:
+        self.split = split
+        self.start()
+
+    def start(self) -> None:
+        """A forward pass."""
+        self.lengths: dict[str, int] = {}  # by the name of the stream's argument
+        self.whole: set[int] = set()  # the lengths of the keys that have been found the same on all ranks
+
+    def _sizes(self, length: int) -> list[int]:
+        return [(length + self.split.size - 1 - rank) // self.split.size for rank in range(self.split.size)]
+
+    def shard(self, name: str, x: Tensor, axis: int) -> Tensor:
+        if name.endswith("hidden_states"):
+            self.lengths[name] = x.shape[axis]
+        mine = x.split(self._sizes(x.shape[axis]), axis)[self.split.rank].contiguous()
+        return mine if mine.shape[axis] else mine.as_subclass(_NoTokens)
+
+    def gather(self, x: Tensor, axis: int) -> Tensor:
+        sizes = self._sizes(self.lengths["hidden_states"])
+        if x.shape[axis] != sizes[self.split.rank]:
+            raise NotImplementedError("the model's _cp_plan gathers something other than its hidden_states")
+        shards = stack(_padded(x, axis, sizes[0]), self.split.group)
+        return torch.cat([shards[rank].narrow(axis, 0, size) for rank, size in enumerate(sizes)], axis)
+
+    def attend(
+        self,
+        local: Callable[[], Tensor],
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        scale: Any,
+    ) -> Tensor:
+        """`local` is the stock attention, for keys that the plan leaves whole."""
+        if (keys := self._range(k.shape[1])) is None:
+            if k.shape[1] not in self.whole:
+                check_same({"keys where the model's _cp_plan leaves them whole": k}, self.split.group)
+            if not torch.compiler.is_compiling():  # a checkpointed block may change nothing there
+                self.whole.add(k.shape[1])
+            return local()
+        (real, bias), count = read_mask(mask, k, dropout), q.shape[1]
+        if keys[0] < keys[1]:
+            real = _padded(k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real, 1, keys[1])
+        k, v = _padded(k, 1, keys[1]), _padded(v, 1, keys[1])
+        q = _padded(q, 1, (self._range(count) or (count, count))[1])
+        masks = KeyMask(real, None if bias is None else _padded(bias, 1, keys[1])).options(q)
+        return self.split.attention(q, k, v, scale=scale, **masks)[:, :count]
+
+    def _range(self, count: int) -> tuple[int, int] | None:
+        """The fewest and the most tokens that any rank may have where this one has `count`, or None if they are whole.
+
+        Every rank finds the same range without asking the others. Whole keys that fall into one are counted once for
+        each rank, which leaves the softmax as it is.
+        """
+        ranges = [(0, 0)]
+        for sizes in map(self._sizes, self.lengths.values()):
+            ranges += [(low + sizes[-1], high + sizes[0]) for low, high in ranges]
+        found = None
+        for _ in ranges:  # ranges that overlap become one
+            for low, high in ranges[1:]:
+                first, last = found or (count, count)
+                if low <= last and first <= high:
+                    found = min(low, first), max(high, last)
+        return found
+
+
+def _padded(x: Tensor, axis: int, size: int) -> Tensor:
+    x = x.as_subclass(Tensor) if isinstance(x, _NoTokens) else x
+    return x if x.shape[axis] == size else pad(x, (*(0, 0) * (x.ndim - 1 - axis), 0, size - x.shape[axis]))
+
+
+class _NoTokens(Tensor):
+    """A shard of a stream shorter than the group. PyTorch cannot work out a size of -1 for an empty tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.reshape, Tensor.view, torch.reshape) and not isinstance(args[1], torch.dtype):
+            shape = list(args[1] if isinstance(args[1], tuple | list) else args[1:])
+            if -1 in shape and 0 in shape:
+                shape[shape.index(-1)] = math.prod(filter(None, args[0].shape)) // -math.prod(filter(None, shape))
+            args = args[0], shape
+        result = super().__torch_function__(func, types, args, kwargs)
+        return result.as_subclass(Tensor) if isinstance(result, cls) and _has_elements(result) else result
+
+
+def _has_elements(x: Tensor) -> bool:
+    return x.as_subclass(Tensor).numel() > 0

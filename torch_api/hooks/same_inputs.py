@@ -1,0 +1,76 @@
+"""Makes sure that the ranks which split a model's tokens were all given the same ones."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_api._runtime.agreement import describe
+from torch_api._runtime.communicator import Group, find, identify
+from torch_api._runtime.library import define
+
+_ROUNDING = 2.0**-6  # ranks may have run an encoder each, with different kernels
+_SLOTS, _WIDTH = 32, 64  # the message has one size, so that it arrives whatever each rank was given
+_ADVICE = "all need the same inputs and weights, so one seed and one sampler for the whole group"
+
+
+def check_same(inputs: Mapping[str, Any], group: Group) -> None:
+    """Raises on every rank unless all hold these tensors, floats up to rounding. It makes the host wait."""
+    if (name := identify(group)[0]) is None:
+        return
+    listed = [(label, x if isinstance(x, list | tuple) else [x]) for label, x in inputs.items()]
+    named = sorted(((label, x) for label, xs in listed for x in xs if isinstance(x, Tensor)), key=lambda x: x[0])
+    _check([x.detach() for _, x in named], "\n".join(label for label, _ in named), name)
+
+
+def _compare(tensors: list[Tensor], labels: str, group: str) -> None:
+    comm, names = find(group), labels.splitlines()
+    comm.agree(describe("a comparison of the model's inputs", {}))
+    if not tensors or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
+        return
+    device = next((x.device for x in tensors if x.is_cuda), tensors[0].device)
+    shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, tensors, strict=True))
+    message = torch.zeros(1 + _SLOTS, _WIDTH, dtype=torch.float64, device=device)
+    message[0].fill_(zlib.crc32(shapes.encode()))
+    for n, x in enumerate(tensors):
+        message[1 + n % _SLOTS] += (_sketch(x) if x.is_floating_point() or x.is_complex() else _checksum(x)).to(device)
+    found = comm.all_gather(message.view(1, -1)).view(-1, *message.shape).cpu()
+    distances, sizes = (found - found[0]).norm(dim=2), found[0].norm(dim=1)
+    for rank, row in enumerate(distances.tolist()):
+        if row[0]:
+            raise ValueError(f"ranks 0 and {rank} have inputs of different shapes, here {shapes}; {_ADVICE}")
+        for name, x, distance, size in zip(names, tensors, row[1:], sizes[1:].tolist(), strict=False):
+            if distance > (_ROUNDING * size if x.is_floating_point() or x.is_complex() else 0):
+                raise ValueError(f"ranks 0 and {rank} have different {name}; {_ADVICE}")
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    return torch.arange(1, count + 1, device=device).mul(2654435761).remainder(2**31 - 1)
+
+
+def _checksum(x: Tensor) -> Tensor:
+    return (x.flatten().long() * _weights(x.numel(), x.device)).sum().remainder(2**47).double()
+
+
+def _sketch(x: Tensor) -> Tensor:
+    """A weighted sum of the rows keeps distances, and shows rows that have changed places."""
+    x = torch.view_as_real(x) if x.is_complex() else x
+    rows = torch.atleast_2d(x).flatten(0, -2)
+    weights = (_weights(len(rows), x.device) % 1021 / 1021 - 0.5) * max(len(rows), 1) ** -0.5
+    with torch.autocast(x.device.type, enabled=False):
+        sums = (weights.to(x.dtype) @ rows).double()
+    return torch.nn.functional.pad(sums, (0, -len(sums) % _WIDTH)).view(-1, _WIDTH).sum(0)
+
+
+_check = define(
+    "check_same_inputs(Tensor[] tensors, str names, str group) -> ()", _compare, lambda *_: None, ordered=True
+)
+# For programs that were exported with a check of each tensor.
+define(
+    "check_same(Tensor x, str name, str group) -> ()",
+    lambda x, name, group: _compare([x], name, group),
+    lambda *_: None,
+    ordered=True,
+)

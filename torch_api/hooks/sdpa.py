@@ -1,0 +1,107 @@
+"""Makes `scaled_dot_product_attention` take and return this rank's shard."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torch_api._runtime import compat
+from xkern import validate
+
+_HIDES_ATTENTION = "nn.MultiheadAttention hides its attention from xkern; call scaled_dot_product_attention yourself"
+
+
+class KeyMask(NamedTuple):
+    """What an `attn_mask` says of the keys."""
+
+    real: Tensor | None = None  # bool [B, Sk]
+    bias: Tensor | None = None  # [B, Sk, Hkv or 1]
+
+    def options(self, q: Tensor) -> dict[str, Any]:
+        ids = None if self.real is None else (q.new_zeros(q.shape[:2], dtype=torch.int32), self.real.int() - 1)
+        return {"segment_ids": ids, "key_bias": self.bias}
+
+
+def read_mask(mask: Tensor | None, k: Tensor, dropout: float) -> KeyMask:
+    """`k` is [B, Sk, Hkv, D]. A mask with rows would need a column for each key of the other ranks."""
+    if dropout:
+        raise NotImplementedError(f"dropout_p is {dropout}; xkern's attention has no dropout")
+    if mask is None:
+        return KeyMask()
+    (batch, keys, heads, _), given = k.shape, mask
+    mask = mask[(None,) * (4 - mask.ndim)]
+    allowed = (1,) if mask.dtype == torch.bool else (1, heads)
+    if mask.shape[2:] != (1, keys) or mask.shape[1] not in allowed:
+        raise NotImplementedError(
+            f"attn_mask has shape {list(given.shape)}; xkern takes a mask of this rank's keys, [B, 1, 1, {keys}], "
+            "which may differ by key head if it is added"
+        )
+    mask = mask[:, :, 0].mT.expand(batch, -1, -1)
+    return KeyMask(real=mask[..., 0]) if mask.dtype == torch.bool else KeyMask(bias=mask)
+
+
+@contextlib.contextmanager
+def redirected(attention: Callable[..., Tensor]) -> Iterator[None]:
+    """`attention` has the arguments of `parallel_attention`."""
+    mode = _Redirect(attention)
+    if torch.compiler.is_compiling():
+        with mode:
+            yield
+        return
+    with compat.around_checkpointed(mode.again), mode:
+        yield
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, attention: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.attention, self.may_be_recomputed = attention, torch.is_grad_enabled()
+
+    def again(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The backward pass recomputes outside the `with` block."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            mode = _Redirect(self.attention)
+            mode.may_be_recomputed = False
+            with compat.around_checkpointed(self.again), mode:
+                return function(*args, **kwargs)
+
+        return call
+
+    def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            func = self._attend
+        elif func is torch.nn.functional.multi_head_attention_forward:
+            raise NotImplementedError(_HIDES_ATTENTION)
+        elif func is Tensor.unflatten:
+            func = torch.unflatten  # torch.compile cannot follow the method from inside a mode
+        return func(*args, **(kwargs or {}))
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        if self.may_be_recomputed and compat.in_custom_function():
+            raise NotImplementedError(
+                "attention runs inside an autograd.Function, whose backward pass could recompute it on one shard; "
+                "use torch.utils.checkpoint, or SequenceParallel.attention"
+            )
+        for name, x in {"query": query, "key": key, "value": value}.items():
+            validate.axes(name, x, "B", "H", "S", "D")
+        if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+            raise validate.wrong_shape("key", key, f"{query.shape[1]} heads, unless enable_gqa is set")
+        if is_causal and query.shape[2] != key.shape[2]:
+            raise NotImplementedError("is_causal needs as many keys as queries; for a cache, use xkern's cached calls")
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        masks = read_mask(attn_mask, k, dropout_p).options(q)
+        return self.attention(q, k, v, causal=is_causal, scale=scale, **masks).transpose(1, 2)

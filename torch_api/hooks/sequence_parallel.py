@@ -1,0 +1,143 @@
+"""One object that splits a sequence over ranks, for a whole model or for your own code."""
+
+import contextlib
+import functools
+import sys
+from typing import Any, Literal, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from torch_api._runtime.communicator import Group
+from torch_api._runtime.framework import TORCH
+from torch_api._runtime.scalars import plain_scalars
+from torch_api.block_mask import estimate_block_mask
+from torch_api.hooks import sdpa
+from torch_api.hooks.shards import Split
+from xkern import validate
+from xkern.attention.spec import LAYOUTS, Sparse, Spec
+from xkern.extras import require
+from xkern.parallel.attention import check_strategy
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+Trainer = TypeVar("Trainer")
+_REMEMBERED = 4  # calls of `shard`
+
+
+class SequenceParallel:
+    """The ranks that share each sequence, and how. `group` is a process group or a 1-D `DeviceMesh`.
+
+    `layout=None` leaves the choice to `enable`, and is "contiguous" for the other methods. The other arguments are
+    those of `parallel_attention`.
+    """
+
+    @plain_scalars
+    def __init__(
+        self,
+        group: Group = None,
+        *,
+        layout: str | None = None,
+        strategy: str = "auto",
+        ulysses_size: int | None = None,
+        wire: str | None = None,
+    ) -> None:
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise validate.invalid("group", group, "one axis of the mesh, such as mesh['sequence']")
+            group = group.get_group()
+        validate.one_of("layout", layout, (None, *LAYOUTS))
+        self._layout, self._split = layout, Split(group, layout or "contiguous", strategy, ulysses_size, wire)
+        check_strategy(
+            Spec(layout=self._split.layout, strategy=strategy, ulysses_size=ulysses_size, wire=wire), self._split.size
+        )
+        self._lengths = ((0, 0),) * _REMEMBERED  # of a shard, and of its sequence
+
+    def enable(self, model: Model, *, sparse: Sparse | None = None) -> Model:
+        """After this, every rank calls the model as before, with the same whole batch.
+
+        The mean of the ranks' gradients is the stock gradient. With labels, the logits are this rank's shard.
+        `sparse` makes a language model's prefills block-sparse. A model that cannot be right raises, here or at its
+        first call.
+        """
+        if sparse is not None:
+            validate.one_of("strategy, when sparse is given,", self._split.strategy, ("auto", "ulysses"))
+            estimate_block_mask(*[torch.empty(1, 256, 1, 64, device="meta")] * 2, **sparse)  # checks the keywords
+        library, inner = _find(model)
+        if library == "transformers":
+            from torch_api.hooks.transformers import enabled
+
+            enabled.enable(inner, self._split, self._layout or "zigzag", sparse)
+            return model
+        from torch_api.hooks.diffusers import plan
+
+        if sparse is not None:
+            raise NotImplementedError(
+                "sparse is for a language model's prefill; a diffusion model's shards have no order"
+            )
+        validate.one_of("layout", self._layout, (None, "contiguous"))
+        plan.enable(inner, self._split)
+        return model
+
+    def enable_trainer(self, trainer: Trainer) -> Trainer:
+        """Enables the model of a `transformers.Trainer`, and gives the ranks of a group the same samples.
+
+        Every rank of the world calls this. The trainer then acts as if each group were one process.
+        """
+        require("accelerate", "transformers")
+        from torch_api.hooks.transformers.enabled import trainer as hook
+
+        hook.check(trainer)
+        hook.enable(trainer, _find(trainer.model)[1], self._split, self._layout or "zigzag")  # type: ignore[attr-defined]
+        return trainer
+
+    @plain_scalars
+    def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
+        """This rank's part of a tensor that every rank holds, after padding it to a length that the ranks divide."""
+        mine = self._split.shard(x, axis, pad_value)
+        self._lengths = ((mine.shape[axis], x.shape[axis]), *self._lengths[:-1])
+        return mine
+
+    @plain_scalars
+    def gather(self, x: Tensor, axis: int = 1, seq_len: int | None = None) -> Tensor:
+        """Undoes `shard`, and crops to `seq_len`. The gradient of a shard is the sum of the ranks' gradients."""
+        validate.array(TORCH, "x", x)
+        if not -x.ndim <= axis < x.ndim:
+            raise validate.invalid("axis", axis, f"an axis of x, which has {x.ndim}")
+        return self._split.gather(x, axis, seq_len)
+
+    @overload
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Any) -> Tensor: ...
+    @overload
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Any
+    ) -> tuple[Tensor, Tensor]: ...
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+        """`parallel_attention` over this object's group and layout."""
+        if isinstance(k, Tensor) and k.ndim == 4 and not options.get("causal"):
+            self._refuse_visible_padding(k.shape[1] - options.get("joint_len", 0), options)
+        return self._split.attention(q, k, v, **options)
+
+    def sdpa(self, *, seq_len: int | None = None) -> contextlib.AbstractContextManager[None]:
+        """Inside it, `scaled_dot_product_attention` takes and returns this rank's shard. `seq_len` hides padding."""
+        return sdpa.redirected(functools.partial(self.attention, seq_len=seq_len))
+
+    def _refuse_visible_padding(self, keys: int, options: dict[str, Any]) -> None:
+        if any(options.get(name) is not None for name in ("seq_len", "segment_ids")):
+            return
+        length = next((whole for shard, whole in self._lengths if shard == keys), None)
+        if length is not None and length != keys * self._split.size:
+            raise ValueError(
+                f"shard padded a sequence of {length} tokens, and attention would see the padding; "
+                f"pass seq_len={length} to attention or sdpa, or a boolean mask that was sharded too"
+            )
+
+
+def _find(model: Any) -> tuple[str, Any]:
+    """The library's own model, also inside a wrapper such as peft's or DDP's."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        for library, base in (("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")):
+            if library in sys.modules and isinstance(module, getattr(sys.modules[library], base)):
+                return library, module
+    must = "a transformers model or a diffusers transformer; for your own, use shard, sdpa and gather"
+    raise validate.wrong_type("model", model, must)

@@ -1,0 +1,113 @@
+"""A dynamic cache that is spread over the ranks. Importing this needs transformers."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from torch_api.hooks.shards import Split
+
+_GROWTH = 256  # slots, so that few steps copy the cache
+
+
+class Slots(NamedTuple):
+    """Where a rank keeps which token: first its shard of the prompt, and then every `size`-th later token."""
+
+    split: Split
+    shard: Tensor  # the tokens in the first slots; -1 is padding
+    prompt: int  # how many of the prompt's tokens are left
+    length: int
+
+    @property
+    def capacity(self) -> int:
+        return len(self.shard) - (self.prompt - self.length) // (self.split.size * _GROWTH) * _GROWTH
+
+    def tokens(self, device: torch.device) -> Tensor:
+        """The token in each slot, or -1."""
+        turns = torch.arange(self.capacity - len(self.shard), device=device)
+        later = self.prompt + self.split.rank + self.split.size * turns
+        return torch.cat([x.where(x < end, -1) for x, end in ((self.shard, self.prompt), (later, self.length))])
+
+    def cropped(self, length: int) -> "Slots":
+        return Slots(self.split, self.shard, min(self.prompt, length), length)
+
+
+class SpreadLayer(DynamicLayer):
+    """One layer's keys and values, as [B, H, slots, D]. A sliding layer keeps all its tokens too."""
+
+    def __init__(self, window: int | None = None) -> None:
+        super().__init__()
+        self.window, self.is_sliding = window, window is not None
+        self.slots: Slots | None = None
+        self.coming: Slots | None = None  # as they will be after the model's present call
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        before, now = self.slots, self.coming
+        if now is None:
+            raise NotImplementedError("the cache is spread over the ranks, so only an enabled model can add to it")
+        self.slots, self.coming = now, None
+        if before is None:
+            self.keys, self.values, self.is_initialized = key_states, value_states, True
+            self.dtype, self.device = key_states.dtype, key_states.device
+            return key_states, value_states
+        size, cached = now.split.size, before.length - now.prompt
+        first = (now.split.rank - cached) % size
+        start = len(now.shard) + (cached + first) // size
+        self.keys = _written(self.keys, key_states[:, :, first::size], start, now.capacity)
+        self.values = _written(self.values, value_states[:, :, first::size], start, now.capacity)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return 0 if self.slots is None else self.slots.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"tokens_to_remove is {tokens_to_remove}; it must be negative, or 0")
+        length = self.get_seq_length() + tokens_to_remove
+        self.slots = self.slots.cropped(length) if self.slots is not None and length > 0 else None
+
+    def reset(self) -> None:
+        super().reset()
+        self.slots = None
+
+
+def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:
+    if cache.shape[2] != count:
+        cache = torch.nn.functional.pad(cache, (0, 0, 0, count - cache.shape[2]))
+    cache[:, :, start : start + new.shape[2]] = new
+    return cache
+
+
+def reach(cache: Any) -> float:
+    """How many tokens the stock cache would keep in its longest layer."""
+    return max(layer.window or math.inf for layer in getattr(cache, "self_attention_cache", cache).layers)
+
+
+def extend(cache: Any, split: Split, length: int, layers: int, device: torch.device) -> Slots:
+    """Makes room for a call's tokens. An empty stock cache becomes a spread one."""
+    cache = getattr(cache, "self_attention_cache", cache)
+    if not isinstance(cache, DynamicCache) or cache.offloading:
+        raise NotImplementedError(
+            f"the cache is a {type(cache).__name__}; xkern needs a DynamicCache without offloading"
+        )
+    if cache.layer_class_to_replicate is not None:
+        cache.layers += [SpreadLayer() for _ in range(len(cache.layers), layers)]
+    for n, layer in enumerate(cache.layers):
+        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+            if layer.get_seq_length():
+                raise NotImplementedError("the cache was filled by a model that is not enabled; start a new one")
+            cache.layers[n] = SpreadLayer(getattr(layer, "sliding_window", None))
+        elif not isinstance(layer, SpreadLayer):
+            raise NotImplementedError(f"the cache has a {type(layer).__name__}, which xkern cannot spread over ranks")
+    before = cache.layers[0].slots
+    if before is None:
+        slots = Slots(split, split.indices(length, device, pad_value=-1), length, length)
+    elif before.split.group is not split.group:
+        raise ValueError("the cache is spread over another group of ranks")
+    else:
+        slots = Slots(split, before.shard, before.prompt, before.length + length)
+    for layer in cache.layers:
+        layer.coming = slots
+    return slots
