@@ -224,6 +224,21 @@ def test_a_model_that_no_list_names_is_refused(torch_ranks, change):
     assert all(torch_ranks.run(2, _with_a_new_layer, change))
 
 
+def _changed_layers(_rank, size):
+    changes = lambda x: x.pop(0), lambda x: x.pop(-1)
+    for change in changes:
+        model = xk.SequenceParallel(pools.GROUPS[size]).enable(build())
+        model(tokens())
+        change(model.model.layers)
+        with pytest.raises(NotImplementedError, match="before enabling"):
+            model(tokens(), use_cache=False)
+    return True
+
+
+def test_layers_that_change_later_never_leave_a_shard_as_the_result(torch_ranks):
+    assert all(torch_ranks.run(2, _changed_layers))
+
+
 def _different_inputs(rank, size):
     model, batch = xk.SequenceParallel(pools.GROUPS[size]).enable(build()), padded(tokens())
     for name in batch:

@@ -124,12 +124,12 @@ def test_data_parallel_over_all_ranks_needs_no_factor(torch_ranks, wrapper, quan
 
 # Where the `kernels` package is installed, the stock attention sets a variable, which a checkpoint may not.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def _compiled(_rank, size, batch, wrapper):
+def _compiled(_rank, size, kind, batch, wrapper):
     def compiled(model):
         return torch.compile(wrapper(model) if wrapper else model, backend="aot_eager", fullgraph=True)
 
     torch.compiler.reset()
-    model = build("mistral", num_hidden_layers=2).train()
+    model = build(kind, num_hidden_layers=2).train()
     stock = [loss_and_gradients(model, batch(tokens(length=length))) for length in (23, 30)]
     return all(
         assert_stock(model, batch(tokens(length=n)), size, compiled, x) for n, x in zip((23, 30), stock, strict=True)
@@ -137,6 +137,6 @@ def _compiled(_rank, size, batch, wrapper):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("batch", "wrapper"), [(padded, None), (packed, checkpointed)])
-def test_it_compiles_as_one_graph_from_its_first_call(torch_ranks, batch, wrapper):
-    assert all(torch_ranks.run(2, _compiled, batch, wrapper))
+@pytest.mark.parametrize(("kind", "batch", "wrapper"), [("llama", padded, None), ("mistral", packed, checkpointed)])
+def test_it_compiles_as_one_graph_from_its_first_call(torch_ranks, kind, batch, wrapper):
+    assert all(torch_ranks.run(2, _compiled, kind, batch, wrapper))

@@ -16,6 +16,8 @@ from torch_api.hooks.transformers.enabled import probe
 from torch_api.hooks.transformers.enabled.decoder import Decoder
 from torch_api.hooks.wrappers import as_given, by_name, parameter_names, wrap
 
+_COMPARED = ("input_ids", "inputs_embeds", "labels", "shift_labels")  # the tokens too, so that there is always one
+
 
 class Head:
     split: Split
@@ -29,8 +31,7 @@ class Head:
     def _call(self, names: tuple[str, ...], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given, split = by_name(names, args, kwargs), self.split
         labels, chosen = given.get("labels"), given.get("logits_to_keep")
-        # Before any encoder runs. The ids are here so that there is something to compare without labels.
-        check_same({name: given.get(name) for name in ("input_ids", "labels", "shift_labels")}, split.group)
+        check_same({name: given.get(name) for name in _COMPARED}, split.group)
         if labels is None or split.size == 1 or self.whole_logits or isinstance(chosen, Tensor) or chosen:
             return forward(*args, **kwargs)
         switches = tuple(name for name, x in given.items() if x is True)

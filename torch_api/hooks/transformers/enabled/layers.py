@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_api.hooks.transformers.attention import OWN_MASK
 from torch_api.hooks.transformers.enabled.masks import Mask
-from torch_api.hooks.transformers.enabled.tokens import IN_THE_MASK, Tokens
+from torch_api.hooks.transformers.enabled.tokens import CHANGED_LAYERS, IN_THE_MASK, Tokens
 from torch_api.hooks.wrappers import as_given
 
 Axes = Mapping[str, int | None]  # a tensor's name, such as "position_embeddings[0]" -> its axis of tokens
@@ -29,12 +29,15 @@ class Call:
         """`start` deals the tokens, from the first layer's arguments and their number."""
         self.plan, self.start, self.order = plan, start, list(plan.axes)
         self.tokens: Any = None
+        self.is_split = False  # whether the last layer's result was a shard
 
     def run(self, layer: int, forward: Callable[..., Any], given: dict[str, Any], positional: int) -> Any:
         if layer not in self.plan.axes:
             raise NotImplementedError(f"layer {layer} does not run on text alone, so xkern cannot tell what it does")
         axes, stream = self.plan.axes[layer], next(iter(given))
         if self.tokens is None:
+            if layer != self.order[0]:
+                raise NotImplementedError(CHANGED_LAYERS)
             self.tokens = self.start(given, given[stream].shape[axes[stream]])
         self.claim_masks(given)
         arrives_split = self.plan.is_chain and layer != self.order[0]
@@ -44,9 +47,8 @@ class Call:
         }
         args, kwargs = as_given(mine, positional)
         result = forward(*args, **kwargs)
-        if self.plan.is_chain and layer != self.order[-1]:
-            return result
-        return map_tensors(self._gather, RESULT, result, axes)
+        self.is_split = self.plan.is_chain and layer != self.order[-1]
+        return result if self.is_split else map_tensors(self._gather, RESULT, result, axes)
 
     def claim_masks(self, given: dict[str, Any]) -> None:
         for mask in masks_among(given):
@@ -76,6 +78,8 @@ class Call:
 
     def whole_outputs(self, outputs: Any) -> Any:
         """transformers collects the routers' logits from inside the layers, for the balancing loss."""
+        if self.is_split:
+            raise NotImplementedError(CHANGED_LAYERS)
         if logits := outputs.get("router_logits"):
             outputs["router_logits"] = tuple(map(self._whole_rows, logits))
         return outputs

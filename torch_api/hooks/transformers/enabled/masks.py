@@ -47,10 +47,10 @@ def describe(
         )
     if attention_mask is not None and attention_mask.shape != (batch_size, kv_length):
         raise validate.wrong_shape("attention_mask", attention_mask, [batch_size, kv_length])
-    causal, kind = "allow_is_bidirectional_skip" not in others, kind_of(mask_function)
+    causal, kind = "allow_is_bidirectional_skip" not in others, getattr(mask_function, "__name__", "")
     window = None if local_size is None else (local_size - 1, -1) if causal else (local_size, local_size)
     mask = Mask(attention_mask, causal, window)
-    if use_vmap or "." in kind:  # the model has added conditions of its own
+    if use_vmap or kind not in (*_PLAIN, "and_mask", "or_mask"):  # the model has added conditions of its own
         outside_graphs(_read_conditions)(mask, mask_function)
     if attention_mask is not None and not may_hold(~attention_mask):
         mask.real = None
@@ -62,7 +62,7 @@ def describe(
     mask.documents = runs(apart) if may_hold(apart) else None
     if causal:
         joined = mask_function(rows, 0, later - 1, later).expand(batch_size, -1)
-        if kind != "or_masks" and not use_vmap and torch.compiler.is_compiling():
+        if kind != "or_mask" and not use_vmap and torch.compiler.is_compiling():
             compat.assert_on_device(~joined.any(), "xkern cannot compile packed documents that hold images")
         elif may_hold(joined[:, q_offset:]):
             mask.blocks = runs(~joined)

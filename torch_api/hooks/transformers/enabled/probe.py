@@ -45,7 +45,7 @@ class Trial(Tokens):
         return x
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
-        if not q.shape[1] == k.shape[1] == len(self.index):
+        if q.shape[1] != k.shape[1]:
             raise NotImplementedError("the model attends to keys that are not its tokens")
         self.attended = True
         for x in (q, k, v):
@@ -58,6 +58,7 @@ class Survey(Call):
 
     def __init__(self, device: torch.device) -> None:
         self.tokens, self.axes, self.is_chain = Trial(device), dict[int, dict[str, int | None]](), True
+        self.is_split = False
         self.last_result: Any = None
 
     def run(self, layer: int, forward: Callable[..., Any], given: dict[str, Any], positional: int) -> Any:

@@ -19,6 +19,7 @@ IN_THE_MASK = BYSTANDERS | {
     *("position_ids", "sliding_window", "is_causal", "ignore_index", "seq_idx", "token_type_ids", "mm_token_type_ids"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 }
+CHANGED_LAYERS = "attention or a layer runs otherwise than xkern found it; add or drop layers before enabling the model"
 
 
 class Tokens:
@@ -152,6 +153,8 @@ def attend(
         raise NotImplementedError("this model shares its config with an enabled one; enable it too, or copy the config")
     tokens = mask.call.tokens
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if q.shape[1] != len(tokens.index):
+        raise NotImplementedError(CHANGED_LAYERS)
     if getattr(module, "tunes_temperature_by_token", False):
         steps = torch.floor((tokens.index + tokens.past + 1.0) / module.floor_scale)
         q = (q * (torch.log1p(steps) * module.attn_scale + 1)[:, None, None]).to(q.dtype)
