@@ -4,7 +4,7 @@ from jax_api.addcmul import addcmul
 from jax_api.attention import attention, from_ring_order, parallel_attention, ring_attention, to_ring_order
 from jax_api.block_mask import block_density, estimate_block_mask, observe_density, observe_selection
 from jax_api.cached import cached_attention, parallel_cached_attention
-from jax_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
+from jax_api.collectives import all_gather, all_reduce, quant_reduce_scatter, reduce_scatter
 from jax_api.flax_hook import flax_attention_fn
 from jax_api.lse_merge import lse_merge, lse_merge_many
 from jax_api.mean_pool import mean_pool, nosa_mean_pooling
@@ -14,6 +14,7 @@ from jax_api.sharded import sharded_attention
 
 __all__ = [
     "addcmul",
+    "all_gather",
     "all_reduce",
     "attention",
     "block_density",

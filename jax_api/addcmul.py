@@ -1,6 +1,7 @@
 """addcmul for JAX."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.partitioning import letters, over_auto_axes, over_explicit_axes
 from jax_api._runtime.transforms import vary_together
 from xkern.backends import requested
 from xkern.ops import addcmul as shared
@@ -32,12 +34,28 @@ def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1,
     if "complex" in call.dtype:
         # JAX already knows the gradients between real and complex operands.
         return shared.forward(fw, list(map(jnp.asarray, operands)), *call[1:])
-    return _addcmul_jit(call, vary_together(operands))
+    return _addcmul_jit(call, operands)
+
+
+def _axes(operands: Sequence[Array]) -> list[str]:
+    """Broadcasting lines up the last axes."""
+    return [letters(x.ndim)[::-1] for x in operands]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _addcmul_jit(call: _Call, operands: list[Array]) -> Array:
+    axes = _axes(operands)
+    return over_explicit_axes(lambda x: _addcmul(call, vary_together(x)), axes, max(axes, key=len), operands)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _addcmul(call: _Call, operands: list[Array]) -> Array:
-    compute = jax.custom_batching.custom_vmap(lambda *operands: shared.forward(call.fw, operands, *call[1:]))
+    @jax.custom_batching.custom_vmap
+    def compute(*operands: Array) -> Array:
+        axes = _axes(operands)
+        return over_auto_axes(
+            call.fw, call.backend, lambda *x: shared.forward(call.fw, x, *call[1:]), axes, max(axes, key=len), *operands
+        )
 
     @compute.def_vmap
     def rule(_size: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
@@ -63,11 +81,16 @@ def _backward(call: _Call, saved: Any, grad: Array) -> tuple[list[Array | None]]
     operands, wanted = saved
     passes_through = wanted[0] and operands[0].shape == grad.shape
     computed = (wanted[0] and not passes_through, *wanted[1:])
-    grads = shared.backward(call.fw, grad, operands, call.value, computed, call.backend)
+
+    def compute(grad: Array, *operands: Array) -> list[Array | None]:
+        return shared.backward(call.fw, grad, operands, call.value, computed, call.backend)
+
+    axes = _axes([grad, *operands])
+    results = [x if is_computed else None for x, is_computed in zip(axes[1:], computed, strict=True)]
+    grads = over_auto_axes(call.fw, call.backend, compute, axes, results, grad, *operands)
     if passes_through:
         grads[0] = grad.astype(operands[0].dtype)
     return (grads,)
 
 
 _addcmul.defvjp(_forward, _backward, symbolic_zeros=True)
-_addcmul_jit = jax.jit(_addcmul, static_argnums=0)

@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple, Unpack, overload
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_api._runtime import communicator
 from jax_api._runtime.communicator import AxisName
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.partitioning import over_auto_axes, over_explicit_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api._runtime.transforms import over_batch_axis, vary_like
 from xkern.attention.block import Gradients, Result, ResultAndGrad
@@ -33,6 +35,8 @@ from xkern.parallel import layouts
 from xkern.scalars import plain_scalars
 
 SegmentIds = Array | tuple[Array, Array] | None
+SAVED_NAME = "xkern_attention"  # a `remat` policy that saves this runs the forward pass once
+RESULT_AXES = Result("b.h.", "bh.")
 
 
 @overload
@@ -230,7 +234,7 @@ def attend(operands: Operands, spec: Spec, axis_name: AxisName | None) -> tuple[
     shared.check(fw, operands, spec, communicator.axis_size(axis_name))
     shared.check_strategy(spec, communicator.axis_size(axis_name))
     operands, too_large = with_signed_ids(operands)
-    out, lse = _attention_jit(_Call(fw, spec, axis_name), communicator.vary_with_ranks(operands, axis_name))
+    out, lse = _attention_jit(_Call(fw, spec, axis_name), operands)
     return spoiled(out, lse, too_large)
 
 
@@ -240,10 +244,25 @@ class _Call(NamedTuple):
     axis_name: AxisName | None
 
     def forward(self, operands: Operands) -> Result:
-        return shared.forward(self.fw, communicator.find(self.axis_name), operands, self.spec)
+        def compute(operands: Operands) -> Result:
+            return shared.forward(self.fw, communicator.find(self.axis_name), operands, self.spec)
+
+        return over_auto_axes(self.fw, self.spec.backend, compute, axes_of(operands), RESULT_AXES, operands)
 
     def backward(self, operands: Operands, result: ResultAndGrad) -> Gradients:
-        return shared.backward(self.fw, communicator.find(self.axis_name), operands, self.spec, result)
+        def compute(operands: Operands, result: ResultAndGrad) -> Gradients:
+            return shared.backward(self.fw, communicator.find(self.axis_name), operands, self.spec, result)
+
+        axes, saved = axes_of(operands), [*RESULT_AXES, *RESULT_AXES][: len(jax.tree.leaves(result))]
+        return over_auto_axes(
+            self.fw, self.spec.backend, compute, (axes, saved), axes.differentiable(), operands, result
+        )
+
+
+def axes_of(operands: Operands) -> Operands:
+    """Attention treats each row of the batch and each group of heads alone."""
+    letters = {"batch": "b", "heads": "h"}
+    return Operands(**{name: "".join(letters.get(x, ".") for x in ROLES[name].axes) for name in operands.given()})
 
 
 def mappable(function: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
@@ -261,7 +280,7 @@ def _forward(call: _Call, primals: Operands) -> Any:
     if primals.scale_array is not None and primals.scale_array.perturbed:
         raise NotImplementedError("scale needs a gradient, and xkern has none for it; use stop_gradient")
     operands = custom_vjp_primal_tree_values(primals)
-    result = _attention(call, operands)
+    result = Result(*(checkpoint_name(x, SAVED_NAME) for x in _attention(call, operands)))
     return result, (operands, result)
 
 
@@ -273,4 +292,11 @@ def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tup
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)
-_attention_jit = jax.jit(_attention, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attention_jit(call: _Call, operands: Operands) -> Result:
+    def on_shards(operands: Operands) -> Result:
+        return _attention(call, communicator.vary_with_ranks(operands, call.axis_name))
+
+    return over_explicit_axes(on_shards, axes_of(operands), RESULT_AXES, operands)

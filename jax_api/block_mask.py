@@ -7,8 +7,9 @@ import jax
 from jax import Array
 
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.partitioning import without_gradient
 from jax_api._runtime.segments import signed_ids
-from jax_api._runtime.transforms import over_batch_axis, vary_together
+from jax_api._runtime.transforms import over_batch_axis
 from xkern import validate
 from xkern.attention import estimate
 from xkern.attention.spec import NOSA_BLOCK_SIZE, parse_segments
@@ -92,8 +93,16 @@ def _record(layer_id: int | Array, counted: density.Counts) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _estimate(fw: JaxFramework, options: estimate.Options, *arrays: Array | None) -> Array:
-    compute = over_batch_axis(lambda q, k, q_ids, k_ids: estimate.estimate(fw, q, k, q_ids, k_ids, options))
-    return compute(*vary_together(jax.lax.stop_gradient(arrays)))
+    def compute(q: Array, k: Array, q_ids: Array | None, k_ids: Array | None) -> Array:
+        return estimate.estimate(fw, q, k, q_ids, k_ids, options)
+
+    axes = ["b.h.", "b.h.", "b.", "b."][: len(jax.tree.leaves(arrays))], "bh.."
+    return without_gradient(fw, options.backend, compute, lambda *_: axes, over_batch_axis, *arrays)
 
 
-_density = jax.jit(density.block_density, static_argnums=(0, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+def _density(fw: JaxFramework, mask: Array, causal: bool, q_offset: int, backend: str) -> tuple[Array, Array]:
+    def compute(mask: Array) -> tuple[Array, Array]:
+        return density.block_density(fw, mask, causal, q_offset, backend)
+
+    return without_gradient(fw, backend, compute, lambda _: ("bh..", ("bh", "bh")), over_batch_axis, mask)

@@ -9,8 +9,9 @@ from jax import Array
 from jax_api._runtime import communicator
 from jax_api._runtime.communicator import AxisName
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.partitioning import over_auto_axes, over_explicit_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
-from jax_api.attention import mappable, parsed
+from jax_api.attention import RESULT_AXES, axes_of, mappable, parsed
 from xkern.attention.block import Result
 from xkern.attention.spec import CacheKeywords, Operands, Spec
 from xkern.parallel import attention as shared
@@ -147,7 +148,13 @@ def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple
 def _attend(fw: JaxFramework, spec: Spec, axis_name: AxisName | None, operands: Operands) -> Result:
     # The sinks come after the gather, and must not make its result seem to vary over the ranks.
     mine = communicator.vary_with_ranks(operands, axis_name)._replace(sinks=operands.sinks)
-    return mappable(lambda x: shared.forward(fw, communicator.find(axis_name), x, spec), mine)(mine)
+
+    def compute(x: Operands) -> Result:
+        return shared.forward(fw, communicator.find(axis_name), x, spec)
+
+    return mappable(functools.partial(over_auto_axes, fw, spec.backend, compute, axes_of(mine), RESULT_AXES), mine)(
+        mine
+    )
 
 
 @_attend.defjvp
@@ -155,4 +162,6 @@ def _no_gradient(*_: Any) -> Any:
     raise NotImplementedError(f"{shared.NO_CACHED_GRADIENT}; use stop_gradient on its arguments")
 
 
-_attend_jit = jax.jit(_attend, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend_jit(fw: JaxFramework, spec: Spec, axis_name: AxisName | None, operands: Operands) -> Result:
+    return over_explicit_axes(functools.partial(_attend, fw, spec, axis_name), axes_of(operands), RESULT_AXES, operands)

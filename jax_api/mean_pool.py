@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.partitioning import letters, over_auto_axes, over_explicit_axes
 from jax_api._runtime.transforms import vary_together
 from xkern.backends import checks_enabled, requested
 from xkern.ops import mean_pool as shared
@@ -47,7 +48,7 @@ def nosa_mean_pooling(
 class _Call(NamedTuple):
     fw: JaxFramework
     options: shared.Options
-    shape: tuple[int, ...]
+    tokens: int
 
 
 def _run(x: Array, cu_seqlens: Array, options: shared.Options) -> Array:
@@ -59,13 +60,28 @@ def _run(x: Array, cu_seqlens: Array, options: shared.Options) -> Array:
             jax.debug.callback(check, cu_seqlens)
         else:
             check(cu_seqlens)
-    call = _Call(fw, options._replace(backend=requested(options.backend)), x.shape)
-    return _pool_jit(call, *vary_together((x, cu_seqlens)))
+    return _pool_jit(_Call(fw, options._replace(backend=requested(options.backend)), len(x)), x, cu_seqlens)
+
+
+def _axes(call: _Call, count: int) -> tuple[str, str]:
+    """Those of x, which has `count`, and of the result. Each of a token's numbers is pooled alone."""
+    features = letters(count - 1)
+    return f".{features}", f"{features}.." if call.options.nosa else f"..{features}"
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pool_jit(call: _Call, x: Array, cu_seqlens: Array) -> Array:
+    axes, result = _axes(call, x.ndim)
+    return over_explicit_axes(lambda *x: _pool(call, *vary_together(x)), (axes, "."), result, x, cu_seqlens)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _pool(call: _Call, x: Array, cu_seqlens: Array) -> Array:
-    return shared.forward(call.fw, x, cu_seqlens, call.options)
+    def compute(x: Array, cu_seqlens: Array) -> Array:
+        return shared.forward(call.fw, x, cu_seqlens, call.options)
+
+    axes, result = _axes(call, x.ndim)
+    return over_auto_axes(call.fw, call.options.backend, compute, (axes, "."), result, x, cu_seqlens)
 
 
 def _forward(call: _Call, x: Array, cu_seqlens: Array) -> Any:
@@ -73,8 +89,12 @@ def _forward(call: _Call, x: Array, cu_seqlens: Array) -> Any:
 
 
 def _backward(call: _Call, cu_seqlens: Array, grad: Array) -> tuple[Array, None]:
-    return shared.backward(call.fw, grad, cu_seqlens, call.shape, call.options), None
+    def compute(grad: Array, cu_seqlens: Array) -> Array:
+        features = grad.shape[:1] if call.options.nosa else grad.shape[2:]
+        return shared.backward(call.fw, grad, cu_seqlens, (call.tokens, *features), call.options)
+
+    axes, result = _axes(call, grad.ndim - 1)
+    return over_auto_axes(call.fw, call.options.backend, compute, (result, "."), axes, grad, cu_seqlens), None
 
 
 _pool.defvjp(_forward, _backward)
-_pool_jit = jax.jit(_pool, static_argnums=0)

@@ -6,7 +6,8 @@ import jax
 from jax import Array
 
 from jax_api._runtime.framework import JaxFramework, framework_for
-from jax_api._runtime.transforms import over_batch_axis, vary_together
+from jax_api._runtime.partitioning import without_gradient
+from jax_api._runtime.transforms import over_batch_axis
 from xkern.attention.nosa import arguments, selection
 from xkern.attention.spec import NOSA_BLOCK_SIZE
 from xkern.backends import requested
@@ -42,4 +43,7 @@ def nosa_select_blocks(
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _select(fw: JaxFramework, arrays: arguments.Arrays, options: arguments.Options) -> Array:
     mappable = over_batch_axis if arrays.scale_array is None else jax.custom_batching.sequential_vmap
-    return mappable(lambda x: selection.select(fw, x, options))(vary_together(jax.lax.stop_gradient(arrays)))
+    axes = jax.tree.map(lambda x: "b.h."[: x.ndim], arrays), "bh.."
+    return without_gradient(
+        fw, options.backend, lambda x: selection.select(fw, x, options), lambda _: axes, mappable, arrays
+    )

@@ -1,6 +1,7 @@
 """Quantization for JAX. Neither function has a gradient."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_api._runtime.framework import JaxFramework, framework_for
+from jax_api._runtime.partitioning import letters, without_gradient
 from jax_api._runtime.transforms import over_leading_axes
 from xkern import validate
 from xkern.backends import requested
@@ -39,13 +41,25 @@ def dequantize(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _quantize(fw: JaxFramework, format: str, ceil: bool, backend: str, x: Array) -> tuple[Array, Array]:
-    compute = over_leading_axes(lambda x: shared.quantize(fw, x, FORMATS[format], ceil, backend))
-    return compute(jax.lax.stop_gradient(x))
+    def axes(x: Array) -> tuple[Any, Any]:
+        return _rows(x), (_rows(x),) * 2
+
+    def compute(x: Array) -> tuple[Array, Array]:
+        return shared.quantize(fw, x, FORMATS[format], ceil, backend)
+
+    return without_gradient(fw, backend, compute, axes, over_leading_axes, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _dequantize(fw: JaxFramework, format: str, dtype: str, backend: str, data: Array, scales: Array) -> Array:
-    compute = over_leading_axes(
-        lambda data, scales: shared.dequantize(fw, data, scales, FORMATS[format], dtype, backend)
-    )
-    return compute(*jax.lax.stop_gradient((data, scales)))
+    def axes(data: Array, scales: Array) -> tuple[Any, Any]:
+        return (_rows(data), _rows(data).ljust(scales.ndim, ".")), _rows(data)
+
+    def compute(data: Array, scales: Array) -> Array:
+        return shared.dequantize(fw, data, scales, FORMATS[format], dtype, backend)
+
+    return without_gradient(fw, backend, compute, axes, over_leading_axes, data, scales)
+
+
+def _rows(x: Array) -> str:
+    return f"{letters(x.ndim - 1)}."

@@ -1,9 +1,9 @@
-"""`parallel_attention` for global arrays in natural order, `shard_map` included."""
+"""`parallel_attention` for global arrays, `shard_map` included."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, Literal, NamedTuple, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,20 @@ from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_api._runtime import reorder
 from jax_api._runtime.communicator import AxisName
 from jax_api._runtime.framework import framework_for
+from jax_api._runtime.placement import Placement, place, ring_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
-from jax_api.attention import SegmentIds, attend, from_ring_order, parsed, to_ring_order
+from jax_api.attention import SegmentIds, attend, parsed
 from xkern import validate
 from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, ParallelKeywords, Sparse, Spec
 from xkern.launch.plan import cdiv
 from xkern.parallel.attention import check, check_strategy
 from xkern.parallel.layouts import chunks_per_rank, pad_image_blocks
 from xkern.scalars import plain_scalars
+
+ORDERS = ("natural", "ring")
 
 
 @overload
@@ -31,6 +35,8 @@ def sharded_attention(
     *,
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
+    spec: P | None = None,
+    order: str = "natural",
     return_lse: Literal[False] = False,
     **_: Unpack[ParallelKeywords[Array]],
 ) -> Array: ...
@@ -42,6 +48,8 @@ def sharded_attention(
     *,
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
+    spec: P | None = None,
+    order: str = "natural",
     return_lse: Literal[True],
     **_: Unpack[ParallelKeywords[Array]],
 ) -> tuple[Array, Array]: ...
@@ -53,6 +61,8 @@ def sharded_attention(
     *,
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
+    spec: P | None = None,
+    order: str = "natural",
     return_lse: bool,
     **_: Unpack[ParallelKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
@@ -65,6 +75,8 @@ def sharded_attention(
     mesh: Mesh | AbstractMesh,
     axis_name: AxisName,
     strategy: str = "ring",
+    spec: P | None = None,
+    order: str = "natural",
     ulysses_size: int | None = None,
     wire: str | None = None,
     sparse: Sparse | None = None,
@@ -86,80 +98,46 @@ def sharded_attention(
 ) -> Array | tuple[Array, Array]:
     """`attention` with the sequence spread over the mesh axis `axis_name`. Any length will do.
 
-    The last `joint_len` rows are text that every rank holds.
+    The last `joint_len` rows are text that every rank holds. `spec` is q's `PartitionSpec`, which under `jit` an
+    Auto axis does not show. With `order="ring"`, the arrays and the result are in `to_ring_order`'s order.
     """
-    operands, spec = parsed(locals())
+    operands, options = parsed(locals())
     ring = ring_axes(mesh, axis_name)
-    check(framework_for(q), operands, spec, 1)
-    check_strategy(spec, math.prod(mesh.shape[axis] for axis in ring))
+    check(framework_for(q), operands, options, 1)
+    validate.one_of("order", order, ORDERS)
+    where = place(q, k, mesh, ring, spec)
+    check_strategy(options, where.size(ring))
+    for name, x in {"q": q, "k": k}.items() if order == "ring" else ():
+        if (x.shape[1] - joint_len) % (multiple := _multiple(where, options, operands)):
+            raise validate.wrong_shape(name, x, f"a multiple of {multiple} long, as to_ring_order makes it")
     operands, too_large = with_signed_ids(operands)
-    out, lse = _sharded(_Placement.of(q, k, mesh, ring), spec, operands)
+    out, lse = _sharded(where, options, order, operands)
     out, lse = spoiled(out, lse, too_large)
     return (out, lse) if return_lse else out
 
 
-def ring_axes(mesh: Mesh | AbstractMesh, axis_name: AxisName) -> tuple[Any, ...]:
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise validate.wrong_type("mesh", mesh, "a Mesh")
-    names = _names(axis_name)
-    if not names or not set(names) <= set(mesh.axis_names):
-        raise validate.invalid("axis_name", axis_name, f"among the mesh's axes, {mesh.axis_names}")
-    return names
-
-
-def _names(entry: Any) -> tuple[Any, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
-class _Placement(NamedTuple):
-    """The mesh axes over which the sequence, the batch and the heads are split."""
-
-    mesh: Mesh | AbstractMesh
-    ring: tuple[Any, ...]
-    batch: tuple[Any, ...]
-    heads: tuple[Any, ...]
-
-    def count(self, axes: tuple[Any, ...]) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in axes)
-
-    @property
-    def explicit(self) -> tuple[Any, ...]:
-        kinds = zip(self.mesh.axis_names, self.mesh.axis_types, strict=True)
-        return tuple(name for name, kind in kinds if kind == AxisType.Explicit)
-
-    @staticmethod
-    def of(q: Array, k: Array, mesh: Mesh | AbstractMesh, ring: tuple[Any, ...]) -> "_Placement":
-        traced = isinstance(q, jax.core.Tracer)
-        sharding = jax.typeof(q).sharding if traced else getattr(q, "sharding", None)
-        spec = (*sharding.spec, None, None, None) if isinstance(sharding, NamedSharding) else (None,) * 3
-        batch, heads = (tuple(a for a in _names(spec[i]) if a in mesh.axis_names and a not in ring) for i in (0, 2))
-        place = _Placement(mesh, ring, batch, heads)
-        # Under jit, an Auto axis does not show what it shards. Splitting the work over it is right in any case.
-        hidden = [axis for axis in mesh.axis_names if traced and axis not in (*ring, *place.explicit)]
-        for axis in hidden:
-            if q.shape[0] % place.count((*place.batch, axis)) == 0 and not (axis == hidden[-1] and len(hidden) > 1):
-                place = place._replace(batch=(*place.batch, axis))
-            elif k.shape[2] % place.count((*place.heads, axis)) == 0:
-                place = place._replace(heads=(*place.heads, axis))
-        return place
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _sharded(place: _Placement, spec: Spec, operands: Operands) -> tuple[Array, Array]:
-    compute = functools.partial(_pad_run_and_crop, place, spec)
-    if not place.explicit:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _sharded(where: Placement, spec: Spec, order: str, operands: Operands) -> tuple[Array, Array]:
+    compute = functools.partial(_pad_run_and_crop, where, spec, order)
+    if not (explicit := where.of_type(AxisType.Explicit)):
         return compute(operands)
-    # Padding and reordering move rows between devices, which only Auto axes allow.
-    axes = (*jax.typeof(operands.q).sharding.spec, None, None, None)
-    shardings = tuple(NamedSharding(place.mesh.abstract_mesh, x) for x in (P(*axes[:3]), P(axes[0], axes[2], axes[1])))
-    with jax.sharding.use_abstract_mesh(place.mesh.abstract_mesh):
-        return jax.sharding.auto_axes(compute, axes=place.explicit, out_sharding=shardings)(operands)
+    # Padding moves rows between devices, which only Auto axes allow.
+    axes, mesh = (*jax.typeof(operands.q).sharding.spec, None, None, None), where.mesh.abstract_mesh
+    shardings = tuple(NamedSharding(mesh, x) for x in (P(*axes[:3]), P(axes[0], axes[2], axes[1])))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(compute, axes=explicit, out_sharding=shardings)(operands)
 
 
-def _pad_run_and_crop(place: _Placement, spec: Spec, operands: Operands) -> tuple[Array, Array]:
-    size, text, layout = place.count(place.ring), spec.joint_len, spec.layout
+def _multiple(where: Placement, spec: Spec, operands: Operands) -> int:
+    """Of a sequence's length, for it to split into the ring's chunks."""
+    block = 1 if operands.block_mask is None else spec.block_size
+    return where.size(where.ring) * chunks_per_rank(spec.layout) * block
+
+
+def _pad_run_and_crop(where: Placement, spec: Spec, order: str, operands: Operands) -> tuple[Array, Array]:
+    size, text, multiple = where.size(where.ring), spec.joint_len, _multiple(where, spec, operands)
+    layout = spec.layout if order == "natural" else "contiguous"  # into which the rows are yet to be moved
     q_length, k_length = (x.shape[1] - text for x in operands[:2])
-    multiple = size * chunks_per_rank(layout) * (1 if operands.block_mask is None else spec.block_size)
     q_padding, k_padding = -q_length % multiple, -k_length % multiple
     if q_length == k_length and spec.seq_len is None:
         spec = dataclasses.replace(spec, seq_len=q_length)
@@ -169,52 +147,54 @@ def _pad_run_and_crop(place: _Placement, spec: Spec, operands: Operands) -> tupl
         operands = _with_segment_ids(operands, spec, q_padding != k_padding)
     if operands.block_mask is not None:
         operands = operands._replace(block_mask=_pad_mask(operands.block_mask, spec, (q_length, k_length), multiple))
-    operands = _with_divisible_heads(operands, place.count(place.heads))
+    given, fw = _with_divisible_heads(operands, where.size(where.heads)).given(), framework_for(operands.q)
+    lengths = {name: x.shape[1] - text for name, x in given.items() if ROLES[name].is_sharded}
 
-    def shard(x: Array, pad_value: int) -> Array:
-        """[B, ranks, rows, ...], with a copy of the text for each rank."""
-        length = x.shape[1] - text
-        padded = framework_for(x).pad(x[:, :length], 1, 0, -length % multiple, pad_value)
-        image = to_ring_order(padded, size, layout).reshape(x.shape[0], size, padded.shape[1] // size, *x.shape[2:])
-        copies = jnp.broadcast_to(x[:, None, length:], (x.shape[0], size, text, *x.shape[2:]))
-        return jnp.concatenate([image, copies], axis=2)
+    def padded(name: str) -> Array:
+        """Striping may need more padding than the ring, which then comes last in every shard."""
+        padding = -lengths[name] % math.lcm(multiple, reorder.multiple(layout, size))
+        return fw.pad(given[name][:, : lengths[name]], 1, 0, padding, ROLES[name].padding)
 
-    def unshard(x: Array) -> Array:
-        image = x[:, :, : x.shape[2] - text]
-        flat = image.reshape(x.shape[0], size * image.shape[2], *x.shape[3:])
-        return jnp.concatenate(
-            [from_ring_order(flat, size, layout, seq_len=q_length), x[:, 0, image.shape[2] :]], axis=1
-        )
+    def on_rank(shards: dict[str, Array], whole: dict[str, Array]) -> list[tuple[Array, Array]]:
+        mine = dict(whole)
+        for name, x in shards.items():
+            rows = reorder.into_layout(x, layout, where.ring)[:, : cdiv(lengths[name], multiple) * multiple // size]
+            mine[name] = jnp.concatenate([rows, whole[name]], axis=1) if text else rows
+        out, lse = attend(Operands(**mine), spec, where.ring)
+        count = out.shape[1] - text
+        extra = shards["q"].shape[1] - count
+        return [
+            (reorder.out_of_layout(fw.pad(x[:, :count], 1, 0, extra), layout, where.ring), x[:, count:])
+            for x in (out, lse.mT)
+        ]
 
-    def on_rank(arrays: dict[str, Array]) -> tuple[Array, Array]:
-        mine = {name: x[:, 0] if ROLES[name].is_sharded else x for name, x in arrays.items()}
-        out, lse = attend(Operands(**mine), spec, place.ring)
-        return out[:, None], lse.mT[:, None]
+    shards = {name: padded(name) for name in lengths}
+    whole = {name: x for name, x in given.items() if name not in shards}
+    whole |= {name: given[name][:, length:] for name, length in lengths.items() if text}
+    split = {name: _partition(where, name, x.shape, where.ring) for name, x in shards.items()}
+    same = {name: _partition(where, name, x.shape, None) for name, x in whole.items()}
+    mesh = jax.sharding.get_abstract_mesh() if where.of_type(AxisType.Explicit) else where.mesh
+    axes = {*mesh.axis_names} - {*where.of_type(AxisType.Manual)}
+    run = jax.shard_map(on_rank, mesh=mesh, in_specs=(split, same), out_specs=P(*split["q"][:3]), axis_names=axes)
+    # Each rank has computed the text's rows, and the first one's serve.
+    out, lse = (fw.concat([x[:, :q_length], *[texts[:, :text]] * (text > 0)], 1) for x, texts in run(shards, whole))
+    return out, lse.mT
 
-    given = operands.given()
-    specs = {name: _partition(place, ROLES[name].axes, x.shape) for name, x in given.items()}
-    mesh = jax.sharding.get_abstract_mesh() if place.explicit else place.mesh
-    ring = jax.shard_map(on_rank, mesh=mesh, in_specs=(specs,), out_specs=P(*specs["q"][:4]))
-    out, lse = ring({name: shard(x, ROLES[name].padding) if ROLES[name].is_sharded else x for name, x in given.items()})
-    return unshard(out), unshard(lse).mT
 
-
-def _partition(place: _Placement, axes: tuple[str, ...], shape: tuple[int, ...]) -> P:
-    """An axis of size 1 broadcasts. A token axis has become two, of which the first runs over the ranks."""
-    entries: list[Any] = []
-    for axis, size in zip(axes, shape, strict=True):
-        split = {"batch": place.batch, "heads": place.heads}.get(axis) if size != 1 else None
-        entries += (place.ring, None) if axis in ("queries", "keys") else (split or None,)
-    return P(*entries)
+def _partition(where: Placement, name: str, shape: tuple[int, ...], ring: Any) -> P:
+    """An axis of size 1 broadcasts."""
+    by_size = {"batch": where.batch, "heads": where.heads}
+    pairs = zip(ROLES[name].axes, shape, strict=True)
+    return P(*(ring if x in ("queries", "keys") else (size != 1 and by_size.get(x)) or None for x, size in pairs))
 
 
 def _with_divisible_heads(operands: Operands, parts: int) -> Operands:
-    """Key heads that cannot be split into `parts` are repeated for each query head."""
-    heads, kv_heads = operands.q.shape[2], operands.k.shape[2]
-    if kv_heads % parts == 0:
+    """Key heads are repeated until they can be split into `parts`."""
+    kv_heads = operands.k.shape[2]
+    if (repeats := parts // math.gcd(kv_heads, parts)) == 1:
         return operands
     grouped = {name: x for name, x in operands.given().items() if ROLES[name].travels and x.shape[2:3] == (kv_heads,)}
-    return operands._replace(**{name: jnp.repeat(x, heads // kv_heads, 2) for name, x in grouped.items()})
+    return operands._replace(**{name: jnp.repeat(x, repeats, 2) for name, x in grouped.items()})
 
 
 def _with_segment_ids(operands: Operands, spec: Spec, diagonal_moves: bool) -> Operands:

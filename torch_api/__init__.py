@@ -4,7 +4,7 @@ from torch_api.addcmul import addcmul, addcmul_
 from torch_api.attention import attention, from_ring_order, parallel_attention, ring_attention, to_ring_order
 from torch_api.block_mask import block_density, estimate_block_mask, observe_density, observe_selection
 from torch_api.cached import cached_attention, parallel_cached_attention
-from torch_api.collectives import all_reduce, quant_reduce_scatter, reduce_scatter
+from torch_api.collectives import all_gather, all_reduce, quant_reduce_scatter, reduce_scatter
 from torch_api.dropins.lightx2v import RingAttnWeight
 from torch_api.dropins.ring_flash_attn import (
     ring_flash_attn_func,
@@ -38,6 +38,7 @@ __all__ = [
     "SequenceParallel",
     "addcmul",
     "addcmul_",
+    "all_gather",
     "all_reduce",
     "attention",
     "block_density",

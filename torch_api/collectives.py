@@ -17,16 +17,21 @@ from torch_api.quantize import as_bytes
 from xkern import validate
 from xkern.formats import FORMATS
 from xkern.parallel import collectives as shared
+from xkern.parallel import feedback
+from xkern.parallel.communicator import Route
 
 TRANSPORTS = ("auto", "collective", "peer")
 _CALL = "str? group, SymInt world_size, str transport, str format, str op, str? backend, bool requires_grad=False"
 
 
-class _Keywords(TypedDict, total=False):
+class _GatherKeywords(TypedDict, total=False):
     group: communicator.Group
-    op: str
     transport: str
     backend: str | None
+
+
+class _Keywords(_GatherKeywords, total=False):
+    op: str
 
 
 class _Call(NamedTuple):
@@ -85,10 +90,16 @@ def quant_reduce_scatter(
 
 @overload
 def reduce_scatter(
-    x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_Keywords]
+    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[False] = False, **_: Unpack[_Keywords]
 ) -> Tensor: ...
 @overload
-def reduce_scatter(x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_Keywords]) -> Pending: ...
+def reduce_scatter(
+    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[False] = False, **_: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def reduce_scatter(
+    x: Tensor, format: str = ..., *, residual: Tensor | None = None, async_op: Literal[True], **_: Unpack[_Keywords]
+) -> Pending: ...
 @replayable(collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -98,20 +109,32 @@ def reduce_scatter(
     *,
     group: communicator.Group = None,
     op: str = "sum",
+    residual: Tensor | None = None,
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Tensor | Pending:
-    """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once."""
+) -> Tensor | tuple[Tensor, Tensor] | Pending:
+    """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once.
+
+    With an fp32 `residual`, it sends `x + residual`, and also returns what quantizing lost, which is the next call's
+    `residual`.
+    """
     call = _Call(*communicator.identify(group), transport, format, op, backend)
-    shared.check_floats(TORCH, x, call.options, call.world_size)
-    return _run(_reduce_scatter, (x,), (), call, async_op)
+    return _reduce("reduce_scatter", x, residual, call, async_op)
 
 
 @overload
-def all_reduce(x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_Keywords]) -> Tensor: ...
+def all_reduce(
+    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[False] = False, **_: Unpack[_Keywords]
+) -> Tensor: ...
 @overload
-def all_reduce(x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_Keywords]) -> Pending: ...
+def all_reduce(
+    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[False] = False, **_: Unpack[_Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def all_reduce(
+    x: Tensor, format: str = ..., *, residual: Tensor | None = None, async_op: Literal[True], **_: Unpack[_Keywords]
+) -> Pending: ...
 @replayable(collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -121,14 +144,47 @@ def all_reduce(
     *,
     group: communicator.Group = None,
     op: str = "sum",
+    residual: Tensor | None = None,
+    async_op: bool = False,
+    transport: str = "auto",
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor] | Pending:
+    """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum.
+
+    `residual` is as in `reduce_scatter`.
+    """
+    call = _Call(*communicator.identify(group), transport, format, op, backend)
+    return _reduce("all_reduce", x, residual, call, async_op)
+
+
+@overload
+def all_gather(
+    x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_GatherKeywords]
+) -> Tensor: ...
+@overload
+def all_gather(x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_GatherKeywords]) -> Pending: ...
+@communicator.refusing_together
+@plain_scalars
+def all_gather(
+    x: Tensor,
+    format: str = "int8",
+    *,
+    group: communicator.Group = None,
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
 ) -> Tensor | Pending:
-    """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum."""
-    call = _Call(*communicator.identify(group), transport, format, op, backend)
-    shared.check_floats(TORCH, x, call.options, None)
-    return _run(_all_reduce, (x,), (), call, async_op)
+    """All ranks' quantized `x` along axis 0, with the same bits on each."""
+    call = _Call(*communicator.identify(group), transport, format, "sum", backend)
+    shared.check(TORCH, "all_gather", x, None, call.options, call.world_size)
+    return _run(_all_gather, (x,), (), call, async_op)
+
+
+def _reduce(kind: str, x: Tensor, residual: Tensor | None, call: _Call, async_op: bool) -> Any:
+    shared.check(TORCH, kind, x, residual, call.options, call.world_size)
+    if residual is None:
+        return _run(_reduce_scatter if kind == "reduce_scatter" else _all_reduce, (x,), (), call, async_op)
+    return _run(_with_residual, (x, residual.detach()), (kind,), call, async_op)
 
 
 def _run(op: Any, tensors: tuple[Tensor, ...], extra: tuple[str, ...], call: _Call, async_op: bool) -> Any:
@@ -172,6 +228,25 @@ def _compute_all_reduce(x: Tensor, *fields: Any) -> Tensor:
     return shared.all_reduce(TORCH, _connect("all_reduce", call := _Call(*fields), x, x=x), x, call.options)
 
 
+def _compute_all_gather(x: Tensor, *fields: Any) -> Tensor:
+    return shared.all_gather(TORCH, _connect("all_gather", call := _Call(*fields), x, x=x), x, call.options)
+
+
+def _compute_with_residual(x: Tensor, residual: Tensor, kind: str, *fields: Any) -> tuple[Tensor, Tensor]:
+    transport = _connect(f"{kind} with a residual", call := _Call(*fields), x, x=x)
+    return feedback.with_residual(TORCH, transport, kind, x, residual, call.options)
+
+
+def _fake_with_residual(x: Tensor, residual: Tensor, kind: str, _group: Any, world_size: int, *_: Any) -> Any:
+    shape = (x.shape[0] // world_size, *x.shape[1:]) if kind == "reduce_scatter" else x.shape
+    return x.new_empty(shape), residual.new_empty(residual.shape)
+
+
+def _save_with_residual(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.shape, ctx.kind, ctx.call = inputs[0].shape, inputs[2], _Call(*inputs[3:])
+    ctx.mark_non_differentiable(output[1])
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
     ctx.shape, ctx.call = inputs[0].shape, _Call(*inputs[1:])
 
@@ -196,6 +271,22 @@ def _gradient(gather: bool) -> Any:
     return backward
 
 
+def _all_gather_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _sum_own_rows(grad, ctx.call.group, ctx.call.world_size), *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _exact_reduce_scatter(grad: Tensor, group: str | None, world_size: int) -> Tensor:
+    comm = communicator.find(group)
+    comm.agree(describe("all_gather's backward pass", {"the gradient": grad}))
+    rows = grad.clone(memory_format=torch.contiguous_format).view(world_size, grad.numel() // world_size)
+    (mine,) = comm.start(Route("reduce_scatter", world_size, overlapped=False), [rows])(None)
+    return mine.view(len(grad) // world_size, *grad.shape[1:])
+
+
+def _fake_own_rows(x: Tensor, _group: Any, world_size: int, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0] // world_size, *x.shape[1:]))
+
+
 _quant_reduce_scatter = define(
     f"quant_reduce_scatter(Tensor data, Tensor scales, str dtype, {_CALL}) -> Tensor",
     _compute_quantized,
@@ -205,7 +296,7 @@ _quant_reduce_scatter = define(
 _reduce_scatter = define(
     f"reduce_scatter(Tensor x, {_CALL}) -> Tensor",
     _compute_reduce_scatter,
-    lambda x, _group, world_size, *_: x.new_empty((x.shape[0] // world_size, *x.shape[1:])),
+    _fake_own_rows,
     _save,
     _gradient(gather=True),
     ordered=True,
@@ -216,6 +307,28 @@ _all_reduce = define(
     lambda x, *_: x.new_empty(x.shape),
     _save,
     _gradient(gather=False),
+    ordered=True,
+)
+_all_gather = define(
+    f"all_gather(Tensor x, {_CALL}) -> Tensor",
+    _compute_all_gather,
+    lambda x, _group, world_size, *_: x.new_empty((x.shape[0] * world_size, *x.shape[1:])),
+    _save,
+    _all_gather_gradient,
+    ordered=True,
+)
+_with_residual = define(
+    f"reduce_with_residual(Tensor x, Tensor residual, str kind, {_CALL}) -> (Tensor, Tensor)",
+    _compute_with_residual,
+    _fake_with_residual,
+    _save_with_residual,
+    lambda ctx, grad, _: _gradient(gather=ctx.kind == "reduce_scatter")(ctx, grad),
+    ordered=True,
+)
+_sum_own_rows = define(
+    "all_gather_backward(Tensor grad, str? group, SymInt world_size) -> Tensor",
+    _exact_reduce_scatter,
+    _fake_own_rows,
     ordered=True,
 )
 transpose = define(

@@ -1,8 +1,9 @@
 """A `shard_map` axis as the ring and the collectives use it."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_api._runtime.transforms import vary_over, varying_axes
-from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer, Route
+from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer, Route, Shift
 
+T = TypeVar("T")
 AxisName = Hashable  # one mesh axis, or a tuple of them
 _LARGEST_SELECTED = 2**25  # bytes
 
@@ -42,13 +44,34 @@ def find(axis_name: AxisName | None) -> Communicator:
 
 
 class AxisCommunicator(Communicator):
+    has_loops = True
+
     def __init__(self, axis_name: AxisName) -> None:
         self.axis_name, self.size, self.rank = axis_name, lax.axis_size(axis_name), lax.axis_index(axis_name)
 
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
-        axes, places = _in_mesh_order(self.axis_name)
-        pairs = [(places[rank], places[(rank + hops) % self.size]) for rank in range(self.size)]
-        return _pending(lax.ppermute(list(arrays), axes, pairs))
+        """As one message, because XLA hides one `ppermute` at a time and runs the others beside nothing."""
+        unit = np.dtype(f"uint{8 * min(x.dtype.itemsize for x in arrays)}")
+        pieces = [x.reshape(-1).view(unit) for x in arrays]
+        message = send(jnp.concatenate(pieces), self.axis_name, [(n + hops) % self.size for n in range(self.size)])
+        ends, like = np.cumsum([x.size for x in pieces])[:-1], [(x.dtype, x.shape) for x in arrays]
+
+        def wait(work: Any) -> list[Array]:
+            received = jnp.split(_pending([message])(work)[0], ends)
+            return [x.view(dtype).reshape(shape) for x, (dtype, shape) in zip(received, like, strict=True)]
+
+        return wait
+
+    def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
+        if first[1] != second[1]:
+            return self.shift(*first), self.shift(*second)
+        wait, count, received = self.shift([*first[0], *second[0]], first[1]), len(first[0]), []
+
+        def wait_for_first(work: Any) -> list[Array]:
+            received.extend(wait(work))
+            return received[:count]
+
+        return wait_for_first, lambda _: received[count:]
 
     def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:
         if route.kind == "all_to_all":
@@ -69,15 +92,26 @@ class AxisCommunicator(Communicator):
     def all_gather(self, piece: Array) -> Array:
         return lax.all_gather(piece, self.axis_name, tiled=True, to="invarying")
 
+    def loop(self, count: int, turn: Callable[[Communicator, T], T], state: T) -> T:
+        def body(state: T, number: Array) -> tuple[T, None]:
+            inside = copy.copy(self)
+            inside.rank = number * self.size + self.rank  # its place in the tables
+            return turn(inside, state), None
+
+        return lax.scan(body, state, jnp.arange(count, dtype=jnp.int32))[0]
+
     def mine(self, values: Sequence[int]) -> int | Array:
-        return values[0] if len(set(values)) == 1 else jnp.asarray(values, jnp.int32)[self.rank]
+        if len(set(values)) == 1:
+            return values[0]
+        return jnp.asarray(values, np.min_scalar_type(max(values)))[self.rank].astype(jnp.int32)
 
     def run_mine(self, branches: Sequence[Branch], work: Callable[..., Any]) -> list[Any]:
         large = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(branches[0].operands)) > _LARGEST_SELECTED
         if len(branches) == 1 or large or len({jax.tree.structure(branch.operands) for branch in branches}) > 1:
             return [_switch(self, branch, work) for branch in branches]
         # On a GPU each switch makes the host wait for its index. Selecting small operands and results costs less.
-        owners = [next((n for n, branch in enumerate(branches) if branch.bands[rank]), 0) for rank in range(self.size)]
+        ranks = range(len(branches[0].bands))
+        owners = [next((n for n, branch in enumerate(branches) if branch.bands[rank]), 0) for rank in ranks]
         bands, mine = [branches[n].bands[rank] for rank, n in enumerate(owners)], self.mine(owners)
         operands = jax.tree.map(functools.partial(lax.select_n, mine), *(branch.operands for branch in branches))
         result = _switch(self, Branch(bands, operands, branches[0].idle), work)
@@ -85,6 +119,12 @@ class AxisCommunicator(Communicator):
             jax.tree.map(functools.partial(jnp.where, mine == n), result, branch.idle())
             for n, branch in enumerate(branches)
         ]
+
+
+def send(x: Array, axis_name: AxisName, targets: Sequence[int]) -> Array:
+    """Rank r's `x` goes to rank `targets[r]`."""
+    axes, places = _in_mesh_order(axis_name)
+    return lax.ppermute(x, axes, [(places[rank], places[target]) for rank, target in enumerate(targets)])
 
 
 def _pending(received: list[Array]) -> PendingTransfer:

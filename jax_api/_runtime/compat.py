@@ -15,6 +15,13 @@ def varying(x: Any) -> frozenset[Any]:
     return jax.typeof(x).mat.varying
 
 
+def axes_of_vmap() -> set[Any]:
+    """The mesh axes that an enclosing `vmap` was given as `spmd_axis_name`."""
+    from jax._src import core
+
+    return core.get_axis_env().spmd_axis_names
+
+
 def use_loopback_for_cpu_collectives() -> None:
     """They listen on the address of the host's name, and no public setting changes that."""
     from jax._src import distributed, xla_bridge

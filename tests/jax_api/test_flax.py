@@ -1,3 +1,5 @@
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -45,6 +47,47 @@ def test_outputs_and_gradients_are_the_stock_ones(rng, build, layout, causal, ba
         np.testing.assert_allclose(a, b, atol=2e-5, rtol=2e-5)
 
 
+def test_it_takes_every_option_that_is_no_array(rng):
+    ours, all_options = (set(inspect.signature(x).parameters) for x in (xk.flax_attention_fn, xk.sharded_attention))
+    assert all_options - ours == {"q", "k", "v", "segment_ids", "block_mask", "sinks", "key_bias", "return_lse"}
+    options = {"mesh": MESH, "axis_name": "ring", "strategy": "ulysses", "window": (3, 2), "softcap": 2.0, "scale": 1.0}
+    q = normal(rng, (1, 16, 4, 16))
+    np.testing.assert_array_equal(xk.flax_attention_fn(**options)(q, q, q), xk.sharded_attention(q, q, q, **options))
+    for name, value in {
+        "strategy": "star",
+        "window": 3,
+        "order": "mine",
+        "layout": "z",
+        "causal": 2,
+        "spec": "x",
+    }.items():
+        with pytest.raises((TypeError, ValueError), match=name):
+            xk.flax_attention_fn(**options | {name: value})
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_decoding_from_flaxs_cache_matches_one_causal_pass(rng, library):
+    import flax.linen as nn
+    from flax import nnx
+
+    x, ring = normal(rng, (2, 6, 32)), xk.flax_attention_fn(mesh=MESH, axis_name="ring", causal=True, window=(2, 0))
+    band, steps = (np.tri(6) - np.tri(6, k=-3))[None, None] > 0, []
+    with jax.default_matmul_precision("highest"):
+        if library == "nnx":
+            stock, ours = (nnx.MultiHeadAttention(2, 32, rngs=nnx.Rngs(0), **o) for o in ({}, {"attention_fn": ring}))
+            expected = stock(x, mask=band, decode=False)
+            ours.init_cache(x.shape)
+            steps = [ours(x[:, n, None], decode=True) for n in range(6)]
+        else:
+            variables = nn.MultiHeadAttention(2, decode=True).init(jax.random.key(0), x)
+            expected = nn.MultiHeadAttention(2).apply({"params": variables["params"]}, x, mask=band)
+            for n in range(6):
+                layer = nn.MultiHeadAttention(2, decode=True, attention_fn=ring)
+                out, cache = layer.apply(variables, x[:, n, None], mutable="cache")
+                variables, steps = variables | cache, [*steps, out]
+    np.testing.assert_allclose(np.concatenate(steps, 1), expected, atol=2e-5)
+
+
 @pytest.mark.parametrize("build", [linen, nnx])
 def test_what_it_cannot_honour_raises(rng, build):
     x, ring = normal(rng, (1, 8, 16)), xk.flax_attention_fn(mesh=MESH, axis_name="ring")
@@ -53,6 +96,10 @@ def test_what_it_cannot_honour_raises(rng, build):
         apply(parameters, x, mask=np.ones((1, 1, 8, 8), bool))
     with pytest.raises(NotImplementedError, match="sow_weights"):
         apply(parameters, x, sow_weights=True)
-    for name, keywords in (("bias", {"bias": x}), ("dropout", {"dropout_rate": 0.1})):
+    for name, keywords in (
+        ("bias", {"bias": x}),
+        ("dropout", {"dropout_rate": 0.1}),
+        ("input_positions", {"input_positions": x}),
+    ):
         with pytest.raises(NotImplementedError, match=name):
             ring(*[x[:, :, None]] * 3, **keywords)

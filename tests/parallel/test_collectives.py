@@ -1,10 +1,20 @@
+import functools
+import re
+
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
+import xkern.jax
+import xkern.torch
 from tests import format_oracle as oracle
+from tests import pools
 from tests.format_oracle import FORMATS
-from tests.fronts import JAX
+from tests.fronts import JAX, to_numpy, to_torch
 from tests.machine import GPU
 from tests.oracles import assert_same_bits, normal, wide
 
@@ -69,6 +79,85 @@ def test_all_reduce_gives_every_rank_the_same_bits(ranked, backend, rng, size, s
     total = oracle.round_trip(np.concatenate(expected_slices(padded, name)), name) if inputs[0].size else padded[0]
     for ours in results:
         assert_same_bits(ours, total[: inputs[0].size].reshape(shape).astype(np.float16))
+
+
+@pytest.mark.parametrize(("size", "shape", "name"), [(1, (3,), "int8"), (2, (7, 333), "mxfp4"), (3, (0, 3), "int8")])
+def test_all_gather_gives_every_rank_the_same_bits(ranked, backend, rng, size, shape, name):
+    inputs = [normal(rng, shape, "bfloat16") for _ in range(size)]
+    whole = np.concatenate([oracle.round_trip(x, name).reshape(shape) if x.size else x for x in inputs])
+    for ours in run(ranked, "all_gather", inputs, name, backend=backend):
+        assert_same_bits(ours, whole.astype("bfloat16"))
+
+
+def _all_gather_gradient(rank, size, inputs, weights):
+    x = to_torch(inputs[rank]).requires_grad_()
+    gather = torch.compile(xkern.torch.all_gather, backend="aot_eager", fullgraph=True)
+    (gather(x, group=pools.GROUPS[size]) * to_torch(weights[rank])).sum().backward()
+    return to_numpy(x.grad)
+
+
+@pytest.mark.cpu
+def test_the_gradient_of_all_gather_is_the_exact_one(torch_ranks, rng):
+    inputs, weights = normal(rng, (2, 3, 5)), normal(rng, (2, 6, 5))
+    loss = on_a_ring(lambda x, w: (xkern.jax.all_gather(x[0], axis_name="ring") * w[0]).sum()[None], 2)
+    for ours in (
+        jax.grad(lambda x: loss(x, weights).sum())(inputs),
+        torch_ranks.run(2, _all_gather_gradient, inputs, weights),
+    ):
+        np.testing.assert_allclose(ours, weights.sum(0).reshape(inputs.shape), rtol=1e-6)
+
+
+@pytest.mark.parametrize("op", ["sum", "mean"])
+@pytest.mark.parametrize("function", ["reduce_scatter", "all_reduce"])
+def test_the_results_and_the_last_residuals_add_up_to_all_that_was_given(ranked, backend, rng, function, op):
+    inputs = normal(rng, (2, 6, 111))
+    residuals, total = np.zeros_like(inputs), 0
+    for _ in range(3):
+        calls = [
+            ((x, "mxfp4"), {"residual": x_lost, "op": op, "backend": backend})
+            for x, x_lost in zip(inputs, residuals, strict=True)
+        ]
+        results, residuals = zip(*ranked.on_ranks(function, calls), strict=True)
+        total += np.concatenate(results) if function == "reduce_scatter" else results[0]
+    assert np.abs(residuals).max() > 0.1
+    np.testing.assert_allclose(total * (2 if op == "mean" else 1) + np.sum(residuals, 0), 3 * inputs.sum(0), atol=2e-5)
+
+
+def test_a_residual_is_checked_forgets_an_overflow_and_leaves_the_gradient_exact(front):
+    x = np.ones(256, np.float16)
+    x[3] = np.inf
+    result, residual = front("all_reduce", x, residual=np.full(256, 1e-3, np.float32))
+    assert result.dtype == x.dtype and np.isnan(result[:128]).all() and np.isfinite(residual).all()
+    for wrong in (np.zeros(256, np.float16), np.zeros(255, np.float32)):
+        with pytest.raises((TypeError, ValueError), match="residual"):
+            front("all_reduce", x, residual=wrong)
+    ones = front.array(np.ones(256, np.float32))
+    grad = jax.grad if front is JAX else torch.func.grad
+    assert (to_numpy(grad(lambda x: 2 * front.api.reduce_scatter(x, residual=ones)[0].sum())(ones)) == 2).all()
+
+
+def on_a_ring(function, size):
+    mesh = Mesh(jax.devices()[:size], ("ring",))
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P("ring"), out_specs=P("ring")))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("name", "exchanges"), [("reduce_scatter", 1), ("all_gather", 1), ("all_reduce", 2)])
+def test_a_pytree_is_one_exchange_and_its_leaves_share_no_scale(rng, name, exchanges):
+    tree = {
+        "large": 1e3 * normal(rng, (9, 50)),
+        "small": [normal(rng, (18, 7), "bfloat16"), np.ones((9, 0), np.float32)],
+    }
+    function = functools.partial(getattr(xkern.jax, name), axis_name="ring")
+    if name != "all_gather":
+        function = functools.partial(
+            lambda f, x: f(x, residual=jax.tree.map(lambda x: x.astype("float32") / 8, x)), function
+        )
+    together = on_a_ring(lambda x: jax.tree.leaves(function(x)), 3)
+    apart = on_a_ring(lambda x: list(zip(*(jax.tree.leaves(function(y)) for y in jax.tree.leaves(x)), strict=True)), 3)
+    for ours, theirs in zip(together(tree)[:3], apart(tree)[0], strict=True):
+        np.testing.assert_allclose(wide(ours), wide(theirs), rtol=2**-7 if ours.dtype == "bfloat16" else 1e-6)
+    assert len(re.findall(r"stablehlo\.all_(to_all|gather)", together.lower(tree).as_text())) == exchanges
 
 
 @pytest.mark.cpu

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +11,17 @@ from torch import Tensor
 class Pending:
     """What `async_op=True` returns."""
 
-    def __init__(self, result: Tensor, done: torch.cuda.Event | None = None) -> None:
+    def __init__(self, result: Any, done: torch.cuda.Event | None = None) -> None:
         self._result, self._done = result, done
 
-    def wait(self) -> Tensor:
+    def wait(self) -> Any:
         """The result, ready for the current stream. The host does not wait."""
         if self._done is not None:
-            stream = torch.cuda.current_stream(self._result.device)
+            results = self._result if isinstance(self._result, tuple) else (self._result,)
+            stream = torch.cuda.current_stream(results[0].device)
             stream.wait_event(self._done)
-            self._result.record_stream(stream)
+            for x in results:
+                x.record_stream(stream)
         return self._result
 
 
@@ -27,7 +30,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def start(work: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Pending:
+def start(work: Callable[[], Any], inputs: Sequence[Tensor]) -> Pending:
     """On a CPU, and in a compiled graph, which orders its own work, this runs at once."""
     if not inputs[0].is_cuda or torch.compiler.is_compiling():
         return Pending(work())

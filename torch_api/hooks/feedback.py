@@ -13,9 +13,8 @@ from torch_api._runtime.agreement import describe
 from torch_api._runtime.framework import TORCH
 from xkern import validate
 from xkern.launch.plan import cdiv
-from xkern.ops import codecs
 from xkern.parallel import feedback
-from xkern.parallel.collectives import Options, Transport
+from xkern.parallel.collectives import Options, Transport, narrowed
 
 _STATE_VERSION = 1
 
@@ -106,8 +105,7 @@ class ErrorFeedback:
         comm = communicator.find(communicator.identify(group)[0])
         comm.agree(describe("a reduction with error feedback", {"x": x, **options._asdict()}))
         result, lost = collective(Transport(comm), x + old)
-        dtype = TORCH.dtype(x)
-        result = codecs.narrow(TORCH, result, dtype, codecs.saturation(options.fmt, dtype, summed=True))
+        result = narrowed(TORCH, result, TORCH.dtype(x), options)
 
         overflowed = ~(lost.isfinite().all() & result.isfinite().all())
         if self._earlier_overflow is not None:

@@ -36,13 +36,17 @@ def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gra
     q_grads = [Accumulator(functools.partial(_sum, shards, x["q"]), _WAITING_GRADIENTS) for x in shards.queries]
     names = [name for name in shards.keys[0] if ROLES[name].differentiable]
     add_block = _extend_sums if shards.backend.fuses else _add_terms
-    for step, keys in exchange.steps(lambda: [(x.total, x.waiting) for x in q_grads]):
+
+    def visit(shards: Shards, step: Step, keys: list[Arrays]) -> list[Terms]:
         terms: list[Terms] = [{name: [] for name in names} for _ in keys]
         for blocks in step.blocks:
             add_block(shards, step, blocks, keys, prepared, q_grads, terms)
-        exchange.add_gradients(terms, add)
+        return terms
+
+    exchange.walk(visit, q_grads, add)
+    arriving = exchange.send_gradients_home(add)
     q_grad = shards.fw.concat([_finish(shards, *x) for x in zip(q_grads, shards.queries, prepared, strict=True)], 1)
-    by_chunk = exchange.gradients(q_grad, add)
+    by_chunk = arriving(q_grad)
     return {"q": q_grad} | {name: shards.fw.concat([chunk[name] for chunk in by_chunk], 1) for name in names}
 
 

@@ -1,4 +1,4 @@
-"""The quantized reduce-scatter and all-reduce: quantize, exchange messages, sum in fp32."""
+"""The quantized collectives: quantize, exchange messages, sum in fp32."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from xkern.backends import check_backend
 from xkern.formats import Format
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Output, cdiv
-from xkern.ops import quantize
+from xkern.ops import codecs, quantize
 from xkern.ops.quantize import Pieces, Reduction
 from xkern.parallel.communicator import Communicator
 
@@ -41,11 +41,16 @@ class Options(NamedTuple):
         return formats.lookup(self.format)
 
 
-def check_floats(fw: Framework, x: Array, options: Options, scattered_over: int | None) -> None:
+def check(fw: Framework, kind: str, x: Array, residual: Array | None, options: Options, world_size: int) -> None:
+    """`kind` is the collective's name."""
     _check_options(options)
     validate.array(fw, "x", x, validate.FLOATS)
-    if scattered_over is not None and (x.ndim == 0 or x.shape[0] % scattered_over):
-        raise validate.wrong_shape("x", x, f"a multiple of {scattered_over}, the rank count, on axis 0")
+    if kind == "reduce_scatter" and (x.ndim == 0 or x.shape[0] % world_size):
+        raise validate.wrong_shape("x", x, f"a multiple of {world_size}, the rank count, on axis 0")
+    if kind == "all_gather" and x.ndim == 0:
+        raise validate.wrong_shape("x", x, "one with an axis 0 to gather along")
+    if residual is not None:
+        validate.array(fw, "residual", residual, ("float32",), shape=x.shape, beside=x)
 
 
 def check_quantized(fw: Framework, data: Array, scales: Array, options: Options, dtype: str, world_size: int) -> None:
@@ -101,6 +106,22 @@ def all_reduce(fw: Framework, transport: Transport, x: Array, options: Options) 
     pieces = all_reduce_pieces(count, size, fmt)
     mine = sum_own_piece(fw, transport, x, pieces, options)
     return share_pieces(fw, transport, mine, pieces, result, options)
+
+
+def all_gather(fw: Framework, transport: Transport, x: Array, options: Options) -> Array:
+    """A rank decodes its own piece like the others, so that all get the same bits."""
+    size, count = transport.comm.size, math.prod(x.shape)
+    result = Output((x.shape[0] * size, *x.shape[1:]), fw.dtype(x))
+    if count == 0:
+        return fw.full(result.shape, 0, result.dtype, x)
+    return share_pieces(fw, transport, x, Pieces(count * size, size, count), result, options)
+
+
+def narrowed(fw: Framework, x: Array, dtype: str, options: Options) -> Array:
+    """An fp32 result in `dtype`, rounded as the collectives round their own."""
+    return (
+        x if fw.dtype(x) == dtype else codecs.narrow(fw, x, dtype, codecs.saturation(options.fmt, dtype, summed=True))
+    )
 
 
 def sum_own_piece(fw: Framework, transport: Transport, x: Array, pieces: Pieces, options: Options) -> Array:

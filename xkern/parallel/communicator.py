@@ -9,6 +9,7 @@ from xkern.framework import Array
 T = TypeVar("T")
 # Returns the received arrays. Its argument is the work that was meant to hide the transfer.
 PendingTransfer = Callable[[Any], list[Array]]
+Shift = tuple[Sequence[Array], int]  # the arguments of `shift`
 
 
 class Branch(NamedTuple):
@@ -32,6 +33,7 @@ class Communicator:
 
     size: int = 1
     rank: int | Array = 0
+    has_loops = False  # whether a compiler sees the steps, so that a loop makes its program smaller
 
     def agree(self, call: Any) -> None:
         """Raises unless every rank makes this call. Ranks that run one compiled program have nothing to check."""
@@ -39,6 +41,10 @@ class Communicator:
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         """Starts sending `arrays` to the rank `hops` further on."""
         raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")
+
+    def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
+        """Two shifts that hide behind the same work. The caller waits for the first one first."""
+        return self.shift(*first), self.shift(*second)
 
     def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:  # noqa: ARG002
         return lambda _: list(arrays)
@@ -54,6 +60,10 @@ class Communicator:
     def all_gather(self, piece: Array) -> Array:
         """Every rank's one row, in rank order."""
         return piece
+
+    def loop(self, count: int, turn: Callable[["Communicator", T], T], state: T) -> T:
+        """Inside it, `mine` and `run_mine` take an entry for each turn and rank."""
+        raise NotImplementedError
 
     def mine(self, values: Sequence[int]) -> int | Array:
         return values[self.rank]
@@ -80,9 +90,16 @@ def across(comm: Communicator, run: int) -> Communicator:
 class _Across(Communicator):
     def __init__(self, comm: Communicator, run: int) -> None:
         self.comm, self.run, self.size, self.rank = comm, run, comm.size // run, comm.rank // run
+        self.has_loops = comm.has_loops
+
+    def loop(self, count: int, turn: Callable[[Communicator, T], T], state: T) -> T:
+        return self.comm.loop(count, lambda comm, state: turn(_Across(comm, self.run), state), state)
 
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         return self.comm.shift(arrays, hops * self.run)
+
+    def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
+        return self.comm.shift_both((first[0], first[1] * self.run), (second[0], second[1] * self.run))
 
     def mine(self, values: Sequence[int]) -> int | Array:
         return self.comm.mine(self._for_each_rank(values))

@@ -1,18 +1,28 @@
 """Keys go from each rank to the next. Their gradients follow in fp32, one step behind, and then go home."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from xkern.attention.spec import ROLES
 from xkern.framework import Array
 from xkern.parallel import wire
+from xkern.parallel.accumulator import Accumulator
 from xkern.parallel.call import EVERY_ROLE, Arrays
-from xkern.parallel.communicator import PendingTransfer
+from xkern.parallel.communicator import Communicator, PendingTransfer
 from xkern.parallel.schedule import Step
 from xkern.parallel.shards import Shards
 
 Terms = dict[str, list[Array]]  # what one step adds to the gradients of one chunk
 Add = Callable[[Array, list[Array], bool], Array]  # sums terms shaped like an array; the flag marks the final sum
+# Computes one step's blocks from its key chunks. In the backward pass it returns the terms of each chunk.
+Visit = Callable[[Shards, Step, list[Arrays]], list[Terms] | None]
+
+
+class _Moving(NamedTuple):
+    """What one step hands to the next."""
+
+    keys: list[Array]  # as they travel
+    sums: list[Array]  # of the gradients of the step's keys, not yet sent
 
 
 class Exchange:
@@ -20,7 +30,7 @@ class Exchange:
 
     def __init__(self, shards: Shards, arrays: Arrays) -> None:
         """`arrays` has k and v as they travel."""
-        self.shards, self.comm, self.schedule, self.keys = shards, shards.comm, shards.schedule, shards.keys
+        self.shards, self.schedule, self.keys = shards, shards.schedule, shards.keys
         chunks = self.schedule.k_chunks if len(self.schedule.steps) > 1 else ()
         self._own = {
             n: {name: shards.cut(x, chunk) for name, x in arrays.items() if EVERY_ROLE[name].travels}
@@ -28,45 +38,74 @@ class Exchange:
             if chunk.travels
         }
         self._moving_grads = [(n, name) for n in self._own for name in self.keys[n] if ROLES[name].differentiable]
-        self._number = 0  # of the current step
+        self._moving = _Moving([x for chunk in self._own.values() for x in chunk.values()], [])
         self._grads: list[Arrays] = [{} for _ in self.keys]
-        self._grads_in_flight: PendingTransfer | None = None
 
-    def steps(self, work: Callable[[], Any]) -> Iterator[tuple[Step, list[Arrays]]]:
-        """Yields each step with its key chunks. `work` gives the results that a transfer was meant to hide behind."""
-        keys, held = list(self.keys), dict(self._own)
-        for step in self.schedule.steps[:-1]:
-            transfer = self.comm.shift([x for chunk in held.values() for x in chunk.values()], self._hops())
-            yield step, keys
-            arrived = iter(transfer(work()))
-            for n, names in self._own.items():
-                held[n] = {name: next(arrived) for name in names}
-                keys[n] = wire.decode(self.shards.call, held[n], self.shards.dtype)
-            self._number += 1
-        yield self.schedule.steps[-1], keys
+    def walk(self, visit: Visit, results: Sequence[Accumulator[Any]], add: Add | None = None) -> None:
+        """Visits every step. `results` are the query chunks', which each transfer is meant to hide behind."""
+        for step in self.schedule.steps:
+            if len(step.shifts) == 1:
+                self._step(self.shards, step, visit, results, add)
+            else:
+                self._loop(step, visit, results, add)
 
-    def add_gradients(self, terms: list[Terms], add: Add) -> None:
-        """Takes the terms of the step that was yielded last."""
-        for n, chunk in enumerate(terms if self._number == 0 else ()):
-            for name in [name for name in chunk if (n, name) not in self._moving_grads]:
-                self._grads[n][name] = add(self.keys[n][name], chunk[name], True)
-        if self._moving_grads:
-            so_far = self._grads_in_flight(terms) if self._grads_in_flight else []
-            # Each sum lets go of its terms, because the backward pass sets a rank's peak memory.
+    def _step(self, shards: Shards, step: Step, visit: Visit, results: Sequence[Accumulator[Any]], add: Any) -> None:
+        comm, is_first, is_last = shards.comm, step is self.schedule.steps[0], step is self.schedule.steps[-1]
+        (held, sums), self._moving = self._moving, _Moving([], [])
+        arriving_sums: PendingTransfer | None
+        arriving_keys: PendingTransfer | None
+        if sums and not is_last:
+            arriving_sums, arriving_keys = comm.shift_both((sums, step.hops_before), (held, step.hops_after))
+        else:
+            arriving_sums = comm.shift(sums, step.hops_before) if sums else None
+            arriving_keys = None if is_last else comm.shift(held, step.hops_after)
+        del sums  # the backward pass sets a rank's peak memory, so each sum lets go of its terms too
+        terms = visit(shards, step, self.keys if is_first else self._decoded(held))
+        sums = []
+        if terms is not None:
+            for n, chunk in enumerate(terms if is_first else ()):
+                for name in [name for name in chunk if (n, name) not in self._moving_grads]:
+                    self._grads[n][name] = add(self.keys[n][name], chunk[name], True)
+            so_far = arriving_sums(terms) if arriving_sums else []
             sums = [
                 add(self.keys[n][name], ([so_far.pop(0)] if so_far else []) + terms[n].pop(name), False)
                 for n, name in self._moving_grads
             ]
-            self._grads_in_flight = self.comm.shift(sums, self._hops())
+        self._moving = _Moving(arriving_keys([(x.total, x.waiting) for x in results]) if arriving_keys else [], sums)
 
-    def gradients(self, work: Any, add: Add) -> list[Arrays]:
-        """Those of this rank's own chunks, summed over all ranks."""
-        if self._grads_in_flight:
-            for (n, name), x in zip(self._moving_grads, self._grads_in_flight(work), strict=True):
+    def _loop(self, step: Step, visit: Visit, results: Sequence[Accumulator[Any]], add: Add | None) -> None:
+        changed = [results[n] for n in sorted({x.q_chunk for blocks in step.blocks for x in blocks})]
+
+        def take() -> Any:
+            moving, self._moving = self._moving, _Moving([], [])
+            return moving, [x.finish("float32") for x in changed]
+
+        def put(state: Any) -> None:
+            self._moving = state[0]
+            for result, total in zip(changed, state[1], strict=True):
+                result.total = total
+
+        def turn(comm: Communicator, state: Any) -> Any:
+            put(state)
+            self._step(self.shards.over(comm), step, visit, changed, add)
+            return take()
+
+        put(self.shards.comm.loop(len(step.shifts), turn, take()))
+
+    def _decoded(self, held: list[Array]) -> list[Arrays]:
+        keys, arrived = list(self.keys), iter(held)
+        for n, names in self._own.items():
+            keys[n] = wire.decode(self.shards.call, {name: next(arrived) for name in names}, self.shards.dtype)
+        return keys
+
+    def send_gradients_home(self, add: Add) -> Callable[[Any], list[Arrays]]:
+        """The result waits for those of this rank's own chunks, summed over all ranks."""
+        sums, self._moving = self._moving.sums, _Moving([], [])
+        arriving = self.shards.comm.shift(sums, self.schedule.steps[-1].hops_after) if sums else None
+
+        def wait(work: Any) -> list[Arrays]:
+            for (n, name), x in zip(self._moving_grads, arriving(work) if arriving else [], strict=True):
                 self._grads[n][name] = add(self.keys[n][name], [x], True)
-        return self._grads
+            return self._grads
 
-    def _hops(self) -> int:
-        """From the current step to the next, or from the last one home."""
-        steps = self.schedule.steps
-        return steps[(self._number + 1) % len(steps)].shift - steps[self._number].shift
+        return wait

@@ -1,4 +1,4 @@
-"""The quantized collectives together with what they lost, for error feedback. All arrays are flat fp32."""
+"""The quantized collectives together with what they lost, for error feedback."""
 
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Output
@@ -8,7 +8,21 @@ from xkern.parallel import collectives
 from xkern.parallel.collectives import Options, Transport
 
 
+def with_residual(
+    fw: Framework, transport: Transport, kind: str, x: Array, residual: Array, options: Options
+) -> tuple[Array, Array]:
+    """The reduction `kind` of `x + residual`, and the next residual."""
+    scatters, total = kind == "reduce_scatter", (fw.cast(x, "float32") + residual).reshape(-1)
+    shape = (x.shape[0] // transport.comm.size, *x.shape[1:]) if scatters else x.shape
+    if len(total) == 0:
+        return fw.full(shape, 0, fw.dtype(x), x), total.reshape(x.shape)
+    result, lost = (reduce_scatter if scatters else all_reduce)(fw, transport, total, options)
+    lost = fw.xp.where(fw.xp.isfinite(lost), lost, 0)  # so that one overflow does not last
+    return collectives.narrowed(fw, result, fw.dtype(x), options).reshape(shape), lost.reshape(x.shape)
+
+
 def reduce_scatter(fw: Framework, transport: Transport, x: Array, options: Options) -> tuple[Array, Array]:
+    """This and `all_reduce` take flat fp32."""
     pieces = collectives.scatter_pieces(x.shape[0], transport.comm.size)
     return collectives.reduce_scatter(fw, transport, x, options), _lost(fw, x, pieces, options)
 
@@ -20,8 +34,7 @@ def all_reduce(fw: Framework, transport: Transport, x: Array, options: Options) 
     mine = collectives.sum_own_piece(fw, transport, x, pieces, options)
     result = collectives.share_pieces(fw, transport, mine, pieces, Output((count,), "float32"), options)
     second = _lost(fw, mine, collectives.scatter_pieces(pieces.length, 1), options)
-    before = transport.comm.rank * pieces.length
-    placed = fw.pad(second, 0, before, (size - 1) * pieces.length - before)[:count]
+    placed = fw.xp.where(fw.arange(size, x)[:, None] == transport.comm.rank, second[None], 0).reshape(-1)[:count]
     return result, _lost(fw, x, pieces, options) + placed * (size if options.op == "mean" else 1)
 
 

@@ -28,13 +28,16 @@ def _over_keys(shards: Shards, exchange: Exchange, dtype: str) -> Result:
     merge = functools.partial(_merge, shards)
     results = [Accumulator(functools.partial(merge, x["q"]), lse_merge.MAX_LOOSE_PARTS) for x in shards.queries]
     last = {x.q_chunk: blocks for step in shards.schedule.steps for blocks in step.blocks for x in blocks}
-    for step, keys in exchange.steps(lambda: [(x.total, x.waiting) for x in results]):
+
+    def visit(shards: Shards, step: Step, keys: list[Arrays]) -> None:
         for blocks in step.blocks:
             if shards.backend.fuses:
-                is_final = all(last[pairing.q_chunk] is blocks for pairing in blocks)
+                is_final = len(step.shifts) == 1 and all(last[pairing.q_chunk] is blocks for pairing in blocks)
                 _extend_totals(shards, step, blocks, keys, results, dtype if is_final else "float32")
             else:
                 _add_parts(shards, step, blocks, keys, results)
+
+    exchange.walk(visit, results)
     outs, lses = zip(*(x.finish(dtype) for x in results), strict=True)
     return Result(shards.fw.concat(outs, 1), shards.fw.concat(lses, 2))
 

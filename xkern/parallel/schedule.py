@@ -20,6 +20,7 @@ class Geometry(NamedTuple):
     right: int = -1  # 0 under a causal mask
     block_masked: bool = False
     gathered: bool = False  # whether each rank has all keys: in natural order, or if striped one shard after another
+    rolled: bool = False  # whether steps that are alike become one
 
 
 class Chunk(NamedTuple):
@@ -35,7 +36,7 @@ class Chunk(NamedTuple):
 class Pairing(NamedTuple):
     q_chunk: int
     k_chunk: int
-    bands: tuple[Band | None, ...]  # for each rank; None where it skips this block
+    bands: tuple[Band | None, ...]  # for each of the step's shifts, for each rank; None where it skips this block
 
 
 # Blocks of one shape that share no rows, of which each rank computes one at most. One launch can serve them all.
@@ -43,8 +44,12 @@ Alternatives = tuple[Pairing, ...]
 
 
 class Step(NamedTuple):
-    shift: int  # rank r works on the keys of rank r - shift
+    """One step, or a loop over several that differ only in their bands."""
+
+    shifts: tuple[int, ...]  # rank r works on the keys of rank r - shift
     blocks: tuple[Alternatives, ...]
+    hops_before: int = 0  # from the step before
+    hops_after: int = 0  # to the next step, or from the last one home
 
 
 class Schedule(NamedTuple):
@@ -68,10 +73,34 @@ def build(geometry: Geometry) -> Schedule:
             if any(bands) and (k.travels or shift == 0):
                 pairings.append(Pairing(q_index, k_index, bands))
         if pairings or shift == 0:
-            steps.append(Step(shift, _grouped(pairings, q_chunks, k_chunks)))
+            steps.append(Step((shift,), _grouped(pairings, q_chunks, k_chunks)))
+    hops = [after.shifts[0] - step.shifts[0] for step, after in zip(steps, [*steps[1:], steps[0]], strict=True)]
+    steps = [step._replace(hops_before=hops[n - 1], hops_after=hops[n]) for n, step in enumerate(steps)]
     every = [pairing for step in steps for blocks in step.blocks for pairing in blocks]
     distinct = frozenset(band for pairing in every for band in pairing.bands if band)
-    return Schedule(q_chunks, k_chunks, tuple(steps), distinct, len(every) > 1)
+    return Schedule(q_chunks, k_chunks, _rolled(steps) if geometry.rolled else tuple(steps), distinct, len(every) > 1)
+
+
+def _rolled(steps: list[Step]) -> tuple[Step, ...]:
+    """The first step starts the results and the last rounds them, so both stay apart."""
+    started: set[int] = set()
+
+    def kind(step: Step) -> object:
+        pairs = tuple(tuple(pairing[:2] for pairing in blocks) for blocks in step.blocks)
+        chunks = {q_chunk for blocks in pairs for q_chunk, _ in blocks}
+        is_apart = step is steps[0] or step is steps[-1] or not chunks <= started
+        started.update(chunks)
+        return step.shifts if is_apart else (pairs, step.hops_before, step.hops_after)
+
+    def joined(pairings: tuple[Pairing, ...]) -> Pairing:
+        return pairings[0]._replace(bands=tuple(band for pairing in pairings for band in pairing.bands))
+
+    loops = []
+    for _, alike in itertools.groupby(steps, kind):
+        run = list(alike)
+        blocks = [tuple(map(joined, zip(*x, strict=True))) for x in zip(*(step.blocks for step in run), strict=True)]
+        loops.append(run[0]._replace(shifts=tuple(step.shifts[0] for step in run), blocks=tuple(blocks)))
+    return tuple(loops)
 
 
 def _grouped(

@@ -1,5 +1,6 @@
 """One rank's operands, cut into the chunks of a schedule."""
 
+import copy
 from collections.abc import Sequence
 
 from xkern.attention.block import Problem
@@ -9,6 +10,7 @@ from xkern.framework import Array
 from xkern.launch.plan import cdiv
 from xkern.parallel import layouts, schedule
 from xkern.parallel.call import Arrays, Call
+from xkern.parallel.communicator import Communicator
 
 
 class Shards:
@@ -30,12 +32,18 @@ class Shards:
         self.keys = [self._cut_all(chunk, travelling=True) for chunk in plan.k_chunks]
         self._block_mask = None if operands.block_mask is None else self._padded_mask(operands.block_mask)
 
+    def over(self, comm: Communicator) -> "Shards":
+        """For one turn of a loop."""
+        inside = copy.copy(self)
+        inside.comm = comm
+        return inside
+
     def block(self, step: schedule.Step, pairing: schedule.Pairing, keys: Sequence[Arrays]) -> Operands:
         mask, size = self._block_mask, self.spec.block_size
         if mask is not None:
             q_chunk, k_chunk = self.schedule.q_chunks[pairing.q_chunk], self.schedule.k_chunks[pairing.k_chunk]
-            for axis, chunk, shift in ((2, q_chunk, 0), (3, k_chunk, step.shift)):
-                first = self.comm.mine([chunk.origins[rank - shift] // size for rank in range(self.comm.size)])
+            for axis, chunk, shifts in ((2, q_chunk, [0] * len(step.shifts)), (3, k_chunk, step.shifts)):
+                first = self.comm.mine([chunk.origins[n - x] // size for x in shifts for n in range(self.comm.size)])
                 mask = self.fw.narrow(mask, axis, first, cdiv(chunk.size, size))
         return self.operands._replace(**self.queries[pairing.q_chunk], **keys[pairing.k_chunk], block_mask=mask)
 
@@ -71,4 +79,5 @@ def _geometry(call: Call, operands: Operands) -> schedule.Geometry:
         right=spec.reach,
         block_masked=operands.block_mask is not None,
         gathered=call.gathered,
+        rolled=call.comm.has_loops,
     )

@@ -65,7 +65,7 @@ class SpreadLayer(DynamicLayer):
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}; it must be negative, or 0")
-        length = self.get_seq_length() + tokens_to_remove
+        length = self.get_seq_length() + int(tokens_to_remove)  # it may be a tensor
         self.slots = self.slots.cropped(length) if self.slots is not None and length > 0 else None
 
     def reset(self) -> None:
