@@ -33,9 +33,10 @@ lint: .venv/ready
 bench: .venv/ready
 	$(BIN)/python -m benchmarks
 
-# jax-triton 0.4 needs Python 3.12, so it gets an environment of its own.
+# jax-triton 0.4 needs Python 3.12, so it gets an environment of its own. There XLA compiles for H100s that it lacks.
 test-newer-jax: $(NEWER)/ready
-	$(NEWER)/bin/python -m tests.lower_jax 90
+	JAX_PLATFORMS=cpu $(NEWER)/bin/python -m tests.lower_jax 90
+	$(NEWER)/bin/python -m tests.compile_jax
 
 test-models: .venv/ready
 	$(BIN)/python -m tests.sweep_models
@@ -61,5 +62,5 @@ $(TUNED)/ready: .venv/ready
 $(NEWER)/ready: pyproject.toml
 	$(PYTHON_3_12) -m venv $(NEWER)
 	$(NEWER)/bin/pip install -q -e ".[jax]" "jax-triton>=0.4"
-	$(NEWER)/bin/$(call PLUGIN,$(NEWER)/bin)
+	$(NEWER)/bin/$(call PLUGIN,$(NEWER)/bin) "jax-cuda13-pjrt==$$($(NEWER)/bin/python -c 'import jaxlib.version as v; print(v.__version__)')"
 	touch $@

@@ -221,7 +221,18 @@ def from_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, se
 def parsed(arguments: dict[str, Any]) -> tuple[Operands, Spec]:
     """With XKERN_BACKEND read, since `jit` would not notice a change of it."""
     fw = framework_for(arguments["q"])
-    return parse(fw, arguments | {"backend": requested(arguments["backend"], offered(fw))})
+    operands, spec = parse(fw, arguments | {"backend": requested(arguments["backend"], offered(fw))})
+    return operands._replace(scale_array=jax.tree.map(_constant, operands.scale_array)), spec
+
+
+@jax.custom_jvp
+def _constant(scale: Array) -> Array:
+    return scale
+
+
+@_constant.defjvp
+def _no_gradient(*_: Any) -> Any:
+    raise NotImplementedError("scale needs a gradient, and xkern has none for it; use stop_gradient")
 
 
 def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple[Array, Array]:
@@ -229,13 +240,16 @@ def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple
     return (out, lse) if arguments["return_lse"] else out
 
 
-def attend(operands: Operands, spec: Spec, axis_name: AxisName | None) -> tuple[Array, Array]:
+def attend(operands: Operands, spec: Spec, axis_name: AxisName | None, known: Result | None = None) -> Result:
+    """A result that is `known` already is not computed again; the call then serves only its gradient."""
     fw = framework_for(operands.q)
     shared.check(fw, operands, spec, communicator.axis_size(axis_name))
     shared.check_strategy(spec, communicator.axis_size(axis_name))
     operands, too_large = with_signed_ids(operands)
+    if known is not None:
+        return _known(_Call(fw, spec, axis_name), *communicator.vary_with_ranks((operands, known), axis_name))
     out, lse = _attention_jit(_Call(fw, spec, axis_name), operands)
-    return spoiled(out, lse, too_large)
+    return Result(*spoiled(out, lse, too_large))
 
 
 class _Call(NamedTuple):
@@ -277,8 +291,6 @@ def _attention(call: _Call, operands: Operands) -> Result:
 
 
 def _forward(call: _Call, primals: Operands) -> Any:
-    if primals.scale_array is not None and primals.scale_array.perturbed:
-        raise NotImplementedError("scale needs a gradient, and xkern has none for it; use stop_gradient")
     operands = custom_vjp_primal_tree_values(primals)
     result = Result(*(checkpoint_name(x, SAVED_NAME) for x in _attention(call, operands)))
     return result, (operands, result)
@@ -291,7 +303,18 @@ def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tup
     return (Operands(**mappable(call.backward, operands)(operands, result)),)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _known(_call: _Call, _operands: Operands, result: Result) -> Result:
+    return result
+
+
+def _known_forward(_call: _Call, *primals: Any) -> Any:
+    operands, result = custom_vjp_primal_tree_values(primals)
+    return result, (operands, result)
+
+
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)
+_known.defvjp(_known_forward, lambda *arguments: (*_backward(*arguments), None), symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=0)

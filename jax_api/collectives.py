@@ -172,7 +172,8 @@ def _exact(call: _Call, leaves: list[Array]) -> list[Array]:
     if call.axis_name is None:
         return leaves
     if call.kind == "all_gather":
-        return lax.all_gather(leaves, call.axis_name, tiled=True, to="invarying")
+        gather = functools.partial(lax.all_gather, axis_name=call.axis_name, tiled=True, to="invarying")
+        return [gather(x) if len(x) else lax.psum(x, call.axis_name) for x in leaves]  # XLA gathers no empty axis
     scatter = call.kind == "reduce_scatter"
     sums = lax.psum_scatter(leaves, call.axis_name, tiled=True) if scatter else lax.psum(leaves, call.axis_name)
     return [x / call.world_size for x in sums] if call.options.op == "mean" else sums

@@ -8,6 +8,7 @@ from typing import Any, Literal, Unpack, overload
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -16,11 +17,13 @@ from jax_api._runtime.communicator import AxisName
 from jax_api._runtime.framework import framework_for
 from jax_api._runtime.placement import Placement, place, ring_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
-from jax_api.attention import SegmentIds, attend, parsed
+from jax_api.attention import SAVED_NAME, SegmentIds, attend, parsed
 from xkern import validate
+from xkern.attention.block import Result
 from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, ParallelKeywords, Sparse, Spec
 from xkern.launch.plan import cdiv
 from xkern.parallel.attention import check, check_strategy
+from xkern.parallel.call import Arrays
 from xkern.parallel.layouts import chunks_per_rank, pad_image_blocks
 from xkern.scalars import plain_scalars
 
@@ -111,21 +114,22 @@ def sharded_attention(
         if (x.shape[1] - joint_len) % (multiple := _multiple(where, options, operands)):
             raise validate.wrong_shape(name, x, f"a multiple of {multiple} long, as to_ring_order makes it")
     operands, too_large = with_signed_ids(operands)
-    out, lse = _sharded(where, options, order, operands)
-    out, lse = spoiled(out, lse, too_large)
-    return (out, lse) if return_lse else out
+    results = _sharded(where, options, order, return_lse or too_large is not None, operands)
+    if too_large is not None:
+        results = spoiled(results[0], results[1], too_large)
+    return results if return_lse else results[0]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _sharded(where: Placement, spec: Spec, order: str, operands: Operands) -> tuple[Array, Array]:
-    compute = functools.partial(_pad_run_and_crop, where, spec, order)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _sharded(where: Placement, spec: Spec, order: str, return_lse: bool, operands: Operands) -> tuple[Array, ...]:
+    compute = functools.partial(_pad_run_and_crop, where, spec, order, return_lse)
     if not (explicit := where.of_type(AxisType.Explicit)):
         return compute(operands)
     # Padding moves rows between devices, which only Auto axes allow.
     axes, mesh = (*jax.typeof(operands.q).sharding.spec, None, None, None), where.mesh.abstract_mesh
     shardings = tuple(NamedSharding(mesh, x) for x in (P(*axes[:3]), P(axes[0], axes[2], axes[1])))
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(compute, axes=explicit, out_sharding=shardings)(operands)
+        return jax.sharding.auto_axes(compute, axes=explicit, out_sharding=shardings[: 1 + return_lse])(operands)
 
 
 def _multiple(where: Placement, spec: Spec, operands: Operands) -> int:
@@ -134,7 +138,9 @@ def _multiple(where: Placement, spec: Spec, operands: Operands) -> int:
     return where.size(where.ring) * chunks_per_rank(spec.layout) * block
 
 
-def _pad_run_and_crop(where: Placement, spec: Spec, order: str, operands: Operands) -> tuple[Array, Array]:
+def _pad_run_and_crop(
+    where: Placement, spec: Spec, order: str, return_lse: bool, operands: Operands
+) -> tuple[Array, ...]:
     size, text, multiple = where.size(where.ring), spec.joint_len, _multiple(where, spec, operands)
     layout = spec.layout if order == "natural" else "contiguous"  # into which the rows are yet to be moved
     q_length, k_length = (x.shape[1] - text for x in operands[:2])
@@ -153,20 +159,24 @@ def _pad_run_and_crop(where: Placement, spec: Spec, order: str, operands: Operan
     def padded(name: str) -> Array:
         """Striping may need more padding than the ring, which then comes last in every shard."""
         padding = -lengths[name] % math.lcm(multiple, reorder.multiple(layout, size))
-        return fw.pad(given[name][:, : lengths[name]], 1, 0, padding, ROLES[name].padding)
+        x = given[name][:, : lengths[name]]
+        if padding and where.of_type(AxisType.Manual):  # there JAX cannot differentiate a pad under `auto_axes`
+            return jnp.concatenate([x, jnp.full((len(x), padding, *x.shape[2:]), ROLES[name].padding, x.dtype)], 1)
+        return fw.pad(x, 1, 0, padding, ROLES[name].padding)
 
-    def on_rank(shards: dict[str, Array], whole: dict[str, Array]) -> list[tuple[Array, Array]]:
+    def on_rank(shards: Arrays, whole: Arrays, known: Any = None) -> Any:
+        """The output and the LSE, each as the sequence's rows and the text's; and both as attention gave them."""
         mine = dict(whole)
         for name, x in shards.items():
             rows = reorder.into_layout(x, layout, where.ring)[:, : cdiv(lengths[name], multiple) * multiple // size]
             mine[name] = jnp.concatenate([rows, whole[name]], axis=1) if text else rows
-        out, lse = attend(Operands(**mine), spec, where.ring)
-        count = out.shape[1] - text
+        out, lse = attend(Operands(**mine), spec, where.ring, known and Result(known[0], known[1].mT))
+        count, both = out.shape[1] - text, (out, lse.mT)
         extra = shards["q"].shape[1] - count
         return [
             (reorder.out_of_layout(fw.pad(x[:, :count], 1, 0, extra), layout, where.ring), x[:, count:])
-            for x in (out, lse.mT)
-        ]
+            for x in both[: 1 + return_lse]
+        ], both
 
     shards = {name: padded(name) for name in lengths}
     whole = {name: x for name, x in given.items() if name not in shards}
@@ -174,11 +184,35 @@ def _pad_run_and_crop(where: Placement, spec: Spec, order: str, operands: Operan
     split = {name: _partition(where, name, x.shape, where.ring) for name, x in shards.items()}
     same = {name: _partition(where, name, x.shape, None) for name, x in whole.items()}
     mesh = jax.sharding.get_abstract_mesh() if where.of_type(AxisType.Explicit) else where.mesh
-    axes = {*mesh.axis_names} - {*where.of_type(AxisType.Manual)}
-    run = jax.shard_map(on_rank, mesh=mesh, in_specs=(split, same), out_specs=P(*split["q"][:3]), axis_names=axes)
+    specs, rows = (split, same), P(*split["q"][:3])
+    if outer := where.of_type(AxisType.Manual):
+        inner = functools.partial(jax.shard_map, mesh=mesh, axis_names={*mesh.axis_names} - {*outer})
+        results = _with_own_gradient(inner, on_rank, specs, rows)(shards, whole)
+    else:
+        results, _ = jax.shard_map(on_rank, mesh=mesh, in_specs=specs, out_specs=rows)(shards, whole)
     # Each rank has computed the text's rows, and the first one's serve.
-    out, lse = (fw.concat([x[:, :q_length], *[texts[:, :text]] * (text > 0)], 1) for x, texts in run(shards, whole))
-    return out, lse.mT
+    out, *lse = (fw.concat([x[:, :q_length], *[texts[:, :text]] * (text > 0)], 1) for x, texts in results)
+    return out, *(x.mT for x in lse)
+
+
+def _with_own_gradient(shard_map: Any, on_rank: Any, specs: tuple[Any, Any], rows: P) -> Any:
+    """JAX cannot lower the gradient of one `shard_map` inside another, so each pass gets a map of its own."""
+    run = shard_map(on_rank, in_specs=specs, out_specs=rows)
+
+    def forward(*arrays: Arrays) -> Any:
+        results, known = jax.tree.map(lambda x: checkpoint_name(x, SAVED_NAME), run(*arrays))
+        return results, (arrays, known)
+
+    def pull_back(arrays: Any, known: Any, grads: Any) -> Any:
+        gradients = jax.vjp(lambda *x: on_rank(*x, known)[0], *arrays)[1](grads)
+        return tuple(
+            {name: x if ROLES[name].differentiable else None for name, x in part.items()} for part in gradients
+        )
+
+    function = jax.custom_vjp(lambda *arrays: run(*arrays)[0])
+    backward = shard_map(pull_back, in_specs=(specs, rows, rows), out_specs=specs)
+    function.defvjp(forward, lambda saved, grads: backward(*saved, grads))
+    return function
 
 
 def _partition(where: Placement, name: str, shape: tuple[int, ...], ring: Any) -> P:

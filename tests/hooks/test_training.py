@@ -1,4 +1,3 @@
-import functools
 import io
 
 import jax
@@ -90,10 +89,9 @@ def test_two_hundred_steps_end_within_one_percent(torch_ranks, kind):
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_two_hundred_jax_steps_end_within_one_percent():
-    from examples.train_flax import quantized_sum, train
+    from examples.train_flax import train
 
-    exact_sum = functools.partial(jax.lax.psum_scatter, axis_name="ring", tiled=True)
-    runs = [list(train(200, reduce, jax.devices()[:2])) for reduce in (exact_sum, quantized_sum)]
+    runs = [list(train(200, quantized, jax.devices()[:2])) for quantized in (False, True)]
     exact, quantized = (np.mean(losses[-10:]) for losses in runs)
     print(f"jax: exact {exact:.4f}, int8 {quantized:.4f}")
     assert exact < 0.6 * runs[0][0] and quantized != exact and quantized == pytest.approx(exact, rel=0.01)

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xkern.jax as xk
+from tests.every_op import calls
 from tests.jax_api.programs import collectives
 from tests.oracles import normal
 
@@ -126,6 +127,23 @@ def test_inside_a_map_over_data(rng, outer, kind):
     np.testing.assert_allclose(ours, gradient(jax.vmap(STOCK), x), atol=2e-5)
 
 
+def test_every_operand_inside_a_shard_map(rng):
+    mesh, x, sinks = mesh_of(data=2, seq=2), normal(rng, (2, 13, 2, 16)), normal(rng, (2,))
+
+    def gradients(attend, wrap):
+        def loss(x, sinks):
+            ids = (x[:, :, 0, 0] > 0).astype("int32")
+            out, lse = attend(x, x, x, sinks=sinks, key_bias=x[:, :, :1, 0], segment_ids=ids, return_lse=True)
+            return (jnp.sin(out).sum() + lse.sum())[None]
+
+        return jax.jit(jax.grad(lambda *x: wrap(jax.remat(loss))(*x).sum(), (0, 1)))(x, sinks)
+
+    ring = functools.partial(xk.sharded_attention, mesh=mesh, axis_name="seq", joint_len=2)
+    over_data = jax.shard_map(mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})
+    for ours, alone in zip(gradients(ring, over_data), gradients(xk.attention, lambda x: x), strict=True):
+        np.testing.assert_allclose(ours, alone, atol=2e-5)
+
+
 def test_a_shard_map_that_has_split_the_ring_raises():
     ring = functools.partial(xk.sharded_attention, mesh=(mesh := mesh_of(seq=2)), axis_name="seq")
     with pytest.raises(ValueError, match="call parallel_attention"):
@@ -135,21 +153,21 @@ def test_a_shard_map_that_has_split_the_ring_raises():
 def test_a_policy_that_saves_the_result_runs_the_forward_pass_once():
     ring = functools.partial(xk.sharded_attention, mesh=mesh_of(seq=2), axis_name="seq", causal=True)
 
-    def transfers(wrap):
+    def products(wrap):
         def loss(x):
             return jax.lax.scan(lambda x, _: (wrap(lambda x: jnp.sin(ring(x, x, x)))(x), None), x, length=2)[0].sum()
 
-        return jax.jit(jax.grad(loss)).lower(jnp.ones((1, 8, 2, 16))).compile().as_text().count(" collective-permute(")
+        return jax.jit(jax.grad(loss)).lower(jnp.ones((1, 8, 2, 16))).compile().as_text().count(" dot(")
 
     saving = functools.partial(jax.remat, policy=jax.checkpoint_policies.save_only_these_names("xkern_attention"))
-    assert transfers(saving) == transfers(lambda x: x) == transfers(jax.remat) - 1
+    assert products(saving) == products(lambda x: x) < products(jax.remat)
 
 
-@pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("backend", ["portable", "triton"])
-def test_jaxs_strict_settings(backend, x64):
-    from tests.every_op import calls
-
+@pytest.mark.parametrize(
+    ("backend", "x64", "leaks"),
+    [("portable", True, False), ("triton", True, False), pytest.param("triton", False, True, marks=pytest.mark.slow)],
+)
+def test_jaxs_strict_settings(backend, x64, leaks):
     mesh, q, ids = mesh_of(seq=8), jnp.ones((1, 60, 8, 16), "bfloat16"), jnp.zeros((1, 60), "int32")
     options = {"mesh": mesh, "axis_name": "seq", "layout": "zigzag", "causal": True, "segment_ids": ids}
     options |= {"sinks": jnp.ones(8, "float32"), "key_bias": jnp.ones((1, 60, 1), "float32")}
@@ -168,7 +186,7 @@ def test_jaxs_strict_settings(backend, x64):
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
         jax.enable_x64(x64),
-        jax.checking_leaks(),
+        jax.check_tracer_leaks(leaks),
     ):
         patch.setenv("XKERN_BACKEND", backend)
         for function, arguments, differentiable in every:

@@ -1,4 +1,7 @@
-"""A transfer starts before the attention that hides it, and is awaited after."""
+"""A transfer starts before the attention that hides it, and is awaited after.
+
+`tests/compile_jax.py` checks that for the ring in JAX.
+"""
 
 import functools
 import json
@@ -49,30 +52,6 @@ def _trace_with_a_late_peer(rank, size, kernel):
 def test_in_a_pytorch_trace(torch_ranks, kernel):
     order, _ = torch_ranks.run(2, _trace_with_a_late_peer, kernel)
     assert order[:5] == ["forward", "arrived", "forward", "backward", "arrived"], order
-
-
-def _compiled_order(*_):
-    mesh, rows = Mesh(jax.devices(), ("ring",)), P(None, "ring")
-
-    def both_ways(q, k, v, grad):
-        out, pullback = jax.vjp(lambda *x: xkern.jax.ring_attention(*x, axis_name="ring", backend="triton"), q, k, v)
-        return out, pullback(grad)
-
-    x = jax.ShapeDtypeStruct((1, 8192, 2, 32), np.dtype("bfloat16"), sharding=NamedSharding(mesh, rows))
-    text = (
-        jax.jit(jax.shard_map(both_ways, mesh=mesh, in_specs=rows, out_specs=rows))
-        .lower(x, x, x, x)
-        .compile()
-        .as_text()
-    )
-    steps = {" collective-permute-start(": "start", " collective-permute-done(": "done", "triton_kernel_call": "kernel"}
-    lines = text[text.index("ENTRY") :].splitlines()
-    return " ".join(name for line in lines for mark, name in steps.items() if mark in line)
-
-
-def test_in_the_compiled_hlo(jax_ranks):
-    order, _ = jax_ranks.run(2, _compiled_order)
-    assert re.match(r"(start )+kernel (done )+kernel", order), order
 
 
 TWO_STAGES = [(1, 32768, heads, 64) for heads in (8, 4, 4)]  # q, k and v of each of two ranks
