@@ -71,6 +71,14 @@ def test_the_sign_of_a_custom_function_and_the_hook_into_checkpoint():
     assert seen == [False, True, torch.sin, torch.sin]
 
 
+def test_the_mesh_axes_of_a_vmap():
+    seen = []
+    jax.vmap(lambda x: seen.append(jax_api._runtime.compat.axes_of_vmap()) or x, spmd_axis_name="data")(
+        jax.numpy.ones(1)
+    )
+    assert seen == [{"data"}] and not jax_api._runtime.compat.axes_of_vmap()
+
+
 def test_the_signs_of_tracing():
     def signs(x):
         seen.append((compat.is_traced(), compat.transforms_active(), compat.in_forward_mode()))

@@ -160,3 +160,5 @@ def _quantized(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("quant_reduce_scatter", prequantized, (x,), slices, _INT8)
     yield Case("reduce_scatter", lambda xk, ranks, x: xk.reduce_scatter(x, **ranks), (x,), slices, _INT8)
     yield Case("all_reduce", lambda xk, ranks, x: xk.all_reduce(x, **ranks), (x,), copies, _INT8)
+    joined = np.stack([np.concatenate(x)] * RANKS)
+    yield Case("all_gather", lambda xk, ranks, x: xk.all_gather(x, **ranks), (x,), joined, _INT8)
