@@ -97,7 +97,9 @@ def _on_a_mesh(_rank, _size, wrapper, quantized):
     model, batches = build("mixtral", **BALANCED).train(), [padded(tokens(seed)) for seed in (1, 2)]
     stock = [loss_and_gradients(model, batch) for batch in batches]
     model.zero_grad()
-    xk.SequenceParallel(mesh["sequence"]).enable(model)
+    checkpointed(xk.SequenceParallel(mesh["sequence"]).enable(model))
+    calls = []
+    model.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(None))
     if wrapper == "fsdp":
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=init_device_mesh(DEVICE, (4,)))
@@ -108,7 +110,9 @@ def _on_a_mesh(_rank, _size, wrapper, quantized):
     mine = mesh["data"].get_local_rank()
     for _ in range(2):
         model.zero_grad()
+        calls.clear()
         (loss := model(**batches[mine]).loss).backward()
+    assert len(calls) == 2, "the layer was not recomputed"
     gradients = torch.cat(
         [(x.grad.full_tensor() if wrapper == "fsdp" else x.grad).flatten() for x in model.parameters()]
     )

@@ -11,8 +11,14 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     A module's hooks would not do, since peft calls `forward` directly.
     """
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.update_wrapper(functools.partial(around, stock), stock))
+    method = getattr(owner, name)
+    stock = method if name in vars(owner) else functools.partial(_by_class, owner, name)
+    setattr(owner, name, functools.update_wrapper(functools.partial(around, stock), method))
+
+
+def _by_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2 gives a layer a new class, and transformers then checkpoints only in that class's `forward`."""
+    return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 def parameter_names(module: Any) -> tuple[str, ...]:
