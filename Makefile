@@ -8,7 +8,7 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 # jax-triton lowers for CUDA without a GPU if the plugin is there. The other wheel has the oldest ptxas that it accepts.
 PLUGIN = pip install -q --no-deps nvidia-cuda-nvcc==13.0.48 "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 
-.PHONY: demo test lint test-slow test-archs test-models test-newer-jax test-installs bench
+.PHONY: demo test lint docs test-slow test-archs test-models test-newer-jax test-installs bench
 
 demo: .venv/ready
 	$(BIN)/xkern check
@@ -29,6 +29,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/ready
 	$(BIN)/python -m benchmarks

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import models
+from benchmarks import features, models
 from benchmarks.results import CEILINGS, Report, rate
 
 ROOT = Path(__file__).parent.parent
@@ -188,6 +188,7 @@ def generated(report: Report) -> dict[str, str]:
         parts["memory of the strategies"] = _grid("work", peaks, lambda x: f"{x / 2**20:.0f} MiB")
     if errors := report.get("wire_errors"):
         parts["wire errors"] = _grid("`wire`", errors, "{:.2%}".format)
+    parts["features"] = table(*features.matrix())
     parts["worked example"] = table(*models.worked_example())
     for name, model in (("ring model", models.ring), ("link model", models.quantized)):
         with contextlib.suppress(KeyError):  # one of the model's rows is not stored
@@ -210,6 +211,45 @@ def rewrite_docs(report: Report) -> None:
         page.write_text(filled(page.read_text(), parts))
     models.plot_strategies(ROOT / "docs" / "splitting.png")
     _plot([x for x in _results(report) if x.ceiling_ms], report["gpu"])
+    _plot_attention(_results(report), report["gpu"])
+
+
+def _plot_attention(results: Sequence[Result], gpu: str) -> None:
+    """Each bar is a ratio within one row, so both of its times come from one run."""
+    from matplotlib.figure import Figure
+
+    figure, plain = (
+        Figure(figsize=(9, 3.2), layout="constrained"),
+        r"(\d{4,})x16x128( causal)?(?:, (forward|backward))?",
+    )
+    peers = {
+        "FlashAttention-4": ("Against FlashAttention-4", OURS[0]),
+        "cuDNN": ("Dense attention", f"{OURS[0]}, auto"),
+    }
+    rows = {
+        peer: [x for x in results if x.section == section and re.fullmatch(plain, x.name)]
+        for peer, (section, _) in peers.items()
+    }
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=[max(len(x), 1) for x in rows.values()])
+    for axes, (peer, (_, ours)) in zip(panels, peers.items(), strict=True):
+        for backward, color in ((False, "C0"), (True, "C1")):
+            mine = [x for x in rows[peer] if x.name.endswith("backward") == backward]
+            mine.sort(key=lambda x: ("causal" in x.name, x.work))
+            labels = [
+                f"{int(x.name.partition('x')[0]) // 1024}K\n{'causal' if 'causal' in x.name else 'full'}"
+                + " " * backward
+                for x in mine
+            ]
+            bars = axes.bar(
+                labels, [x.ms[peer] / x.ms[ours] for x in mine], color=color, label=("forward", "backward")[backward]
+            )
+            axes.bar_label(bars, fmt="%.2f", fontsize=7)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=f"speed against {peer}", ylim=(0, 1.6))
+        axes.tick_params(labelsize=7)
+    panels[0].legend(ncols=2, loc="upper left")
+    figure.suptitle(f"16 heads of 128 in bf16, from PyTorch, on one {gpu}", fontsize=9)
+    figure.savefig(ROOT / "docs" / "attention.png", dpi=100)
 
 
 def _plot(results: Sequence[Result], gpu: str) -> None:

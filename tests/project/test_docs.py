@@ -46,6 +46,12 @@ def test_figures_are_the_stored_results():
     assert all(part in "".join(texts) for part in parts.values())
 
 
+def test_the_listed_errors_are_ones_that_xkern_raises():
+    source = "".join(x.read_text() for top in ("xkern", "torch_api", "jax_api") for x in (ROOT / top).rglob("*.py"))
+    messages = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs/trouble.md").read_text(), re.M)
+    assert messages and [x for x in messages if x not in source] == []
+
+
 def test_links_lead_somewhere():
     for page in report.pages():
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
