@@ -67,7 +67,7 @@ def quant_reduce_scatter(
     out_dtype: torch.dtype = ...,
     async_op: Literal[True],
     **_: Unpack[_Keywords],
-) -> Pending: ...
+) -> Pending[Tensor]: ...
 @communicator.refusing_together
 @plain_scalars
 def quant_reduce_scatter(
@@ -81,7 +81,7 @@ def quant_reduce_scatter(
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Tensor | Pending:
+) -> Tensor | Pending[Any]:
     """This rank's rows [BS / N, H] of the sum over ranks of already quantized input. It has no gradient."""
     call, dtype = _Call(*communicator.identify(group), transport, format, op, backend), TORCH.dtype_name(out_dtype)
     shared.check_quantized(TORCH, data, scales, call.options, dtype, call.world_size)
@@ -98,8 +98,12 @@ def reduce_scatter(
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def reduce_scatter(
-    x: Tensor, format: str = ..., *, residual: Tensor | None = None, async_op: Literal[True], **_: Unpack[_Keywords]
-) -> Pending: ...
+    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[True], **_: Unpack[_Keywords]
+) -> Pending[Tensor]: ...
+@overload
+def reduce_scatter(
+    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[True], **_: Unpack[_Keywords]
+) -> Pending[tuple[Tensor, Tensor]]: ...
 @replayable(collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -113,7 +117,7 @@ def reduce_scatter(
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor] | Pending:
+) -> Tensor | tuple[Tensor, Tensor] | Pending[Any]:
     """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once.
 
     With an fp32 `residual`, it sends `x + residual`, and also returns what quantizing lost, which is the next call's
@@ -133,8 +137,12 @@ def all_reduce(
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def all_reduce(
-    x: Tensor, format: str = ..., *, residual: Tensor | None = None, async_op: Literal[True], **_: Unpack[_Keywords]
-) -> Pending: ...
+    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[True], **_: Unpack[_Keywords]
+) -> Pending[Tensor]: ...
+@overload
+def all_reduce(
+    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[True], **_: Unpack[_Keywords]
+) -> Pending[tuple[Tensor, Tensor]]: ...
 @replayable(collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -148,7 +156,7 @@ def all_reduce(
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor] | Pending:
+) -> Tensor | tuple[Tensor, Tensor] | Pending[Any]:
     """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum.
 
     `residual` is as in `reduce_scatter`.
@@ -162,7 +170,9 @@ def all_gather(
     x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_GatherKeywords]
 ) -> Tensor: ...
 @overload
-def all_gather(x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_GatherKeywords]) -> Pending: ...
+def all_gather(
+    x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_GatherKeywords]
+) -> Pending[Tensor]: ...
 @communicator.refusing_together
 @plain_scalars
 def all_gather(
@@ -173,7 +183,7 @@ def all_gather(
     async_op: bool = False,
     transport: str = "auto",
     backend: str | None = None,
-) -> Tensor | Pending:
+) -> Tensor | Pending[Any]:
     """All ranks' quantized `x` along axis 0, with the same bits on each."""
     call = _Call(*communicator.identify(group), transport, format, "sum", backend)
     shared.check(TORCH, "all_gather", x, None, call.options, call.world_size)

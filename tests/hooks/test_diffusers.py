@@ -5,6 +5,7 @@ import torch
 
 import xkern.torch as xk
 from tests import pools, tables, tiny_diffusers
+from tests.machine import DEVICE
 from tests.sweep_models import diffusion_errors, planned_models
 
 WAN, FLUX, QWEN = "WanTransformer3DModel", "FluxTransformer2DModel", "QwenImageTransformer2DModel"
@@ -41,6 +42,26 @@ def _tokens_of_a_block(_rank, size, name):
 @pytest.mark.parametrize("name", [WAN, FLUX])
 def test_enable_diffusers_twice_and_then_a_fused_copy(torch_ranks, name):
     assert torch_ranks.run(2, _tokens_of_a_block, name) == [{18}, {17}]
+
+
+def _with_an_ip_adapter(_rank, size, tokens):
+    from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
+
+    model, inputs = tiny_diffusers.build(FLUX)
+    model.encoder_hid_proj = torch.nn.Identity()
+    for block in model.transformer_blocks:
+        block.attn.set_processor(FluxIPAdapterAttnProcessor(32, 8).to(DEVICE))
+    model.single_transformer_blocks = torch.nn.ModuleList()
+    image = [torch.randn(2, tokens, 8).to(DEVICE)]
+    stock = model(**inputs, joint_attention_kwargs={"ip_adapter_image_embeds": image}).sample
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    ours = model(**inputs, joint_attention_kwargs={"ip_adapter_image_embeds": image}).sample
+    return torch.allclose(ours, stock, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [4, 9], ids=["as many as a shard of the text", "another number"])
+def test_keys_that_the_plan_leaves_whole(torch_ranks, tokens):
+    assert all(torch_ranks.run(2, _with_an_ip_adapter, tokens))
 
 
 def test_what_it_cannot_honour_raises():

@@ -179,6 +179,8 @@ def _outputs(_rank, size):
     close(model(ids[:, :1]).logits, stock.logits[:, :1])
     close(model.model(ids, return_dict=False)[0], stock.hidden_states[-1])
     close(model(ids, labels=ids, num_items_in_batch=88).loss, stock.loss / 2)
+    with pytest.raises(ValueError, match="batch_size"):  # as the stock loss does
+        model(ids, labels=ids[:, 1:])
     lengths.clear()
     loss, logits, *_ = model(ids, None, None, None, None, ids, return_dict=False)
     close((loss, sp.gather(logits, seq_len=23)), (stock.loss, stock.logits))

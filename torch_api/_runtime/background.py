@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+Result = TypeVar("Result")
 
-class Pending:
+
+class Pending(Generic[Result]):
     """What `async_op=True` returns."""
 
-    def __init__(self, result: Any, done: torch.cuda.Event | None = None) -> None:
+    def __init__(self, result: Result, done: torch.cuda.Event | None = None) -> None:
         self._result, self._done = result, done
 
-    def wait(self) -> Any:
+    def wait(self) -> Result:
         """The result, ready for the current stream. The host does not wait."""
         if self._done is not None:
-            results = self._result if isinstance(self._result, tuple) else (self._result,)
+            results: Any = self._result if isinstance(self._result, tuple) else (self._result,)
             stream = torch.cuda.current_stream(results[0].device)
             stream.wait_event(self._done)
             for x in results:
@@ -30,7 +32,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def start(work: Callable[[], Any], inputs: Sequence[Tensor]) -> Pending:
+def start(work: Callable[[], Result], inputs: Sequence[Tensor]) -> Pending[Result]:
     """On a CPU, and in a compiled graph, which orders its own work, this runs at once."""
     if not inputs[0].is_cuda or torch.compiler.is_compiling():
         return Pending(work())

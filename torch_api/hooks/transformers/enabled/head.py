@@ -34,6 +34,10 @@ class Head:
         check_same({name: given.get(name) for name in _COMPARED}, split.group)
         if labels is None or split.size == 1 or self.whole_logits or isinstance(chosen, Tensor) or chosen:
             return forward(*args, **kwargs)
+        tokens = next((x for name in _COMPARED[:2] if (x := given.get(name)) is not None), None)
+        targets = [x for name in _COMPARED[2:] if (x := given.get(name)) is not None]
+        if tokens is None or any(x.shape != tokens.shape[:2] for x in targets):
+            return forward(*args, **kwargs)  # they are not one for each token, and the model knows what that means
         switches = tuple(name for name, x in given.items() if x is True)
         _try_splitting(self, switches, labels.device)
         if not self.can_split[switches]:
