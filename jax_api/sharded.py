@@ -173,10 +173,10 @@ def _pad_run_and_crop(
         out, lse = attend(Operands(**mine), spec, where.ring, known and Result(known[0], known[1].mT))
         count, both = out.shape[1] - text, (out, lse.mT)
         extra = shards["q"].shape[1] - count
-        return [
-            (reorder.out_of_layout(fw.pad(x[:, :count], 1, 0, extra), layout, where.ring), x[:, count:])
-            for x in both[: 1 + return_lse]
-        ], both
+        wanted = both[: 1 + return_lse]
+        sequences = [reorder.out_of_layout(fw.pad(x[:, :count], 1, 0, extra), layout, where.ring) for x in wanted]
+        # Not an empty text, on whose gradient XLA crashes inside another `shard_map`.
+        return [(rows, x[:, count:] if text else None) for rows, x in zip(sequences, wanted, strict=True)], both
 
     shards = {name: padded(name) for name in lengths}
     whole = {name: x for name, x in given.items() if name not in shards}
@@ -191,7 +191,7 @@ def _pad_run_and_crop(
     else:
         results, _ = jax.shard_map(on_rank, mesh=mesh, in_specs=specs, out_specs=rows)(shards, whole)
     # Each rank has computed the text's rows, and the first one's serve.
-    out, *lse = (fw.concat([x[:, :q_length], *[texts[:, :text]] * (text > 0)], 1) for x, texts in results)
+    out, *lse = (fw.concat([x[:, :q_length], texts[:, :text]], 1) if text else x[:, :q_length] for x, texts in results)
     return out, *(x.mT for x in lse)
 
 

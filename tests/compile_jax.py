@@ -110,9 +110,18 @@ def check_plain_jit():
         assert {x.spec for x in jax.tree.leaves(compiled.output_shardings)} == {spec}
 
 
+def check_inside_a_shard_map():
+    mesh, rows = mesh_of(data=2, seq=2), P("data", "seq")
+    ring = functools.partial(xk.sharded_attention, mesh=mesh, axis_name="seq", causal=True, backend="portable")
+    mapped = jax.shard_map(ring, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+    compiled = lowered(both_ways(mapped), mesh, rows, *[(2, 64, 2, 16)] * 4).compile()
+    assert set(collectives(compiled)) == {"collective-permute"}
+
+
 if __name__ == "__main__":
     hopper = jax_api._runtime.framework.JaxFramework(Target(True, 90, None, None, 132))
     jax_api._runtime.framework.device_framework = lambda _: hopper
     check_rings()
     check_readme()
     check_plain_jit()
+    check_inside_a_shard_map()
