@@ -44,7 +44,7 @@ class _Plan:
     def __init__(self, model: Any, split: Split) -> None:
         self.model, self.streams, self.ends = model, Streams(split), []
         self.splits_text = "encoder_hidden_states" in str(model._cp_plan)
-        _connect(self)
+        self._connect()
         model.register_forward_pre_hook(functools.partial(self._start, parameter_names(model)), with_kwargs=True)
         for path, entry in ({path: {} for path in _ADDITIONS} | model._cp_plan).items():
             for module in _modules(model, path):
@@ -57,6 +57,20 @@ class _Plan:
                 module.register_forward_pre_hook(hook, with_kwargs=True)
                 module.register_forward_hook(functools.partial(self._split_results, rules))
 
+    @torch.compiler.assume_constant_result
+    def _connect(self) -> None:
+        """At each call, since fusing weights or loading an adapter brings new processors, and a cache may come late."""
+        processors = []
+        for module in self.model.modules():
+            if self.streams.split.size > 1:
+                refusals.check_hooks(module)
+            processor = vars(module).get("processor") or module._modules.get("processor")
+            if processor is not None and (self.splits_text or not getattr(module, "is_cross_attention", False)):
+                refusals.check_processor(processor)
+                processors.append(processor)
+        for processor in processors:
+            processor._parallel_config = self.streams
+
     def _start(self, names: tuple[str, ...], _model: Any, args: Any, kwargs: Any) -> None:
         given = by_name(names, args, kwargs)
         # One matrix shows weights from different seeds. A shard of one, as under FSDP, is of another type.
@@ -65,7 +79,7 @@ class _Plan:
         ]
         check_same(given | {"weights": weights[:1]}, self.streams.split.group)
         refusals.check_arguments(given)
-        _connect(self)
+        self._connect()
         self.streams.start()
 
     def _split_arguments(self, rules: Rules, names: tuple[str, ...], _module: Any, args: Any, kwargs: Any) -> Any:
@@ -112,21 +126,6 @@ def _modules(module: Any, path: str) -> Iterator[Any]:
     for child in module if name == "*" else [getattr(module, name, None)]:
         if child is not None:
             yield from _modules(child, rest)
-
-
-@torch.compiler.assume_constant_result
-def _connect(plan: _Plan) -> None:
-    """At each call, since fusing weights or loading an adapter brings new processors, and a cache may come late."""
-    processors = []
-    for module in plan.model.modules():
-        if plan.streams.split.size > 1:
-            refusals.check_hooks(module)
-        processor = vars(module).get("processor") or module._modules.get("processor")
-        if processor is not None and (plan.splits_text or not getattr(module, "is_cross_attention", False)):
-            refusals.check_processor(processor)
-            processors.append(processor)
-    for processor in processors:
-        processor._parallel_config = plan.streams
 
 
 @functools.cache

@@ -96,12 +96,18 @@ class Decoder:
             x for x in ("output_router_logits", "output_hidden_states") if given.get(x) or getattr(config, x, 0)
         )
         key = (self.module.training, *flags)
-        _make_plan(self, key, next(iter(tensors.values())).device)
+        self._make_plan(key, next(iter(tensors.values())).device)
         plan = self.plans[key]
         # An argument that the probe did not pass, such as an image's features, may be added between the layers.
         if "output_hidden_states" in flags or any(name not in _USUAL for name in tensors):
             plan = Plan(plan.axes, is_chain=False)
         return self.run(Call(plan, self._deal), *args, **kwargs)
+
+    @torch.compiler.assume_constant_result
+    def _make_plan(self, key: tuple[Any, ...], device: torch.device) -> None:
+        """The compiler runs this as it traces. PyTorch 2.11 can hand it an object only as `self`."""
+        if key not in self.plans:
+            self.plans[key] = probe.make_plan(self, dict.fromkeys(key[1:], True), device)
 
     def _call_layer(
         self, index: int, names: tuple[str, ...], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -125,13 +131,6 @@ class Decoder:
             if slots.length > length:
                 return Step(self.split, length, hidden.device, slots, cache.reach(past))
         return Shard(self.split, length, hidden.device, self.sparse)
-
-
-@torch.compiler.assume_constant_result
-def _make_plan(decoder: Decoder, key: tuple[Any, ...], device: torch.device) -> None:
-    """The compiler runs this as it traces, and leaves it out of the graph."""
-    if key not in decoder.plans:
-        decoder.plans[key] = probe.make_plan(decoder, dict.fromkeys(key[1:], True), device)
 
 
 def _follow_flash_attention(mask: Mask, given: dict[str, Any]) -> None:

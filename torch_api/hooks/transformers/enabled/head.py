@@ -28,6 +28,14 @@ class Head:
         self.can_split: dict[tuple[str, ...], bool] = {}  # by the arguments that are True, which may choose the loss
         wrap(model, "forward", functools.partial(self._call, parameter_names(model)))
 
+    @torch.compiler.assume_constant_result
+    def _try_splitting(self, switches: tuple[str, ...], device: torch.device) -> None:
+        """The compiler runs this as it traces. PyTorch 2.11 can hand it an object only as `self`."""
+        if switches not in self.can_split:
+            self.can_split[switches] = self.model.get_output_embeddings() is not None and _splits(
+                self, switches, device
+            )
+
     def _call(self, names: tuple[str, ...], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given, split = by_name(names, args, kwargs), self.split
         labels, chosen = given.get("labels"), given.get("logits_to_keep")
@@ -39,7 +47,7 @@ class Head:
         if tokens is None or any(x.shape != tokens.shape[:2] for x in targets):
             return forward(*args, **kwargs)  # they are not one for each token, and the model knows what that means
         switches = tuple(name for name, x in given.items() if x is True)
-        _try_splitting(self, switches, labels.device)
+        self._try_splitting(switches, labels.device)
         if not self.can_split[switches]:
             return forward(*args, **kwargs)
         index = split.indices(labels.shape[1], labels.device, pad_value=-1)
@@ -63,13 +71,6 @@ def _share(given: dict[str, Any], index: Tensor, ranks: int) -> dict[str, Any]:
         "shift_labels": torch.where(index >= 0, targets[:, index], ignored),
         "num_items_in_batch": ((targets != ignored).sum() if count is None else count) / ranks,
     }
-
-
-@torch.compiler.assume_constant_result
-def _try_splitting(head: Head, switches: tuple[str, ...], device: torch.device) -> None:
-    """The compiler runs this as it traces, and leaves it out of the graph."""
-    if switches not in head.can_split:
-        head.can_split[switches] = head.model.get_output_embeddings() is not None and _splits(head, switches, device)
 
 
 def _splits(head: Head, switches: tuple[str, ...], device: torch.device) -> bool:
