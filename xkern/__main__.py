@@ -1,3 +1,4 @@
 from xkern.cli import main
 
-raise SystemExit(main())
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -46,7 +46,7 @@ def judge(outcomes: dict[str, Outcome]) -> int:
         print(f"{framework}: {RANKS} ranks on {outcome.device}")
     titles = [*outcomes, *["between them"] * (len(outcomes) > 1)]
     print("\nRelative L2 error against fp64, and the backend that ran")
-    print(f"{'op':26}{''.join(f'{title:19}' for title in titles)}limit")
+    print(f"{'op':30}{''.join(f'{title:19}' for title in titles)}limit")
     mismatches = 0
     for index, case in enumerate(cases()):
         results = [outcome.results[index] for outcome in outcomes.values()]
@@ -55,7 +55,7 @@ def judge(outcomes: dict[str, Outcome]) -> int:
         cells = "".join(f"{error:<8.1e} {name:10}" for error, name in zip(errors, backends, strict=False))
         passed = all(error <= case.tolerance for error in errors)
         mismatches += not passed
-        print(f"{case.name:26}{cells}{case.tolerance:<9.1e}{'ok' if passed else 'MISMATCH'}")
+        print(f"{case.name:30}{cells}{case.tolerance:<9.1e}{'ok' if passed else 'MISMATCH'}")
     print(f"\n{mismatches} mismatched." if mismatches else "\nAll ops match.")
     return int(mismatches > 0)
 
