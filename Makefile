@@ -10,7 +10,7 @@ PLUGIN = pip install -q --no-deps nvidia-cuda-nvcc==13.0.48 "jax-cuda13-plugin==
 
 .PHONY: demo test lint docs test-slow test-archs test-models test-newer-jax test-installs bench
 
-demo: .venv/ready
+demo: .venv/frameworks
 	$(BIN)/xkern check
 
 test: .venv/ready
@@ -31,6 +31,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports --no-cache
 
 docs: .venv/ready
+	$(BIN)/python -m docs.reference
 	$(BIN)/mkdocs build --strict
 
 bench: .venv/ready
@@ -47,13 +48,15 @@ test-models: .venv/ready
 test-installs:
 	sh tests/installs.sh
 
-.venv/ready: pyproject.toml
+.venv/frameworks: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".[torch,jax]" $(if $(GPU),"jax[cuda13]",torch==2.13.0)
+	touch $@
+
+.venv/ready: .venv/frameworks
+	$(BIN)/pip install -q -e ".[dev]"
 ifeq ($(GPU),)
-	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
 	if [ "$$(uname)" = Linux ]; then $(BIN)/$(call PLUGIN,$(BIN)); fi
-else
-	$(BIN)/pip install -q -e ".[dev]" "jax[cuda13]"
 endif
 	touch $@
 

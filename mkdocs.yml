@@ -1,5 +1,6 @@
 site_name: xkern
 site_dir: .cache/site
+exclude_docs: "*.py*"
 theme: readthedocs
 validation:
   omitted_files: warn
@@ -11,10 +12,3 @@ nav:
   - Many ranks: [ranks.md, quantized.md]
   - Look up: [trouble.md, api.md, reference.md, performance.md, migrating.md]
   - Maintainers: [architecture.md, adding-a-kernel.md]
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options: {show_source: false, show_overloads: false, show_root_toc_entry: false, heading_level: 3}

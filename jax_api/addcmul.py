@@ -12,6 +12,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import letters, over_auto_axes, over_explicit_axes
 from jax_api._runtime.transforms import vary_together
+from xkern import docstrings
 from xkern.backends import requested
 from xkern.ops import addcmul as shared
 from xkern.scalars import plain_scalars
@@ -24,6 +25,7 @@ class _Call(NamedTuple):
     backend: str
 
 
+@docstrings.addcmul
 @plain_scalars
 def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1, backend: str | None = None) -> Array:
     """`input + value * tensor1 * tensor2`. All three broadcast, and none is copied."""

@@ -16,6 +16,7 @@ from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import over_auto_axes, over_explicit_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api._runtime.transforms import over_batch_axis, vary_like
+from xkern import docstrings
 from xkern.attention.block import Gradients, Result, ResultAndGrad
 from xkern.attention.select import offered
 from xkern.attention.spec import (
@@ -51,6 +52,7 @@ def attention(
 def attention(
     q: Array, k: Array, v: Array, *, return_lse: bool, **_: Unpack[LocalKeywords[Array]]
 ) -> Array | tuple[Array, Array]: ...
+@docstrings.attention
 @plain_scalars
 def attention(
     q: Array,
@@ -71,11 +73,7 @@ def attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Attention of q [B, Sq, Hq, D] over k [B, Sk, Hkv, D] and v [B, Sk, Hkv, Dv]. All masks intersect.
-
-    Returns the output [B, Sq, Hq, Dv], and with `return_lse` also the fp32 LSE [B, Hq, Sq].
-    `block_indices` [B, Hkv, Sq, top_k] lists each query's blocks of keys, and makes `block_size` 64 unless it is given.
-    """
+    """Attention on one device. It returns the output, [B, Sq, Hq, Dv]. The LSE has a gradient too."""
     return _run(locals(), None)
 
 
@@ -109,6 +107,7 @@ def ring_attention(
     return_lse: bool,
     **_: Unpack[RingKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
+@docstrings.attention_over_ranks
 @plain_scalars
 def ring_attention(
     q: Array,
@@ -132,10 +131,7 @@ def ring_attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Inside `shard_map`: this rank's shard of `attention` over the whole sequence.
-
-    Every mask speaks of global positions. `key_bias` is sharded like `k`, and `sinks` is replicated.
-    """
+    """This rank's shard of `attention` over the whole sequence, with keys and values going round the ranks."""
     communicator.check_named(axis_name)
     return _run(locals(), axis_name)
 
@@ -170,6 +166,7 @@ def parallel_attention(
     return_lse: bool,
     **_: Unpack[ParallelKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
+@docstrings.attention_over_ranks
 @plain_scalars
 def parallel_attention(
     q: Array,
@@ -197,21 +194,19 @@ def parallel_attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
-    """`ring_attention` by any `strategy`: "ring", "ulysses", "all_gather", "hybrid" or "auto". The shards are the same.
-
-    "hybrid" is Ulysses within each run of `ulysses_size` ranks. `wire` names an 8-bit format in which k and v travel.
-    `sparse` holds keywords of `estimate_block_mask`, whose mask for the whole sequence then applies.
-    """
+    """`ring_attention` by any `strategy`. The shards and the result are the same."""
     communicator.check_named(axis_name)
     return _run(locals(), axis_name)
 
 
+@docstrings.ring_order
 @plain_scalars
 def to_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, pad_value: float = 0) -> Array:
     """Pads and reorders a global array so that `world_size` equal pieces along `axis` are the shards."""
     return layouts.to_ring_order(framework_for(x), x, world_size, layout, axis, pad_value)
 
 
+@docstrings.ring_order
 @plain_scalars
 def from_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None) -> Array:
     """Undoes `to_ring_order`, and crops to `seq_len`."""

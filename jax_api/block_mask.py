@@ -10,7 +10,7 @@ from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import without_gradient
 from jax_api._runtime.segments import signed_ids
 from jax_api._runtime.transforms import over_batch_axis
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention import estimate
 from xkern.attention.spec import NOSA_BLOCK_SIZE, parse_segments
 from xkern.backends import requested
@@ -21,6 +21,7 @@ from xkern.scalars import plain_scalars
 barriers.append(jax.effects_barrier)
 
 
+@docstrings.estimate_block_mask
 @plain_scalars
 def estimate_block_mask(
     q: Array,
@@ -44,6 +45,7 @@ def estimate_block_mask(
     return _estimate(fw, options, q, k, signed_ids(q_ids), signed_ids(k_ids))
 
 
+@docstrings.density
 @plain_scalars
 def block_density(
     mask: Array, *, causal: bool = True, q_offset: int = 0, backend: str | None = None
@@ -54,17 +56,19 @@ def block_density(
     return _density(fw, mask, causal, q_offset, requested(backend))
 
 
+@docstrings.density
 @plain_scalars
 def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, q_offset: int = 0) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait.
 
-    `layer_id` may be traced, as in a `scan` over layers.
+    In JAX `layer_id` may be traced, as in a `scan` over layers.
     """
     if DensityObserver.is_enabled():
         density.check(fw := framework_for(mask), mask, causal, q_offset)
         _record(layer_id, density.mask_counts(fw, jax.numpy.asarray(mask), causal, q_offset))
 
 
+@docstrings.density
 @plain_scalars
 def observe_selection(
     layer_id: int | Array, block_indices: Array, k_length: int, *, block_size: int = NOSA_BLOCK_SIZE

@@ -12,6 +12,7 @@ from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import over_auto_axes, over_explicit_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api.attention import RESULT_AXES, axes_of, mappable, parsed
+from xkern import docstrings
 from xkern.attention.block import Result
 from xkern.attention.spec import CacheKeywords, Operands, Spec
 from xkern.parallel import attention as shared
@@ -51,6 +52,7 @@ def cached_attention(
     return_lse: bool,
     **_: Unpack[CacheKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
+@docstrings.cached_attention
 @plain_scalars
 def cached_attention(
     q: Array,
@@ -67,10 +69,7 @@ def cached_attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
-    """Each query sees the slots with `0 <= k_position <= q_position`, at most `window[0]` back. There is no gradient.
-
-    The positions are [B, Sq] and [B, Sk], in any order. A negative one marks a padding query, or an empty slot.
-    """
+    """Attention over a cache. Each query sees the slots with `0 <= k_position <= q_position`."""
     return _run(locals(), None)
 
 
@@ -110,6 +109,7 @@ def parallel_cached_attention(
     return_lse: bool,
     **_: Unpack[CacheKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
+@docstrings.cached_attention
 @plain_scalars
 def parallel_cached_attention(
     q: Array,

@@ -13,7 +13,7 @@ from jax_api._runtime import communicator
 from jax_api._runtime.communicator import AxisName
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import traced_for
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.backends import requested
 from xkern.parallel import collectives as shared
 from xkern.parallel import feedback
@@ -46,6 +46,7 @@ def _begin(kind: str, x: Any, axis_name: AxisName | None, format: str, op: str, 
     return _Call(kind, framework_for(x), options, axis_name, communicator.axis_size(axis_name))
 
 
+@docstrings.quant_reduce_scatter
 @plain_scalars
 def quant_reduce_scatter(
     data: Array,
@@ -70,6 +71,7 @@ def quant_reduce_scatter(
 def reduce_scatter(x: Tree, format: str = ..., *, residual: None = None, **_: Unpack[_Keywords]) -> Tree: ...
 @overload
 def reduce_scatter(x: Tree, format: str = ..., *, residual: Tree, **_: Unpack[_Keywords]) -> tuple[Tree, Tree]: ...
+@docstrings.collective
 @plain_scalars
 def reduce_scatter(
     x: Any,
@@ -80,11 +82,7 @@ def reduce_scatter(
     residual: Any = None,
     backend: str | None = None,
 ) -> Any:
-    """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once.
-
-    The leaves of a pytree travel together. With an fp32 `residual`, it sends `x + residual`, and also returns what
-    quantizing lost, which is the next call's `residual`.
-    """
+    """This rank's slice of the sum over ranks, along axis 0, which the ranks divide. Each element is quantized once."""
     return _run("reduce_scatter", x, residual, axis_name, format, op, backend)
 
 
@@ -92,6 +90,7 @@ def reduce_scatter(
 def all_reduce(x: Tree, format: str = ..., *, residual: None = None, **_: Unpack[_Keywords]) -> Tree: ...
 @overload
 def all_reduce(x: Tree, format: str = ..., *, residual: Tree, **_: Unpack[_Keywords]) -> tuple[Tree, Tree]: ...
+@docstrings.collective
 @plain_scalars
 def all_reduce(
     x: Any,
@@ -102,16 +101,14 @@ def all_reduce(
     residual: Any = None,
     backend: str | None = None,
 ) -> Any:
-    """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum.
-
-    Pytrees and `residual` are as in `reduce_scatter`.
-    """
+    """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum."""
     return _run("all_reduce", x, residual, axis_name, format, op, backend)
 
 
+@docstrings.collective
 @plain_scalars
 def all_gather(x: Tree, format: str = "int8", *, axis_name: AxisName | None = None, backend: str | None = None) -> Tree:
-    """All ranks' quantized `x` along axis 0, with the same bits on each. The leaves of a pytree travel together."""
+    """All ranks' quantized `x` along axis 0, with the same bits on each."""
     return _run("all_gather", x, None, axis_name, format, "sum", backend)
 
 

@@ -15,7 +15,7 @@ from jax_api._runtime.framework import framework_for
 from jax_api._runtime.placement import batch_and_heads, ring_axes
 from jax_api.cached import cached_attention
 from jax_api.sharded import ORDERS, sharded_attention
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention.checks import check_spec
 from xkern.attention.spec import Sparse, Spec, parse_window
 from xkern.extras import require
@@ -34,6 +34,7 @@ _ALTERNATIVES = {
 }
 
 
+@docstrings.attention_over_mesh
 @plain_scalars
 def flax_attention_fn(
     *,

@@ -10,11 +10,13 @@ from jax import Array
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import letters, over_auto_axes, over_explicit_axes
 from jax_api._runtime.transforms import over_leading_axes, vary_together
+from xkern import docstrings
 from xkern.backends import requested
 from xkern.ops import lse_merge as shared
 from xkern.scalars import plain_scalars
 
 
+@docstrings.lse_merge
 @plain_scalars
 def lse_merge(
     out_a: Array,
@@ -26,12 +28,13 @@ def lse_merge(
     log_base: float = math.e,
     backend: str | None = None,
 ) -> tuple[Array, Array]:
-    """Merges two attention results over disjoint keys. An infinite LSE marks an empty part."""
+    """Merges two attention results over disjoint keys, and returns the output and its LSE."""
     fw, options = framework_for(out_a), shared.Options(lse_layout, log_base, requested(backend))
     shared.check_pair(fw, (out_a, lse_a), (out_b, lse_b), options)
     return _merge_jit(fw, options, (out_a, lse_a), (out_b, lse_b))
 
 
+@docstrings.lse_merge
 @plain_scalars
 def lse_merge_many(
     outs: Array, lses: Array, *, lse_layout: str = "hs", log_base: float = math.e, backend: str | None = None

@@ -10,11 +10,13 @@ from jax import Array
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import letters, over_auto_axes, over_explicit_axes
 from jax_api._runtime.transforms import vary_together
+from xkern import docstrings
 from xkern.backends import checks_enabled, requested
 from xkern.ops import mean_pool as shared
 from xkern.scalars import plain_scalars
 
 
+@docstrings.mean_pool
 @plain_scalars
 def mean_pool(
     x: Array,
@@ -27,10 +29,11 @@ def mean_pool(
     fill: float = 0.0,
     backend: str | None = None,
 ) -> Array:
-    """Window means [B, M, ...] of packed `x` [N, ...], with `fill` where a sequence has no such window."""
+    """The means of sliding windows over each packed sequence, as [B, M, ...]."""
     return _run(x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend))
 
 
+@docstrings.mean_pool
 @plain_scalars
 def nosa_mean_pooling(
     cis_score: Array,
@@ -41,7 +44,7 @@ def nosa_mean_pooling(
     *,
     backend: str | None = None,
 ) -> Array:
-    """NOSA's form [H, N, M] for scores [N, H]: each token's row holds its sequence's window means, then zeros."""
+    """`mean_pool` in NOSA's form, [H, N, M]. Each token's row holds its sequence's means, and then zeros."""
     return _run(cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend))
 
 

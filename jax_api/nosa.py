@@ -8,12 +8,14 @@ from jax import Array
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import without_gradient
 from jax_api._runtime.transforms import over_batch_axis
+from xkern import docstrings
 from xkern.attention.nosa import arguments, selection
 from xkern.attention.spec import NOSA_BLOCK_SIZE
 from xkern.backends import requested
 from xkern.scalars import plain_scalars
 
 
+@docstrings.nosa_select_blocks
 @plain_scalars
 def nosa_select_blocks(
     q: Array,
@@ -31,11 +33,7 @@ def nosa_select_blocks(
     pooled: tuple[Array, Array] | None = None,
     backend: str | None = None,
 ) -> Array:
-    """Each query's blocks, for `attention(block_indices=...)`: int32 [B, Hkv, Sq, top_k], ascending and then -1.
-
-    The queries are the last of the tokens. `pooled` is `mean_pool` of k and of `key_bias` [B, Sk, Hkv], which are then
-    not read.
-    """
+    """Each query's blocks, for `attention(block_indices=...)`: int32 [B, Hkv, Sq, top_k], ascending and then -1."""
     fw, sizes = framework_for(q), (top_k, query_top_k, init_blocks, local_blocks, kernel_size, stride, block_size)
     return _select(fw, *arguments.parse(fw, q, k, key_bias, pooled, sizes, scale, requested(backend)))
 

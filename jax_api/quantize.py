@@ -11,13 +11,14 @@ from jax.typing import DTypeLike
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import letters, without_gradient
 from jax_api._runtime.transforms import over_leading_axes
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.backends import requested
 from xkern.formats import FORMATS
 from xkern.ops import quantize as shared
 from xkern.scalars import plain_scalars
 
 
+@docstrings.quantize
 @plain_scalars
 def quantize(
     x: Array, format: str = "int8", *, scale_rounding: str = "ceil", backend: str | None = None
@@ -28,6 +29,7 @@ def quantize(
     return _quantize(fw, format, scale_rounding == "ceil", requested(backend), x)
 
 
+@docstrings.quantize
 @plain_scalars
 def dequantize(
     data: Array, scales: Array, format: str, *, dtype: DTypeLike = jnp.float32, backend: str | None = None

@@ -18,7 +18,7 @@ from jax_api._runtime.framework import framework_for
 from jax_api._runtime.placement import Placement, place, ring_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api.attention import SAVED_NAME, SegmentIds, attend, parsed
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention.block import Result
 from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, ParallelKeywords, Sparse, Spec
 from xkern.launch.plan import cdiv
@@ -69,6 +69,7 @@ def sharded_attention(
     return_lse: bool,
     **_: Unpack[ParallelKeywords[Array]],
 ) -> Array | tuple[Array, Array]: ...
+@docstrings.attention_over_mesh
 @plain_scalars
 def sharded_attention(
     q: Array,
@@ -99,11 +100,7 @@ def sharded_attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
-    """`attention` with the sequence spread over the mesh axis `axis_name`. Any length will do.
-
-    The last `joint_len` rows are text that every rank holds. `spec` is q's `PartitionSpec`, which under `jit` an
-    Auto axis does not show. With `order="ring"`, the arrays and the result are in `to_ring_order`'s order.
-    """
+    """`attention` of global arrays, with the sequence spread over a mesh axis. Any length will do."""
     operands, options = parsed(locals())
     ring = ring_axes(mesh, axis_name)
     check(framework_for(q), operands, options, 1)

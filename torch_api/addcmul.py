@@ -12,10 +12,11 @@ from torch_api._runtime.library import define, is_direct
 from torch_api._runtime.memory import check_not_expanded, is_gapless, is_same_view, may_overlap
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.ops import addcmul as shared
 
 
+@docstrings.addcmul
 @replayable()
 @plain_scalars
 def addcmul(
@@ -37,6 +38,7 @@ def addcmul(
     return _write("out", out, operands, value, backend)
 
 
+@docstrings.addcmul
 @plain_scalars
 def addcmul_(
     input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: complex = 1, backend: str | None = None

@@ -11,7 +11,7 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import needs_grad
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import check_constant, plain_scalars
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention.spec import (
     DEFAULT_BLOCK_SIZE,
     LocalKeywords,
@@ -43,6 +43,7 @@ def attention(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[LocalKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@docstrings.attention
 @replayable(settings)
 @plain_scalars
 def attention(
@@ -64,11 +65,7 @@ def attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention of q [B, Sq, Hq, D] over k [B, Sk, Hkv, D] and v [B, Sk, Hkv, Dv]. All masks intersect.
-
-    Returns the output [B, Sq, Hq, Dv], and with `return_lse` also the fp32 LSE [B, Hq, Sq].
-    `block_indices` [B, Hkv, Sq, top_k] lists each query's blocks of keys, and makes `block_size` 64 unless it is given.
-    """
+    """Attention on one device. It returns the output, [B, Sq, Hq, Dv]. The LSE has a gradient too."""
     # Not `locals()`, which PyTorch 2.11 cannot trace.
     arguments = dict(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
@@ -102,6 +99,7 @@ def ring_attention(
 def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[RingKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@docstrings.attention_over_ranks
 @replayable(settings, collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -127,9 +125,9 @@ def ring_attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """This rank's shard of `attention` over the whole sequence. Every mask speaks of global positions.
+    """This rank's shard of `attention` over the whole sequence, with keys and values going round the ranks.
 
-    `key_bias` is sharded like `k`. `sinks` is replicated, and gets the gradient from this rank's queries.
+    In PyTorch every rank holds the same `sinks`, and gets their gradient from its own queries.
     """
     arguments = dict(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
@@ -163,6 +161,7 @@ def parallel_attention(
 def parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[ParallelKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@docstrings.attention_over_ranks
 @replayable(settings, collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -192,11 +191,7 @@ def parallel_attention(
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`ring_attention` by any `strategy`: "ring", "ulysses", "all_gather", "hybrid" or "auto". The shards are the same.
-
-    "hybrid" is Ulysses within each run of `ulysses_size` ranks. `wire` names an 8-bit format in which k and v travel.
-    `sparse` holds keywords of `estimate_block_mask`, whose mask for the whole sequence then applies.
-    """
+    """`ring_attention` by any `strategy`. The shards and the result are the same."""
     arguments = dict(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
@@ -206,12 +201,14 @@ def parallel_attention(
     return run(arguments, *communicator.identify(group))
 
 
+@docstrings.ring_order
 @plain_scalars
 def to_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, pad_value: float = 0) -> Tensor:
-    """Pads and reorders a global tensor so that `world_size` equal pieces along `axis` are the shards."""
+    """Pads and reorders a global array so that `world_size` equal pieces along `axis` are the shards."""
     return layouts.to_ring_order(TORCH, x, world_size, layout, axis, pad_value)
 
 
+@docstrings.ring_order
 @plain_scalars
 def from_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, seq_len: int | None = None) -> Tensor:
     """Undoes `to_ring_order`, and crops to `seq_len`."""

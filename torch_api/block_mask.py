@@ -10,13 +10,14 @@ from torch import Tensor
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
 from torch_api._runtime.scalars import plain_scalars
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention import estimate
 from xkern.attention.spec import NOSA_BLOCK_SIZE, parse_segments
 from xkern.density import DensityObserver, Observation, submit
 from xkern.ops import density
 
 
+@docstrings.estimate_block_mask
 @plain_scalars
 def estimate_block_mask(
     q: Tensor,
@@ -39,6 +40,7 @@ def estimate_block_mask(
     return _estimate(q.detach(), k.detach(), *options, q_ids, k_ids)
 
 
+@docstrings.density
 @plain_scalars
 def block_density(
     mask: Tensor, *, causal: bool = True, q_offset: int = 0, backend: str | None = None
@@ -48,6 +50,7 @@ def block_density(
     return _density(mask, causal, q_offset, backend)
 
 
+@docstrings.density
 @plain_scalars
 def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offset: int = 0) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait."""
@@ -57,6 +60,7 @@ def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offse
         _observe(mask, layer_id, causal, q_offset)
 
 
+@docstrings.density
 @plain_scalars
 def observe_selection(
     layer_id: int, block_indices: Tensor, k_length: int, *, block_size: int = NOSA_BLOCK_SIZE

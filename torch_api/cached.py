@@ -9,6 +9,7 @@ from torch_api._runtime.communicator import Group
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import run, settings
+from xkern import docstrings
 from xkern.attention.spec import CacheKeywords
 
 
@@ -45,6 +46,7 @@ def cached_attention(
     return_lse: bool,
     **_: Unpack[CacheKeywords[Tensor]],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@docstrings.cached_attention
 @replayable(settings)
 @plain_scalars
 def cached_attention(
@@ -62,10 +64,7 @@ def cached_attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Each query sees the slots with `0 <= k_position <= q_position`, at most `window[0]` back. There is no gradient.
-
-    The positions are [B, Sq] and [B, Sk], in any order. A negative one marks a padding query, or an empty slot.
-    """
+    """Attention over a cache. Each query sees the slots with `0 <= k_position <= q_position`."""
     arguments = dict(
         q=q, k=k, v=v, q_positions=q_positions, k_positions=k_positions, scale=scale, window=window, softcap=softcap,
         sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend,
@@ -109,6 +108,7 @@ def parallel_cached_attention(
     return_lse: bool,
     **_: Unpack[CacheKeywords[Tensor]],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@docstrings.cached_attention
 @replayable(settings, collective=True)
 @communicator.refusing_together
 @plain_scalars

@@ -14,7 +14,7 @@ from torch_api._runtime.library import define, needs_grad
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.quantize import as_bytes
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.formats import FORMATS
 from xkern.parallel import collectives as shared
 from xkern.parallel import feedback
@@ -68,6 +68,7 @@ def quant_reduce_scatter(
     async_op: Literal[True],
     **_: Unpack[_Keywords],
 ) -> Pending[Tensor]: ...
+@docstrings.quant_reduce_scatter
 @communicator.refusing_together
 @plain_scalars
 def quant_reduce_scatter(
@@ -104,6 +105,7 @@ def reduce_scatter(
 def reduce_scatter(
     x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[True], **_: Unpack[_Keywords]
 ) -> Pending[tuple[Tensor, Tensor]]: ...
+@docstrings.collective
 @replayable(collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -118,11 +120,7 @@ def reduce_scatter(
     transport: str = "auto",
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | Pending[Any]:
-    """This rank's slice, along axis 0, of the sum over ranks. Each element is quantized once.
-
-    With an fp32 `residual`, it sends `x + residual`, and also returns what quantizing lost, which is the next call's
-    `residual`.
-    """
+    """This rank's slice of the sum over ranks, along axis 0, which the ranks divide. Each element is quantized once."""
     call = _Call(*communicator.identify(group), transport, format, op, backend)
     return _reduce("reduce_scatter", x, residual, call, async_op)
 
@@ -143,6 +141,7 @@ def all_reduce(
 def all_reduce(
     x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[True], **_: Unpack[_Keywords]
 ) -> Pending[tuple[Tensor, Tensor]]: ...
+@docstrings.collective
 @replayable(collective=True)
 @communicator.refusing_together
 @plain_scalars
@@ -157,10 +156,7 @@ def all_reduce(
     transport: str = "auto",
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | Pending[Any]:
-    """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum.
-
-    `residual` is as in `reduce_scatter`.
-    """
+    """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum."""
     call = _Call(*communicator.identify(group), transport, format, op, backend)
     return _reduce("all_reduce", x, residual, call, async_op)
 
@@ -173,6 +169,7 @@ def all_gather(
 def all_gather(
     x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_GatherKeywords]
 ) -> Pending[Tensor]: ...
+@docstrings.collective
 @communicator.refusing_together
 @plain_scalars
 def all_gather(

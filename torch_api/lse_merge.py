@@ -11,12 +11,14 @@ from torch_api._runtime.library import define, is_direct, needs_grad
 from torch_api._runtime.memory import check_not_expanded, may_overlap
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
+from xkern import docstrings
 from xkern.backends import choose
 from xkern.ops import lse_merge as shared
 
 _OPTIONS = "str lse_layout, float log_base, str? backend"
 
 
+@docstrings.lse_merge
 @replayable()
 @plain_scalars
 def lse_merge(
@@ -29,12 +31,13 @@ def lse_merge(
     log_base: float = math.e,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Merges two attention results over disjoint keys. An infinite LSE marks an empty part."""
+    """Merges two attention results over disjoint keys, and returns the output and its LSE."""
     options = shared.Options(lse_layout, log_base, backend)
     shared.check_pair(TORCH, (out_a, lse_a), (out_b, lse_b), options)
     return _merge(out_a, lse_a, out_b, lse_b, *options)
 
 
+@docstrings.lse_merge
 @replayable()
 @plain_scalars
 def lse_merge_many(
@@ -46,6 +49,7 @@ def lse_merge_many(
     return _merge_many(outs, lses, *options)
 
 
+@docstrings.lse_merge
 @plain_scalars
 def lse_merge_(
     out: Tensor,

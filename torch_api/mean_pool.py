@@ -9,12 +9,14 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
+from xkern import docstrings
 from xkern.backends import checks_enabled
 from xkern.ops import mean_pool as shared
 
 _OPTIONS = "SymInt max_seqlen, SymInt kernel_size, SymInt stride, bool keep_tail, float fill, bool nosa, str? backend"
 
 
+@docstrings.mean_pool
 @replayable(lambda x: None if can_check_values(x) else True)
 @plain_scalars
 def mean_pool(
@@ -28,10 +30,11 @@ def mean_pool(
     fill: float = 0.0,
     backend: str | None = None,
 ) -> Tensor:
-    """Window means [B, M, ...] of packed `x` [N, ...], with `fill` where a sequence has no such window."""
+    """The means of sliding windows over each packed sequence, as [B, M, ...]."""
     return _run(x, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, keep_tail, fill, False, backend))
 
 
+@docstrings.mean_pool
 @plain_scalars
 def nosa_mean_pooling(
     cis_score: Tensor,
@@ -42,7 +45,7 @@ def nosa_mean_pooling(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """NOSA's form [H, N, M] for scores [N, H]: each token's row holds its sequence's window means, then zeros."""
+    """`mean_pool` in NOSA's form, [H, N, M]. Each token's row holds its sequence's means, and then zeros."""
     return _run(cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend))
 
 

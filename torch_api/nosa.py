@@ -9,10 +9,12 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
+from xkern import docstrings
 from xkern.attention.nosa import arguments, selection
 from xkern.attention.spec import NOSA_BLOCK_SIZE
 
 
+@docstrings.nosa_select_blocks
 @plain_scalars
 def nosa_select_blocks(
     q: Tensor,
@@ -30,11 +32,7 @@ def nosa_select_blocks(
     pooled: tuple[Tensor, Tensor] | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Each query's blocks, for `attention(block_indices=...)`: int32 [B, Hkv, Sq, top_k], ascending and then -1.
-
-    The queries are the last of the tokens. `pooled` is `mean_pool` of k and of `key_bias` [B, Sk, Hkv], which are then
-    not read.
-    """
+    """Each query's blocks, for `attention(block_indices=...)`: int32 [B, Hkv, Sq, top_k], ascending and then -1."""
     sizes = top_k, query_top_k, init_blocks, local_blocks, kernel_size, stride, block_size
     arrays, options = arguments.parse(TORCH, q, k, key_bias, pooled, sizes, scale, backend)
     return _select(*[None if x is None else x.detach().to(q.device) for x in arrays], *options)

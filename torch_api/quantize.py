@@ -9,11 +9,12 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.formats import FORMATS
 from xkern.ops import quantize as shared
 
 
+@docstrings.quantize
 @replayable()
 @plain_scalars
 def quantize(
@@ -24,6 +25,7 @@ def quantize(
     return _quantize(x.detach(), format, scale_rounding == "ceil", backend)
 
 
+@docstrings.quantize
 @replayable()
 @plain_scalars
 def dequantize(

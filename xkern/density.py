@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from array_api_compat import array_namespace, is_torch_array
 
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.extras import require
 from xkern.ops import density
 from xkern.scalars import plain_scalars
@@ -78,23 +78,26 @@ barriers: list[Callable[[], Any]] = []
 
 
 class DensityObserver:
-    """Called on the class. It is off by default, and safe across threads."""
+    """Collects the density of block masks. Call it on the class. It is off by default, and safe across threads."""
 
     _state: ClassVar[_State] = _State()
 
     @classmethod
     def enable(cls) -> None:
+        """Starts recording. A function that JAX traced before this never records."""
         global _enabled
         _enabled = True
 
     @classmethod
     def disable(cls) -> None:
+        """Stops recording, and keeps the records."""
         global _enabled
         cls._settled()
         _enabled = False
 
     @classmethod
     def is_enabled(cls) -> bool:
+        """Whether it is recording."""
         return _enabled
 
     @classmethod
@@ -116,9 +119,13 @@ class DensityObserver:
             cls._state = _State()
 
     @classmethod
+    @docstrings.density
     @plain_scalars
     def record(cls, layer_id: int, mask: Any, causal: bool = True, q_offset: int | None = None) -> float:
-        """Records a PyTorch, JAX or NumPy mask and returns its density, so it waits for the GPU."""
+        """Records a PyTorch, JAX or NumPy mask and returns its density, so it waits for the GPU.
+
+        The density is 1.0 if no block counts, and 0.0 while the observer is off.
+        """
         if not _enabled:
             return 0.0
         validate.integer("layer_id", layer_id)
@@ -143,18 +150,26 @@ class DensityObserver:
 
     @classmethod
     def get_per_layer_density(cls) -> dict[int, float]:
+        """The mean of each layer's records."""
         return dict(cls.get_summary()["per_layer_density"])
 
     @classmethod
     def get_overall_density(cls) -> float:
+        """The mean of all records."""
         return float(cls.get_summary()["overall_density"])
 
     @classmethod
     def get_min_density(cls) -> tuple[int, float]:
+        """The sparsest layer and its density, or `(-1, 0.0)` if there are no records."""
         return min(cls.get_per_layer_density().items(), key=lambda item: item[1], default=(-1, 0.0))
 
     @classmethod
     def get_summary(cls) -> dict[str, Any]:
+        """All figures, in a dict.
+
+        Its keys are `mode`, `overall_density`, `per_layer_density`, `num_layers`, `last_mask_shape`, `selected_blocks`
+        and `total_blocks`.
+        """
         state = cls._settled()
         with _lock:
             return {
@@ -169,6 +184,7 @@ class DensityObserver:
 
     @classmethod
     def print_summary(cls) -> None:
+        """Prints the mode, the overall and the lowest density, and the number of layers."""
         summary, (layer, lowest) = cls.get_summary(), cls.get_min_density()
         print(f"Mode: {summary['mode']}")
         print(f"Overall density: {summary['overall_density']:.4f}")
@@ -177,7 +193,7 @@ class DensityObserver:
 
     @classmethod
     def plot(cls, path: str | PathLike[str]) -> None:
-        """Saves a heat map of mean density by layer and head."""
+        """Saves a heat map of mean density by layer and head to `path`. It needs the `plot` extra."""
         figure = require("matplotlib.figure", "plot").Figure(figsize=(6, 6), layout="constrained")
         state = cls._settled()
         with _lock:

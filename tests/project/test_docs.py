@@ -1,4 +1,5 @@
 import inspect
+import pydoc
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import xkern.jax
 import xkern.torch
 from benchmarks import report, results
+from docs import reference
 from tests.commands import ROOT
 from tests.fronts import TORCH
 from tests.oracles import normal
@@ -32,11 +34,13 @@ def test_code_runs(name, request):
 
 
 @pytest.mark.parametrize("api", [xkern.torch, xkern.jax], ids=["torch", "jax"])
-def test_the_reference_has_every_name_and_argument(api):
-    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    for name in api.__all__:
-        if "packed" not in name:
-            assert {name, *inspect.signature(getattr(api, name)).parameters} <= words, name
+def test_help_and_the_reference_explain_every_argument(api):
+    page = reference.PAGE.read_text()
+    assert page == reference.text(), "run make docs"
+    for name in (x for x in api.__all__ if not x.endswith("_func")):  # those have another library's arguments
+        exported = getattr(api, name)
+        explained = re.findall(r"^ +(\w+): ", pydoc.render_doc(exported).replace("|", " "), re.M)
+        assert f"### {name}\n" in page and {*inspect.signature(exported).parameters} <= {*explained}, name
 
 
 def test_figures_are_the_stored_results():

@@ -30,7 +30,10 @@ _NEUTRAL = {
 
 
 class RingAttnWeight:
-    """LightX2V's choices of kernel and packing change its speed alone. Here `backend=` chooses."""
+    """A drop-in for LightX2V's ring attention.
+
+    `backend=` chooses the kernel, so LightX2V's choices of kernel and packing, which change only speed, have no effect.
+    """
 
     def __init__(self) -> None:
         self.config: Any = {}
@@ -59,7 +62,8 @@ class RingAttnWeight:
     ) -> Tensor:
         """[rows, H * D] for q, k and v [rows, H, D]: local image rows, replicated text, then any padding.
 
-        `slice_qkv_len` is LightX2V's later name for `img_qkv_len`.
+        The image has `img_qkv_len` rows, which LightX2V now calls `slice_qkv_len`. The text ends at
+        `cu_seqlens_qkv[1]`. Any padding ends at `cu_seqlens_qkv[2]`, and attends to itself only.
         """
         if (img_qkv_len is None) == (slice_qkv_len is None):
             raise TypeError("apply needs one of slice_qkv_len and img_qkv_len")
@@ -174,7 +178,10 @@ class RingAttnWeight:
         *,
         backend: str | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Merges a block into a running fp32 `out` and its `lse` [B, S, H, 1]; in place with `slice_`."""
+        """Merges a block into a running fp32 `out` and its `lse` [B, S, H, 1], which both start as `None`.
+
+        With `slice_`, it updates that part of them in place.
+        """
         validate.array(TORCH, "block_out", block_out, validate.FLOATS)
         validate.axes("block_out", block_out, "B", "S", "H", "D")
         batch, length, heads, _ = block_out.shape

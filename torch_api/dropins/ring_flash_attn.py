@@ -23,6 +23,13 @@ from xkern.ops.mean_pool import check_bounds
 
 Function = Callable[..., Any]
 
+_DOCSTRING = """ring-flash-attn's function of this name: `ring_attention` in the {layout} layout.
+
+It takes {packing}, and then the package's other arguments. A `kv` or `qkv` is packed on the axis before the heads.
+The varlen forms take [tokens, H, D] with this rank's piece of every document, and `cu_seqlens` of those pieces.
+`return_attn_probs` gives `(out, lse, None)`.
+"""
+
 
 def refuse_dropout(dropout_p: float) -> None:
     if dropout_p != 0:
@@ -198,7 +205,10 @@ def _forms(function: Function, layout: str) -> tuple[Function, Function, Functio
 
     names = list(inspect.signature(function).parameters)
     group_place = names.index("group") - names.index("v") - 1
-    return functools.partial(function, layout), kvpacked, qkvpacked
+    forms = functools.partial(function, layout), kvpacked, qkvpacked
+    for form, packing in zip(forms, ("q, k, v", "q, kv", "qkv"), strict=True):
+        form.__doc__ = _DOCSTRING.format(layout=layout, packing=packing)
+    return forms
 
 
 ring_flash_attn_func, ring_flash_attn_kvpacked_func, ring_flash_attn_qkvpacked_func = _forms(_dense, "contiguous")

@@ -15,7 +15,7 @@ from torch_api._runtime.scalars import plain_scalars
 from torch_api.block_mask import estimate_block_mask
 from torch_api.hooks import sdpa
 from torch_api.hooks.shards import Split
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention.spec import LAYOUTS, Sparse, Spec
 from xkern.extras import require
 from xkern.parallel.attention import check_strategy
@@ -26,12 +26,9 @@ _REMEMBERED = 4  # calls of `shard`
 
 
 class SequenceParallel:
-    """The ranks that share each sequence, and how. `group` is a process group or a 1-D `DeviceMesh`.
+    """The ranks that share each sequence, and how."""
 
-    `layout=None` leaves the choice to `enable`, and is "contiguous" for the other methods. The other arguments are
-    those of `parallel_attention`.
-    """
-
+    @docstrings.sequence_parallel
     @plain_scalars
     def __init__(
         self,
@@ -58,7 +55,7 @@ class SequenceParallel:
 
         The mean of the ranks' gradients is the stock gradient. With labels, the logits are this rank's shard.
         `sparse` makes a language model's prefills block-sparse. A model that cannot be right raises, here or at its
-        first call.
+        first call. If a model is enabled again, the latest settings hold.
         """
         if sparse is not None:
             validate.one_of("strategy, when sparse is given,", self._split.strategy, ("auto", "ulysses"))
@@ -93,14 +90,14 @@ class SequenceParallel:
 
     @plain_scalars
     def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
-        """This rank's part of a tensor that every rank holds, after padding it to a length that the ranks divide."""
+        """This rank's part of `x`, which every rank holds. `pad_value` fills `axis` to a length that splits evenly."""
         mine = self._split.shard(x, axis, pad_value)
         self._lengths = ((mine.shape[axis], x.shape[axis]), *self._lengths[:-1])
         return mine
 
     @plain_scalars
     def gather(self, x: Tensor, axis: int = 1, seq_len: int | None = None) -> Tensor:
-        """Undoes `shard`, and crops to `seq_len`. The gradient of a shard is the sum of the ranks' gradients."""
+        """Undoes `shard` on `axis`, and crops to `seq_len`. A shard's gradient is the sum of the ranks' gradients."""
         validate.array(TORCH, "x", x)
         if not -x.ndim <= axis < x.ndim:
             raise validate.invalid("axis", axis, f"an axis of x, which has {x.ndim}")

@@ -12,10 +12,11 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.collectives import all_reduce, reduce_scatter
 from torch_api.hooks.feedback import DdpFeedback, ErrorFeedback, FsdpFeedback
-from xkern import formats, validate
+from xkern import docstrings, formats, validate
 from xkern.parallel.collectives import Options
 
 
+@docstrings.model_hook
 @plain_scalars
 def enable_quantized_fsdp(
     model: torch.nn.Module, format: str = "int8", *, error_feedback: bool = False
@@ -34,6 +35,7 @@ def enable_quantized_fsdp(
     return state
 
 
+@docstrings.model_hook
 @plain_scalars
 def enable_quantized_ddp(
     model: torch.nn.Module, format: str = "int8", *, error_feedback: bool = False

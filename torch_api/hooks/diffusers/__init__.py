@@ -4,10 +4,11 @@ import torch
 
 from torch_api._runtime.communicator import Group
 from torch_api.hooks.sequence_parallel import SequenceParallel
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.extras import require
 
 
+@docstrings.model_hook
 def enable_diffusers(transformer: torch.nn.Module, *, group: Group = None) -> None:
     """`SequenceParallel(group, strategy="ring").enable(transformer)`."""
     if not isinstance(transformer, require("diffusers", "diffusers").ModelMixin):

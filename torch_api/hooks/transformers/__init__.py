@@ -5,11 +5,12 @@ import functools
 from torch_api._runtime.communicator import Group, identify
 from torch_api.hooks.transformers import attention, guard, masks
 from torch_api.hooks.transformers.rings import RINGS, Ring
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention.spec import LAYOUTS
 from xkern.extras import require
 
 
+@docstrings.model_hook
 def register_transformers(name: str = "xkern", *, group: Group = None, layout: str = "contiguous") -> None:
     """After this, a model loaded with `attn_implementation=name` takes this rank's shard of a batch.
 

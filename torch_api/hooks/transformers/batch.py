@@ -11,7 +11,7 @@ from torch_api._runtime.communicator import Group
 from torch_api._runtime.framework import TORCH
 from torch_api.hooks.shards import shard
 from torch_api.hooks.transformers.rings import Ring
-from xkern import validate
+from xkern import docstrings, validate
 from xkern.attention.spec import LAYOUTS
 
 IGNORED_LABEL = -100
@@ -60,6 +60,7 @@ def _marked(positions: Tensor, origin: tuple[Any, ...]) -> Tensor:
 torch.serialization.add_safe_globals([_marked])  # so that a saved batch loads
 
 
+@docstrings.model_hook
 def shard_batch(
     input_ids: Tensor,
     *,
