@@ -2,6 +2,7 @@ from tests.machine import GPU, HOPPER  # isort: skip
 
 import gc
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+# Hypothesis would mix in the literals of the modules imported so far, so examples would follow the order of the tests.
+mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", lambda _: False).start()
 
 
 @pytest.hookimpl(tryfirst=True)
