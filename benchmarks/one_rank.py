@@ -8,21 +8,6 @@ from unittest import mock
 from xkern.parallel.communicator import Communicator, PendingTransfer, Route
 
 
-class LocalCommunicator(Communicator):
-    def __init__(self, rank: int, keys: Sequence[Sequence[Any]], zero_sums: Sequence[Any] = ()) -> None:
-        """`keys[n]` is K and V of each chunk of the rank n before. `zero_sums` arrives as the others' dK and dV."""
-        self.rank, self.size, self.keys, self.zero_sums = rank, len(keys), keys, zero_sums
-        self.sent_sums: list[Sequence[Any]] | None = None  # a list here collects this rank's dK and dV
-
-    def shift(self, arrays: Sequence[Any], hops: int) -> PendingTransfer:
-        if "float32" in str(arrays[0].dtype):
-            if self.sent_sums is not None:
-                self.sent_sums.append(arrays)
-            return lambda _: list(self.zero_sums or arrays)
-        shift = next((n for n, held in enumerate(self.keys) if held[0] is arrays[0]), 0)
-        return lambda _: list(self.keys[shift + hops])
-
-
 class EchoCommunicator(Communicator):
     """Allocates receive buffers as a real group does, for measuring memory."""
 
@@ -43,7 +28,7 @@ def _echo(sent: list[Any], received: list[Any]) -> PendingTransfer:
 
 @contextlib.contextmanager
 def as_torch_groups() -> Iterator[None]:
-    """Lets the classes above pass as `group=`."""
+    """Lets a `Communicator` pass as `group=`."""
     known: dict[str, Communicator] = {}
 
     def identify(group: Communicator | None) -> tuple[str | None, int]:

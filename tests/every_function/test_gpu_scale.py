@@ -7,9 +7,10 @@ import torch
 
 import xkern.torch as xk
 from benchmarks.memory import extra_bytes, ring_peaks
-from benchmarks.one_rank import LocalCommunicator, as_torch_groups
+from benchmarks.one_rank import as_torch_groups
 from tests.commands import python
 from tests.machine import HOPPER
+from xkern.parallel.communicator import Communicator
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
 
@@ -29,6 +30,20 @@ def assert_near(ours, exact):
     assert (ours - exact).norm() <= 2.0**-8 * exact.norm()
 
 
+class OneOfMany(Communicator):
+    """`keys[n]` is K and V of each chunk of the rank n before. The other ranks add nothing to dK and dV."""
+
+    def __init__(self, rank, keys):
+        self.rank, self.size, self.keys, self.sent_sums = rank, len(keys), keys, []
+
+    def shift(self, arrays, hops):
+        if arrays[0].dtype == torch.float32:
+            self.sent_sums.append(arrays)
+            return lambda _: [torch.zeros_like(x) for x in arrays]
+        shift = next((n for n, held in enumerate(self.keys) if held[0] is arrays[0]), 0)
+        return lambda _: list(self.keys[shift + hops])
+
+
 @pytest.mark.parametrize("name", ["triton", "auto"])
 def test_one_ranks_share_of_a_million_tokens(name):
     size, rank, chunk = 8, 3, 2**16
@@ -37,8 +52,7 @@ def test_one_ranks_share_of_a_million_tokens(name):
     starts = [(r * chunk, (2 * size - 1 - r) * chunk) for r in range(size)]
     keys = [[x[:, start : start + chunk] for start in pair for x in (k, v)] for pair in starts]
     keys = [keys[rank - shift] for shift in range(size)]
-    ranks = LocalCommunicator(rank, keys, [torch.zeros_like(x, dtype=torch.float32) for x in keys[0]])
-    ranks.sent_sums = []
+    ranks = OneOfMany(rank, keys)
     own_k, own_v = (torch.cat(keys[0][side::2], 1) for side in (0, 1))
     with as_torch_groups():
         options = {"layout": "zigzag", "causal": True, "return_lse": True, "backend": name}
@@ -69,7 +83,7 @@ def test_one_ranks_share_of_a_million_tokens(name):
 
 
 def test_a_ranks_memory_does_not_grow_with_the_ring():
-    peaks = ring_peaks(2048, 8, 2).values()
+    peaks = ring_peaks().values()
     assert max(peaks) <= 1.05 * min(peaks)
 
 
