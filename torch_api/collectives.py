@@ -1,27 +1,22 @@
 """Quantized collectives for PyTorch."""
 
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from torch_api._runtime import background, communicator, peer, recording
-from torch_api._runtime.agreement import describe
+from torch_api._runtime import background, communicator
+from torch_api._runtime import collective_ops as ops
 from torch_api._runtime.background import Pending
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.library import define, needs_grad
+from torch_api._runtime.library import needs_grad
 from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.quantize import as_bytes
 from xkern import docstrings, validate
-from xkern.formats import FORMATS
 from xkern.parallel import collectives as shared
-from xkern.parallel import feedback
-from xkern.parallel.communicator import Route
 
 TRANSPORTS = ("auto", "collective", "peer")
-_CALL = "str? group, SymInt world_size, str transport, str format, str op, str? backend, bool requires_grad=False"
 
 
 class _GatherKeywords(TypedDict, total=False):
@@ -32,20 +27,6 @@ class _GatherKeywords(TypedDict, total=False):
 
 class _Keywords(_GatherKeywords, total=False):
     op: str
-
-
-class _Call(NamedTuple):
-    group: str | None
-    world_size: int
-    transport: str
-    format: str
-    op: str
-    backend: str | None
-    requires_grad: bool = False
-
-    @property
-    def options(self) -> shared.Options:
-        return shared.Options(self.format, self.op, self.backend)
 
 
 @overload
@@ -84,9 +65,9 @@ def quant_reduce_scatter(
     backend: str | None = None,
 ) -> Tensor | Pending[Any]:
     """This rank's rows [BS / N, H] of the sum over ranks of already quantized input. It has no gradient."""
-    call, dtype = _Call(*communicator.identify(group), transport, format, op, backend), TORCH.dtype_name(out_dtype)
+    call, dtype = ops.Call(*communicator.identify(group), transport, format, op, backend), TORCH.dtype_name(out_dtype)
     shared.check_quantized(TORCH, data, scales, call.options, dtype, call.world_size)
-    return _run(_quant_reduce_scatter, as_bytes(data, scales, format), (dtype,), call, async_op)
+    return _run(ops.quant_reduce_scatter, as_bytes(data, scales, format), (dtype,), call, async_op)
 
 
 @overload
@@ -121,7 +102,7 @@ def reduce_scatter(
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | Pending[Any]:
     """This rank's slice of the sum over ranks, along axis 0, which the ranks divide. Each element is quantized once."""
-    call = _Call(*communicator.identify(group), transport, format, op, backend)
+    call = ops.Call(*communicator.identify(group), transport, format, op, backend)
     return _reduce("reduce_scatter", x, residual, call, async_op)
 
 
@@ -157,7 +138,7 @@ def all_reduce(
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor] | Pending[Any]:
     """The sum over ranks, with the same bits on each. The terms are quantized, and then the sum."""
-    call = _Call(*communicator.identify(group), transport, format, op, backend)
+    call = ops.Call(*communicator.identify(group), transport, format, op, backend)
     return _reduce("all_reduce", x, residual, call, async_op)
 
 
@@ -182,165 +163,20 @@ def all_gather(
     backend: str | None = None,
 ) -> Tensor | Pending[Any]:
     """All ranks' quantized `x` along axis 0, with the same bits on each."""
-    call = _Call(*communicator.identify(group), transport, format, "sum", backend)
+    call = ops.Call(*communicator.identify(group), transport, format, "sum", backend)
     shared.check(TORCH, "all_gather", x, None, call.options, call.world_size)
-    return _run(_all_gather, (x,), (), call, async_op)
+    return _run(ops.all_gather, (x,), (), call, async_op)
 
 
-def _reduce(kind: str, x: Tensor, residual: Tensor | None, call: _Call, async_op: bool) -> Any:
+def _reduce(kind: str, x: Tensor, residual: Tensor | None, call: ops.Call, async_op: bool) -> Any:
     shared.check(TORCH, kind, x, residual, call.options, call.world_size)
     if residual is None:
-        return _run(_reduce_scatter if kind == "reduce_scatter" else _all_reduce, (x,), (), call, async_op)
-    return _run(_with_residual, (x, residual.detach()), (kind,), call, async_op)
+        return _run(ops.reduce_scatter if kind == "reduce_scatter" else ops.all_reduce, (x,), (), call, async_op)
+    return _run(ops.with_residual, (x, residual.detach()), (kind,), call, async_op)
 
 
-def _run(op: Any, tensors: tuple[Tensor, ...], extra: tuple[str, ...], call: _Call, async_op: bool) -> Any:
+def _run(op: Any, tensors: tuple[Tensor, ...], extra: tuple[str, ...], call: ops.Call, async_op: bool) -> Any:
     validate.one_of("transport", call.transport, TRANSPORTS)
     validate.flag("async_op", async_op)
     arguments = *tensors, *extra, *call[:-1], needs_grad(*tensors)
     return background.start(lambda: op(*arguments), tensors) if async_op else op(*arguments)
-
-
-def _connect(function: str, call: _Call, x: Tensor, /, **arguments: Any) -> shared.Transport:
-    comm = communicator.find(call.group)
-    # "auto" keeps to the collective until the peer path has been timed on a real link.
-    if call.transport == "peer" and isinstance(comm, communicator.GroupCommunicator):
-        if reason := peer.obstacle(x, call.backend):
-            raise ValueError(f"transport 'peer' cannot serve this call: {reason}")
-        transport: shared.Transport = peer.PeerTransport(comm, x)
-    else:
-        transport = shared.Transport(recording.recorded(comm))
-    if comm.size > 1:
-        arguments.update(zip(call._fields[1:], call[1:], strict=True))
-        transport.comm.agree(describe(function, arguments))
-    return transport
-
-
-def _compute_quantized(data: Tensor, scales: Tensor, dtype: str, *fields: Any) -> Tensor:
-    transport = _connect("quant_reduce_scatter", call := _Call(*fields), data, data=data, out_dtype=dtype)
-    return shared.quant_reduce_scatter(TORCH, transport, data, scales, call.options, dtype)
-
-
-def _fake_quantized(data: Tensor, _scales: Tensor, dtype: str, *fields: Any) -> Tensor:
-    call = _Call(*fields)
-    shape = shared.quantized_result_shape(tuple(data.shape), FORMATS[call.format], call.world_size)
-    return data.new_empty(shape, dtype=getattr(torch, dtype))
-
-
-def _compute_reduce_scatter(x: Tensor, *fields: Any) -> Tensor:
-    return shared.reduce_scatter(TORCH, _connect("reduce_scatter", call := _Call(*fields), x, x=x), x, call.options)
-
-
-def _compute_all_reduce(x: Tensor, *fields: Any) -> Tensor:
-    return shared.all_reduce(TORCH, _connect("all_reduce", call := _Call(*fields), x, x=x), x, call.options)
-
-
-def _compute_all_gather(x: Tensor, *fields: Any) -> Tensor:
-    return shared.all_gather(TORCH, _connect("all_gather", call := _Call(*fields), x, x=x), x, call.options)
-
-
-def _compute_with_residual(x: Tensor, residual: Tensor, kind: str, *fields: Any) -> tuple[Tensor, Tensor]:
-    transport = _connect(f"{kind} with a residual", call := _Call(*fields), x, x=x)
-    return feedback.with_residual(TORCH, transport, kind, x, residual, call.options)
-
-
-def _fake_with_residual(x: Tensor, residual: Tensor, kind: str, _group: Any, world_size: int, *_: Any) -> Any:
-    shape = (x.shape[0] // world_size, *x.shape[1:]) if kind == "reduce_scatter" else x.shape
-    return x.new_empty(shape), residual.new_empty(residual.shape)
-
-
-def _save_with_residual(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.shape, ctx.kind, ctx.call = inputs[0].shape, inputs[2], _Call(*inputs[3:])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
-    ctx.shape, ctx.call = inputs[0].shape, _Call(*inputs[1:])
-
-
-def _exact_transpose(grad: Tensor, shape: list[int], group: str | None, gather: bool) -> Tensor:
-    """An all-gather for the reduce-scatter, an all-reduce for the all-reduce. Neither is quantized."""
-    comm = communicator.find(group)
-    comm.agree(describe("a collective's backward pass", {"the gradient": grad, "gathering": gather}))
-    total = grad.clone(memory_format=torch.contiguous_format)
-    if gather:
-        return comm.all_gather(total.view(1, total.numel())).view(shape)
-    if isinstance(comm, communicator.GroupCommunicator):
-        dist.all_reduce(total, group=comm.group)
-    return total
-
-
-def _gradient(gather: bool) -> Any:
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        share = grad / ctx.call.world_size if ctx.call.op == "mean" else grad
-        return transpose(share, ctx.shape, ctx.call.group, gather), *[None] * (len(ctx.needs_input_grad) - 1)
-
-    return backward
-
-
-def _all_gather_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _sum_own_rows(grad, ctx.call.group, ctx.call.world_size), *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def _exact_reduce_scatter(grad: Tensor, group: str | None, world_size: int) -> Tensor:
-    comm = communicator.find(group)
-    comm.agree(describe("all_gather's backward pass", {"the gradient": grad}))
-    rows = grad.clone(memory_format=torch.contiguous_format).view(world_size, grad.numel() // world_size)
-    (mine,) = comm.start(Route("reduce_scatter", world_size, overlapped=False), [rows])(None)
-    return mine.view(len(grad) // world_size, *grad.shape[1:])
-
-
-def _fake_own_rows(x: Tensor, _group: Any, world_size: int, *_: Any) -> Tensor:
-    return x.new_empty((x.shape[0] // world_size, *x.shape[1:]))
-
-
-_quant_reduce_scatter = define(
-    f"quant_reduce_scatter(Tensor data, Tensor scales, str dtype, {_CALL}) -> Tensor",
-    _compute_quantized,
-    _fake_quantized,
-    ordered=True,
-)
-_reduce_scatter = define(
-    f"reduce_scatter(Tensor x, {_CALL}) -> Tensor",
-    _compute_reduce_scatter,
-    _fake_own_rows,
-    _save,
-    _gradient(gather=True),
-    ordered=True,
-)
-_all_reduce = define(
-    f"all_reduce(Tensor x, {_CALL}) -> Tensor",
-    _compute_all_reduce,
-    lambda x, *_: x.new_empty(x.shape),
-    _save,
-    _gradient(gather=False),
-    ordered=True,
-)
-_all_gather = define(
-    f"all_gather(Tensor x, {_CALL}) -> Tensor",
-    _compute_all_gather,
-    lambda x, _group, world_size, *_: x.new_empty((x.shape[0] * world_size, *x.shape[1:])),
-    _save,
-    _all_gather_gradient,
-    ordered=True,
-)
-_with_residual = define(
-    f"reduce_with_residual(Tensor x, Tensor residual, str kind, {_CALL}) -> (Tensor, Tensor)",
-    _compute_with_residual,
-    _fake_with_residual,
-    _save_with_residual,
-    lambda ctx, grad, _: _gradient(gather=ctx.kind == "reduce_scatter")(ctx, grad),
-    ordered=True,
-)
-_sum_own_rows = define(
-    "all_gather_backward(Tensor grad, str? group, SymInt world_size) -> Tensor",
-    _exact_reduce_scatter,
-    _fake_own_rows,
-    ordered=True,
-)
-transpose = define(
-    "collective_backward(Tensor grad, SymInt[] shape, str? group, bool gather) -> Tensor",
-    _exact_transpose,
-    lambda grad, shape, *_: grad.new_empty(shape),
-    ordered=True,
-)

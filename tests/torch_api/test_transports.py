@@ -13,6 +13,7 @@ from tests import pools
 from tests.fronts import to_numpy, to_torch
 from tests.machine import DEVICE
 from tests.oracles import normal
+from torch_api._runtime import collective_ops
 from xkern.ops import quantize
 from xkern.parallel import collectives
 
@@ -44,7 +45,7 @@ def _steps_of_a_call(_rank, size, name):
         mock.patch("torch_api._runtime.launch.allocate", lambda shape, dtype, like: like.new_empty(shape, dtype=dtype)),
         Work(steps),
     ):
-        torch_api.collectives._compute_reduce_scatter(x, *call)
+        collective_ops._compute_reduce_scatter(x, *call)
     return steps
 
 

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_api._runtime.agreement import describe
+from torch_api._runtime.collective_ops import transpose
 from torch_api._runtime.communicator import Group, find, identify
 from torch_api._runtime.library import define, needs_grad
 from torch_api.attention import from_ring_order, parallel_attention, to_ring_order
-from torch_api.collectives import transpose
 
 
 @dataclass(frozen=True)

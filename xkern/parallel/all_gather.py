@@ -21,7 +21,7 @@ def forward(call: Call, arrays: Arrays) -> Result:
 
 
 def backward(call: Call, arrays: Arrays) -> Gradients:
-    dtypes = {name: call.fw.dtype(arrays["q" if name in ("k", "v") else name]) for name in ROLES if name in arrays}
+    dtypes = call.gradient_dtypes(arrays)
     grads: list[Arrays] = []
     returning: list[tuple[Swap, Pending]] = []
 

@@ -26,3 +26,7 @@ class Call(NamedTuple):
     wants_lse: bool = True
     gathered: bool = False  # whether this rank has every rank's keys
     fp32_keys: bool = False  # whether the keys' gradients are terms of a sum, and so stay in fp32
+
+    def gradient_dtypes(self, arrays: Arrays) -> dict[str, str]:
+        """k and v may be bytes for the wire, so theirs are q's."""
+        return {name: self.fw.dtype(arrays["q" if name in ("k", "v") else name]) for name in ROLES if name in arrays}

@@ -37,7 +37,7 @@ def forward(call: Call, arrays: Arrays) -> Result:
 
 def backward(call: Call, arrays: Arrays) -> Gradients:
     fw, backend, result = call.fw, helpers(call.fw, call.spec), ResultAndGrad(*map(arrays.get, ResultAndGrad._fields))
-    dtypes = {name: fw.dtype(arrays["q" if name in ("k", "v") else name]) for name in ROLES if name in arrays}
+    dtypes = call.gradient_dtypes(arrays)
     # Here, and not with the heads, so that each rank gets the gradient from its own queries.
     result, grads = sinks.backward(fw, result, arrays.get("sinks"), backend)
     plan = _Plan(call, {name: x for name, x in arrays.items() if name != "sinks"} | {"lse": result.lse})
