@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import xkern.torch
 from tests.attention_cases import GLUON, check_attention, documents, make_grads, make_qkv, served
 from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
-from tests.oracles import assert_attention, assert_same_bits, visibility, wide
+from tests.oracles import assert_attention, assert_same_bits, dense_attention, visibility, wide
 from torch_api._runtime import vendors
 
 MASKS = {
@@ -27,6 +27,14 @@ MASKS = {
 )
 def test_masks(front, attender, rng, mask, dtype):
     check_attention(front, rng, make_qkv(rng, served(attender, dtype), 150), backend=attender, **MASKS[mask])
+
+
+def test_fp32_gradients_are_as_exact_as_plain_attentions_where_one_key_takes_most_weight(front, rng):
+    q, k, v = make_qkv(rng, "float32", 24, batch=2, heads=6, kv_heads=2, dim=16, v_dim=128)
+    grads, mask = make_grads(rng, q, v)[:1], visibility(q.shape, 24, causal=True)
+    _, ours = front("attention", q, k, v, grads=grads[0], causal=True, scale=0.3, backend="portable")
+    exact, plain = (dense_attention(q, k, v, mask, dtype, grads, scale=0.3)[2] for dtype in ("float64", "float32"))
+    assert np.linalg.norm(ours[0] - exact) <= 1.5 * np.linalg.norm(plain - exact)
 
 
 @pytest.mark.parametrize(("q_length", "k_length"), [(1, 1), (1, 130), (40, 170), (170, 40)])

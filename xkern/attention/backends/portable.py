@@ -51,10 +51,7 @@ class PortableBackend(Backend):
             q, out, grad, lse, lse_grad = (tiles.take(x, index) for x in by_query)
             logits, slope = tiles.logits(index, q)
             weights = tiles.weights(logits, lse)
-            weight_grads = fw.einsum("bhgqd,bkhd->bhgqk", grad, tiles.v)
-            # A matrix product like the last, so that the two cancel where one key takes all weight.
-            delta = fw.einsum("bhgqd,bhgkd->bhgqk", grad, out).diagonal(0, -2, -1)[..., None]
-            logit_grads = weights * (weight_grads - delta + lse_grad)
+            logit_grads = weights * (self._centred_weight_grads(grad, tiles.v, out) + lse_grad)
             score_grads = logit_grads * slope
             terms = {
                 "k": fw.einsum("bhgqk,bhgqd->bkhd", score_grads, q),
@@ -71,6 +68,22 @@ class PortableBackend(Backend):
             step, {name: fw.full(x.shape, 0, "float32", x) for name, x in summed.items()}, tiles.count
         )
         return {name: fw.cast(x, self.gradient_dtype(name)) for name, x in (grads | {"q": tiles.join(q_grad)}).items()}
+
+    def _centred_weight_grads(self, grad: Array, v: Array, out: Array) -> Array:
+        """`grad . v - grad . out`, which nearly cancels for a key that takes most of the weight."""
+        fw = self.fw
+
+        def difference(grad: Array, v: Array, out: Array) -> Array:
+            # Both are matrix products, so that they round alike where one key takes all weight.
+            delta = fw.einsum("bhgqd,bhgkd->bhgqk", grad, out).diagonal(0, -2, -1)[..., None]
+            return fw.einsum("bhgqd,bkhd->bhgqk", grad, v) - delta
+
+        if self.problem.dtype != "float32":
+            return difference(grad, v, out)
+        # In fp32 the sums' rounding would show. Products of the leading 8 bits add up almost without any.
+        grad_8, v_8, out_8 = (fw.bitcast(fw.bitcast(x, "int32") & -(2**16), "float32") for x in (grad, v, out))
+        rest = difference(grad_8, v - v_8, out - out_8) + difference(grad - grad_8, v, out)
+        return difference(grad_8, v_8, out_8) + rest
 
 
 class _Tiles:
