@@ -34,6 +34,7 @@ def sharded(function):
     return jax.shard_map(jax.vmap(function), mesh=MESH, in_specs=P("data"), out_specs=P("data"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_vmap_scan_remat_and_shard_map(rng, name, backend, monkeypatch):
     if GPU and backend == "portable":

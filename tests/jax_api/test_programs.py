@@ -113,6 +113,7 @@ def test_arrays_in_ring_order(rng, layout):
     np.testing.assert_allclose(gradient(attend, x), gradient(STOCK, x), atol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("outer", ["shard_map", "vmap"])
 def test_inside_a_map_over_data(rng, outer, kind):

@@ -56,6 +56,7 @@ def _check_features(front, seed, size, layout, features, dtype, backend):
     check_ring(front, rng, size, qkv, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "size", "layout", "features", "dtype"), list(_combinations(12 if GPU else 24)))
 def test_features_compose(ranked, seed, size, layout, features, dtype):
     # Each combination meets both backends, one in each framework.
@@ -83,6 +84,7 @@ def test_eight_jax_ranks(layout, features):
     _check_features(JAX, 1, 8, layout, features, "bfloat16", "portable")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "layout"), [(2, "zigzag"), (3, "contiguous"), (4, "zigzag")])
 def test_block_mask(ranked, kernel, rng, size, layout):
     options = {"block_mask": rng.random((1, 2, 2 * size, 2 * size)) < 0.5, "block_size": 64, "causal": size != 3}

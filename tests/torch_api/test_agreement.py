@@ -117,6 +117,7 @@ def nccl_pair():
     pool.close()
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("changes")
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_rank_that_changes_its_call_names_the_change(request, name):

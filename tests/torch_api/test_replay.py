@@ -85,6 +85,7 @@ def _replay_on_ranks(rank, size, name):
         return replayed, replay_after(call, _shards("apart", rank), _shards("apart", size + rank))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_a_replay_repeats_the_transfers(torch_ranks, name):
     assert torch_ranks.run(3, _replay_on_ranks, name) == [(True, False)] * 3
