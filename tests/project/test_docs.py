@@ -34,6 +34,14 @@ def test_code_runs(name, request):
 
 
 @pytest.mark.parametrize("api", [xkern.torch, xkern.jax], ids=["torch", "jax"])
+def test_the_reference_has_every_name_and_argument(api):
+    words = set(re.findall(r"\w+", reference.PAGE.read_text()))
+    for name in api.__all__:
+        if "packed" not in name:
+            assert {name, *inspect.signature(getattr(api, name)).parameters} <= words, name
+
+
+@pytest.mark.parametrize("api", [xkern.torch, xkern.jax], ids=["torch", "jax"])
 def test_help_and_the_reference_explain_every_argument(api):
     page = reference.PAGE.read_text()
     assert page == reference.text(), "run make docs"
