@@ -17,6 +17,7 @@ def start_torch_rank() -> str:
     if 0 < gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
         # NCCL lets ranks share a GPU only if they seem to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ["LOCAL_RANK"] = str(rank % gpus)  # which `Trainer` takes for the number of the GPU
     if gpus:
         torch.cuda.set_device(rank % gpus)
     dist.init_process_group("nccl" if gpus else "gloo")
