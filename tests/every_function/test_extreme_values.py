@@ -24,9 +24,9 @@ def test_an_unreachable_softcap_is_none(front, rng, backend):
 
 
 @pytest.mark.parametrize("name", ["triton", "auto"] if GPU else ["triton"])
-def test_faint_fp16_weights_add_up(front, rng, name, monkeypatch):
-    """One key's logit is 17.5 above the rest, so that fp16 rounds each other weight to zero."""
-    queries, keys = (64, 2**20) if GPU else (3, 500)
+@pytest.mark.parametrize(("queries", "keys"), [(192, 2**20), (64, 2**20)] if GPU else [(3, 500), (3, 512)])
+def test_faint_fp16_weights_add_up(front, rng, name, queries, keys, monkeypatch):
+    """One key's logit is 17.5 above the rest, so that fp16 rounds each other weight to zero. One size decodes."""
     if not GPU:
         monkeypatch.setattr("xkern.attention.block._MANY_KEYS", 400)
     q, k, v = (np.zeros((1, length, 1, 128 if GPU else 16), np.float16) for length in (queries, keys, keys))

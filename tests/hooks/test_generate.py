@@ -126,7 +126,9 @@ def _refusals(_rank, size):
     with pytest.raises(NotImplementedError, match="only an enabled model"):
         build()(tokens(), None, None, spread)
     with pytest.raises(NotImplementedError, match="relies on its cache to forget"):
-        xk.SequenceParallel(pools.GROUPS[size]).enable(build("llama", sliding_window=7)).generate(**inputs, max_new_tokens=2)
+        xk.SequenceParallel(pools.GROUPS[size]).enable(build("llama", sliding_window=7)).generate(
+            **inputs, max_new_tokens=2
+        )
     return spread.get_seq_length()
 
 

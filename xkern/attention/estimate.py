@@ -95,7 +95,8 @@ def estimate(fw: Framework, q: Array, k: Array, q_ids: Array | None, k_ids: Arra
         return _select(fw, block_scores(fw, q, k, options), _grid(q, k, options), options, triton)
     blocks = documents.blocks_of(fw, q_ids, k_ids, options.block_size)
     scores = block_scores(fw, q, k, options, blocks.labels)
-    signed = fw.dense(fw.xp.where(blocks.forced[:, None], -scores, scores))
+    # A negative score keeps its block. On a GPU, XLA may negate 0 to +0.
+    signed = fw.dense(fw.xp.where(blocks.forced[:, None], -1e-30 - scores, scores))
     return _select(fw, signed, _grid(q, k, options), options, triton) & blocks.meet[:, None]
 
 
@@ -237,7 +238,7 @@ def _select_portable(fw: Framework, scores: Array, grid: _Grid, threshold: float
         return visible & fw.full(scores.shape, True, "bool", scores)
     first_own = (row * size + grid.k_length - grid.q_length)[:, None]
     forced = (start == 0) | ((start <= _last_visible(fw, row, size, grid, True)) & (start + size > first_own))
-    forced, scores = forced | xp.signbit(scores), xp.abs(scores)
+    forced, scores = forced | (scores < 0), xp.abs(scores)
     optional = xp.where(forced, 0.0, scores)
     missing = threshold * xp.sum(scores, axis=-1, keepdims=True) - xp.sum(scores - optional, axis=-1, keepdims=True)
     order = xp.argsort(-optional, axis=-1, stable=True)

@@ -84,7 +84,7 @@ def _plan(job: Job, features: Features, shapes: Shapes, bias: ArraySpec | None) 
     # A selection's tile visits the blocks of all its queries, so it takes as few as it can.
     wanted_rows = pack if features.choices else pack * next_power_of_2(q_size)
     tile = tile.within(max(wanted_rows, 16), features.block_size or tile.block_n)
-    features = features._replace(pack=pack, faint=False)  # no part is long enough for that
+    features = features._replace(pack=pack)
     config = dataclasses.replace(triton_plans.configure(job, features, geometry, tile), listed=features.choices > 0)
     rows = shapes._replace(
         q=dense_spec((batch, q_size * pack, kv_heads, dim), geometry.dtype), band=band._replace(rows=band.rows * pack)

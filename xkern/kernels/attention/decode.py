@@ -9,7 +9,7 @@ import triton.language as tl
 
 from xkern.kernels.attention.masks import Tokens, lowest_seen, masked, tokens_at
 from xkern.kernels.attention.rows import load_rows, padded, strided_head
-from xkern.kernels.attention.scores import add_product, logit_scale, power, read_scaling, scores_of
+from xkern.kernels.attention.scores import FP16_ROOM, add_product, logit_scale, power, read_scaling, scores_of
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
 from xkern.kernels.attention.traversal import (
@@ -108,7 +108,9 @@ def attend_part(
         logits = masked(logits, -INF, outer, inner, band, choosers, cfg)
         factors, shrink, peak = against_maximum(logits, biases, peak, cfg)
         total = tl.fma(total, shrink, tl.sum(factors, 1))
-        acc = add_product(acc * shrink[:, None], factors, value, cfg)
+        acc = add_product(acc * shrink[:, None], factors * FP16_ROOM if cfg.faint else factors, value, cfg)
+    if cfg.faint:
+        acc *= 1.0 / FP16_ROOM
 
     at, exists = (batch * q_size + token) * cfg.heads + head, (token < q_size) & (member < GROUP)
     total, channel = tl.where(real, total, 0.0), tl.arange(0, padded(cfg.v_dim, cfg.narrowest))[None, :]
