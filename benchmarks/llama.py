@@ -23,7 +23,7 @@ from examples.common import start_torch_rank
 
 _SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
 _BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
-_REPEATS = 5
+_REPEATS = 3
 
 
 def _batches(tokens: int, device: str) -> dict[str, dict[str, Any]]:
@@ -43,13 +43,11 @@ def _step(model: Any, batch: dict[str, Any]) -> Callable[[], float]:
     return step
 
 
-def _seconds(step: Callable[[], float]) -> float:
-    times = []
-    for _ in range(1 + _REPEATS):
+def _seconds(step: Callable[[], float], *backend: SDPBackend) -> float:
+    with sdpa_kernel(list(backend or _BACKENDS)):
         start = time.perf_counter()
         step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        return time.perf_counter() - start
 
 
 def _peak_bytes(step: Callable[[], float]) -> int:
@@ -70,12 +68,14 @@ def speed(model: Any, batches: dict[str, dict[str, Any]]) -> None:
         np.testing.assert_allclose(ours(), stock(), rtol=0.01)
         for backend in _BACKENDS:
             try:
-                with sdpa_kernel(backend):
-                    peers[backend.name] = _seconds(stock)
+                peers[backend] = min(_seconds(stock, backend) for _ in range(2))
+                print(f"{name}: {backend.name} {peers[backend]:.3f} s")
             except RuntimeError as error:
                 print(f"{name}: {backend.name} cannot run it: {str(error)[:60]}")
-        seconds, times = _seconds(ours), ", ".join(f"{backend} {x:.3f} s" for backend, x in peers.items())
-        print(f"{name}: xkern {seconds:.3f} s, {times}; speed {min(peers.values()) / seconds:.2f} of the fastest")
+        fastest = min(peers, key=peers.__getitem__)
+        turns = [(_seconds(ours), _seconds(stock, fastest)) for _ in range(_REPEATS)]
+        mine, theirs = map(statistics.median, zip(*turns, strict=True))
+        print(f"{name}, in turns: xkern {mine:.3f} s, {fastest.name} {theirs:.3f} s; speed {theirs / mine:.2f}")
 
 
 def memory(model: Any, batch: dict[str, Any]) -> None:
