@@ -32,10 +32,11 @@ def every_option():
     return masks | scores | {"block_size": 64, "dtype": torch.float16}
 
 
-# Lengths, bands and batch sizes are no variants.
+# Bands and batch sizes are no variants.
 TUNED = {
     "128": {},
     "64": {"dim": 64},
+    "64, large, on 3 ranks": {"dim": 64, "size": 2**15, "sinks": array(8), "group": EchoCommunicator(1, 3)},
     "192": {"dim": 192},
     "256": {"dim": 256},
     "grouped and ordered, in a ring": {"kv_heads": 2, "deterministic": True, "group": EchoCommunicator(1, 2)},
@@ -72,7 +73,7 @@ def spills_in_product_loops(lines):
     jumps = [(target, at) for at, text in lines if at < end and (target := jump_target(text))]
     loops = [(first, last) for first, last in jumps if any(first <= at <= last for at in products)]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
-    assert len(inner) == 2, "one for each warpgroup"
+    assert len(inner) in (2, 4), "one for each warpgroup"
     return sum(bool(re.search("STL|LDL", text)) for at, text in lines for a in inner if a[0] <= at <= a[1])
 
 
@@ -101,9 +102,9 @@ def compile_only(plan, inputs, _into):
     return outputs
 
 
-def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, positions=None, **options):
+def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, positions=None, size=SIZE, **options):
     shapes = (8, dim), (kv_heads, dim), (kv_heads, 128 if dim == 192 else dim)
-    qkv = [array(1, SIZE, *x, dtype=dtype) for x in shapes]
+    qkv = [array(1, size, *x, dtype=dtype) for x in shapes]
     if positions is None:
         out = xkern.torch.ring_attention(*qkv, backend="gluon", **options)
         out.backward(out.detach())

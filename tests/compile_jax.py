@@ -88,6 +88,7 @@ def check_rings():
         )
         orders = list(order(compiled))
         assert orders and all(re.fullmatch(r"(k|\(k+\))+", x) for x in orders), orders
+        assert not re.search(r"f32\[1,4096,32,128\]\S* copy\(", compiled.as_text()), "a step copies the running result"
     flat = [memory[ranks] for ranks in (4, 8, 16, 32)]
     assert max(flat) <= min(1.1 * min(flat), 1.25 * PYTORCHS_PEAK) and size[64] <= 1.5 * size[8]
 

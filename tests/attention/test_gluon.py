@@ -15,10 +15,13 @@ import xkern.torch
 from tests.attention_cases import check_attention, documents, make_grads, make_qkv
 from tests.fronts import JAX, TORCH, to_numpy, to_torch
 from tests.oracles import assert_attention, assert_same_bits, visibility
+from xkern.attention.backends import gluon_plans
+from xkern.attention.backends.plans import Features, Shapes
 from xkern.attention.block import Band, Context, Problem
 from xkern.attention.select import select
 from xkern.attention.spec import Operands, Spec
 from xkern.framework import Target
+from xkern.launch.plan import dense_spec
 from xkern.launch.signature import gluon_obstacle
 
 H100 = Target(True, 90, multiprocessors=132)
@@ -111,6 +114,37 @@ def test_a_bias_makes_only_some_warps_rescale(rng, dim, v_dim):
 def test_every_tile_overflows_the_reference_before(front, rng, dtype):
     q, k, v = many_jobs(rng, dtype, 130, 1024)
     q[..., 0], k[..., 0] = 16, (np.arange(1024) // 128 * 80)[:, None]  # 113 more with each tile
+    check_attention(front, rng, (q, k, v), backend="gluon")
+
+
+def forward_plan(rows=8192, keys=8192, dim=64, batch=1, **features):
+    q, k = (dense_spec((batch, length, 32, dim), "bfloat16") for length in (rows, keys))
+    features = Features(90, "ieee", False, 0, 0, 1.0, None, False, 32)._replace(**features)
+    return gluon_plans.forward(
+        gluon_plans.Job("bfloat16", 132), features, Shapes(q, k, k, None, Band(rows, keys, 1 - rows, keys - 1))
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rows": 4096, "batch": 9}, {"keys": 999}, {"dim": 128}, {"softcap": 9.0}, {"segmented": True}, {"bias_heads": 1}],
+)
+def test_only_large_plain_blocks_with_heads_of_64_get_four_warpgroups(change):
+    plans = forward_plan(), forward_plan(**change)
+    assert [(x.arguments["cfg"].groups, x.registers) for x in plans] == [(4, 96), (2, 168)]
+
+
+@hopper
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_four_warpgroups(front, rng, dtype, monkeypatch, request):
+    monkeypatch.setattr(gluon_plans, "_MANY_ROWS", 0)
+    monkeypatch.setattr(gluon_plans, "_LONG_WALK", 0)
+    request.addfinalizer(gluon_plans.forward.cache_clear)
+    for lengths in ((779, 779), (61, 903), (903, 591)):
+        q, k, v = many_jobs(rng, dtype, *lengths, dim=64)
+        for mask in ({}, {"causal": True}, {"window": (200, 70)}):
+            check_attention(front, rng, (q, k, v), backend="gluon", **mask)
+    q[..., 0], k[..., 0] = 16, (np.arange(591) // 64 * 50)[:, None]  # each tile overflows the reference before
     check_attention(front, rng, (q, k, v), backend="gluon")
 
 

@@ -83,7 +83,7 @@ def test_the_gluon_kernels_compile_and_the_tuned_ones_keep_their_registers(case)
     reports = check_gluon(case, PYTHONPATH=str(TUNED_TRITON))
     for report in reports if case in compile_gluon.TUNED else ():
         # Beside 128 queries' scores, the backward pass of the narrowest heads keeps a few addresses in memory.
-        allowed = 8 if case == "64" and "backward" in report["kernel"] else 0
+        allowed = 8 if case.startswith("64") and "backward" in report["kernel"] else 0
         assert report.get("spills", 0) <= allowed, report
 
 

@@ -149,7 +149,7 @@ class Backend(ABC):
         """Without the sinks."""
 
     def extend(self, band: Band, block: Operands, earlier: Result | None, sinks: Array | None, dtype: str) -> Result:
-        """In one pass, the result over this block's keys, those of an `earlier` fp32 result, and the sinks."""
+        """In one pass, the result over this block's keys, the sinks, and an `earlier` fp32 result, which it uses up."""
         raise NotImplementedError
 
     @abstractmethod

@@ -11,9 +11,7 @@ from triton.compiler import ASTSource
 from xkern.launch.plan import ITEM_SIZE, Launch
 from xkern.launch.signature import TRITON_TYPES, bind, scalar_dtype
 
-# Three warpgroups start with equal registers, and then share them out. jaxlib assembles the PTX again, so its version
-# is the oldest that the kernels allow, CUDA 12.8's.
-_GLUON_OPTIONS = {"maxnreg": 168, "ptx_version": 87}
+_GLUON_PTX = 87  # jaxlib assembles the PTX again, so this is the oldest that the kernels allow, CUDA 12.8's
 
 
 class Pointer(NamedTuple):
@@ -32,7 +30,7 @@ def compile_plan(plan: Launch, pointers: Sequence[Pointer], arch: int, device: i
     parameters = (*arrays[:input_count], *scalars, *arrays[input_count:])
     # Kernels ask for each FMA by name, so rounding does not depend on which ptxas assembles them.
     options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
-    options |= _GLUON_OPTIONS if plan.gluon else {}
+    options |= {"maxnreg": plan.registers, "ptx_version": _GLUON_PTX} if plan.gluon else {}
     constants = tuple(bound.constants.items())
     return compile_variant(bound.kernel, parameters, constants, tuple(options.items()), arch, device)
 

@@ -55,6 +55,7 @@ class Launch:
     warps: int = 4
     stages: int = 1
     gluon: bool = False
+    registers: int = 0  # that each thread of a Gluon kernel starts with, before its warpgroups share them out
     # The arrays that a Gluon kernel takes as descriptors, by their place among the inputs and then the outputs.
     descriptors: Mapping[int, Descriptor] = field(default_factory=dict)
     compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # a launcher's own cache

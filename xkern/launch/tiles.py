@@ -33,7 +33,7 @@ class GluonTile(NamedTuple):
     block_n: int
     stages: int
     outer_stages: int = 1
-    registers: int = 232  # for each thread of the two warpgroups; the loader has what they leave
+    registers: int = 232  # for each thread of the computing warpgroups; the loader has what they leave
     l2_mebibytes: int = 32
     early: int = 0  # keys of a forward step whose weights are computed under the product before
 
@@ -121,6 +121,8 @@ GLUON_FORWARD = {
     192: GluonTile(128, 128, 2, early=48),
     256: GluonTile(128, 64, 2, early=16),
 }
+# With heads of 64 a softmax outlasts its products, so large blocks without extra work get four warpgroups.
+GLUON_LARGE_FORWARD = {64: GluonTile(256, 64, 3, outer_stages=2, registers=112, early=16)}
 GLUON_BACKWARD = {
     64: GluonTile(128, 128, 2, registers=240),
     128: GluonTile(128, 64, 3, registers=240),

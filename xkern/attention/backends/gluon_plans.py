@@ -11,11 +11,13 @@ from xkern.attention.backends.plans import Features, Shapes, WalkConfig
 from xkern.launch import tiles
 from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, cdiv, dense_spec, live_strides, planner
 
-_REGISTERS = 504  # that one thread of each of the three warpgroups has together
+_REGISTERS = 512  # that one thread of each warpgroup has together
 _MOST_REGISTERS = 240
+_MANY_ROWS, _LONG_WALK = 2**18, 4096  # the queries of all heads, and the keys that one sees
 _SQUARE = (16, 256)  # how TMA sees 64 queries and 64 channels of the sums for dQ
 # Places among the backward kernel's arrays.
 _GRAD, _EARLIER_Q, _Q_SUMS = 9, 11, 14
+_EARLIER_OUT, _EARLIER_LSE = 9, 10  # and among the forward kernel's
 
 
 class Job(NamedTuple):
@@ -31,6 +33,7 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(WalkConfig):
+    groups: int  # the warpgroups that compute
     stages: int
     outer_stages: int
     registers: int
@@ -52,16 +55,31 @@ def widths(dim: int, v_dim: int) -> tuple[int, int]:
     return width, width
 
 
-@functools.lru_cache(maxsize=1024)
-def _configure(
-    job: Job, features: Features, by_keys: bool, dtype: str, *sizes: int
-) -> tuple[HopperConfig, tiles.GluonTile]:
-    heads, kv_heads, dim, v_dim = sizes
-    width, _ = widths(dim, v_dim)
+def _tile(features: Features, shapes: Shapes, by_keys: bool) -> tiles.GluonTile:
+    """The batch size plays no part, so that a sequence gets the same bits in any batch."""
+    band, width = shapes.band, widths(shapes.q.shape[3], shapes.v.shape[3])[0]
     tile = (tiles.GLUON_BACKWARD if by_keys else tiles.GLUON_FORWARD)[width]
     if features.bias_heads or features.segmented:
-        tile = tile._replace(registers=_MOST_REGISTERS)
-    config = HopperConfig(
+        return tile._replace(registers=_MOST_REGISTERS)
+    if by_keys or features.block_size or features.softcap is not None:
+        return tile
+    is_long = min(band.columns, band.high - band.low + 1) >= _LONG_WALK
+    is_large = is_long and band.rows * features.whole_heads >= _MANY_ROWS
+    return tiles.GLUON_LARGE_FORWARD.get(width, tile) if is_large else tile
+
+
+def _starting_registers(groups: int) -> int:
+    """The loader is a warpgroup too, and registers come in eights."""
+    return _REGISTERS // (groups + 1) // 8 * 8
+
+
+@functools.lru_cache(maxsize=1024)
+def _configure(
+    job: Job, features: Features, tile: tiles.GluonTile, by_keys: bool, dtype: str, *sizes: int
+) -> HopperConfig:
+    heads, kv_heads, dim, v_dim = sizes
+    groups = 2 if by_keys else tile.block_m // 64
+    return HopperConfig(
         **plans.walk_fields(features, dtype),
         **{name: x for name, x in job._asdict().items() if name not in ("result_dtype", "multiprocessors")},
         **{name: x for name, x in tile._asdict().items() if name != "l2_mebibytes"},
@@ -71,11 +89,11 @@ def _configure(
         dim=dim,
         v_dim=v_dim,
         banded=True,  # only edges pay for a band, so one kernel serves all blocks of a ring
-        loader_registers=_REGISTERS - 2 * tile.registers,
-        parts=3 if width == 192 else 1,
+        groups=groups,
+        loader_registers=(groups + 1) * _starting_registers(groups) - groups * tile.registers,
+        parts=3 if widths(dim, v_dim)[0] == 192 else 1,
         straddles=0 < features.block_size < max(tile.block_m, tile.block_n),
     )
-    return config, tile
 
 
 def _splits(job: Job, config: HopperConfig, shapes: Shapes) -> int:
@@ -87,7 +105,8 @@ def _splits(job: Job, config: HopperConfig, shapes: Shapes) -> int:
 
 def _arguments(job: Job, features: Features, shapes: Shapes, by_keys: bool) -> dict[str, Any]:
     q, _, v, _, band = shapes
-    config, tile = _configure(job, features, by_keys, q.dtype, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
+    tile = _tile(features, shapes, by_keys)
+    config = _configure(job, features, tile, by_keys, q.dtype, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
     splits = _splits(job, config, shapes) if by_keys else 1
     count = plans.job_count(config, shapes) * splits
     return {
@@ -111,17 +130,28 @@ def _descriptors(shapes: Shapes, q_rows: int, k_rows: int) -> dict[int, Descript
     return dict(enumerate((_rows(q, band.rows, q_rows, width), *keys)))
 
 
+def _launch(
+    name: str,
+    job: Job,
+    arguments: dict[str, Any],
+    outputs: tuple[Output | None, ...],
+    descriptors: dict[int, Descriptor],
+) -> Launch:
+    kernel, programs = f"attention.hopper.{name}.{name}", min(arguments["job_count"], job.multiprocessors)
+    registers = _starting_registers(arguments["cfg"].groups)
+    return Launch(kernel, programs, arguments, outputs, gluon=True, registers=registers, descriptors=descriptors)
+
+
 @planner
 def forward(job: Job, features: Features, shapes: Shapes) -> Launch:
     arguments, (batch, size, heads, _) = _arguments(job, features, shapes, False), shapes.q.shape
-    config, programs = arguments["cfg"], min(arguments["job_count"], job.multiprocessors)
+    config, in_place = arguments["cfg"], job.continued and job.result_dtype == "float32"  # or XLA's loop would copy it
     outputs = (
-        Output((batch, size, heads, shapes.v.shape[3]), job.result_dtype),
-        Output((batch, heads, size), "float32"),
+        Output((batch, size, heads, shapes.v.shape[3]), job.result_dtype, reuses=_EARLIER_OUT if in_place else None),
+        Output((batch, heads, size), "float32", reuses=_EARLIER_LSE if in_place else None),
         Output((1,), "int32", zeroed=bool(arguments["queued"])),
     )
-    descriptors = _descriptors(shapes, config.block_m, config.block_n)
-    return Launch("attention.hopper.forward.forward", programs, arguments, outputs, gluon=True, descriptors=descriptors)
+    return _launch("forward", job, arguments, outputs, _descriptors(shapes, config.block_m, config.block_n))
 
 
 def query_sums_shape(q_shape: tuple[int, ...], v_dim: int) -> tuple[int, int]:
@@ -134,8 +164,7 @@ def query_sums_shape(q_shape: tuple[int, ...], v_dim: int) -> tuple[int, int]:
 def backward(job: Job, features: Features, shapes: Shapes) -> Launch:
     q, k, v, _, band = shapes
     arguments, sums = _arguments(job, features, shapes, True), query_sums_shape(q.shape, v.shape[3])
-    config, programs = arguments["cfg"], min(arguments["job_count"], job.multiprocessors)
-    splits = arguments["splits"]
+    config, splits = arguments["cfg"], arguments["splits"]
     outputs = (
         Output(sums, "float32", reuses=_EARLIER_Q) if job.wants_queries else None,
         # Neither pair is absent, since that would be another compilation.
@@ -150,9 +179,7 @@ def backward(job: Job, features: Features, shapes: Shapes) -> Launch:
     descriptors[_GRAD] = _rows(grad, band.rows, config.block_n, widths(q.shape[3], v.shape[3])[1])
     if job.wants_queries:
         descriptors[_Q_SUMS] = Descriptor(sums, (sums[1], 1), _SQUARE)
-    return Launch(
-        "attention.hopper.backward.backward", programs, arguments, outputs, gluon=True, descriptors=descriptors
-    )
+    return _launch("backward", job, arguments, outputs, descriptors)
 
 
 @planner

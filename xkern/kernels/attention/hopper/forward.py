@@ -131,7 +131,7 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
     k_slot = acquire(shared.k_pipe, count)
     take_turn(GROUP)
     coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
-    give_turn(1 - GROUP)
+    give_turn((GROUP + 1) % cfg.groups)
     note = _note(shared, count)
     products = warpgroup_mma_wait(0, deps=[coming])
     release(shared.k_pipe, k_slot)
@@ -146,7 +146,7 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
         v_slot = acquire(shared.v_pipe, count + step - 1)
         growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
-        give_turn(1 - GROUP)
+        give_turn((GROUP + 1) % cfg.groups)
         note = _note(shared, count + step)
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
@@ -193,7 +193,7 @@ def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
     earlier_out, earlier_lse, sinks, out, lse = arrays
     q_size = sides.outer.size
     received, count = pipes.first_count(), pipes.first_count()
-    if GROUP == 1:
+    if cfg.groups == GROUP + 1:
         give_turn(0)
     while jobs.has_arrived(shared.mailbox, received):
         batch, head, tile, steps = jobs.read(shared.mailbox, received)
@@ -228,8 +228,8 @@ def forward(
 ):  # fmt: skip
     """A job is `cfg.block_m` queries of one head. The arrays mean what they do for the plain kernel."""
     shared = Shared(
-        jobs.make_mailbox(2),
-        pipes.make_pipe(cfg.outer_stages, 2), pipes.make_pipe(cfg.stages, 2), pipes.make_pipe(cfg.stages, 2),
+        jobs.make_mailbox(cfg.groups), pipes.make_pipe(cfg.outer_stages, cfg.groups),
+        pipes.make_pipe(cfg.stages, cfg.groups), pipes.make_pipe(cfg.stages, cfg.groups),
         tiles.buffers(q, cfg.outer_stages, cfg.parts), tiles.buffers(k, cfg.stages, cfg.parts),
         tiles.buffers(v, cfg.stages, 1),
         pipes.vectors(gl.int32, _NOTES, 1), pipes.vectors(gl.float32, _NOTES, cfg.block_n),
@@ -240,12 +240,25 @@ def forward(
     sides = edges.Sides(edges.Side(q_ids, q_size), edges.Side(k_ids, k_size))
     masks = edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner)
     queue, listing = jobs.Queue(counter, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
-    gl.warp_specialize(
-        [
-            (_compute, (shared, results, sides, band, scaling, 0, cfg)),
-            (_compute, (shared, results, sides, band, scaling, 1, cfg)),
-            (_load, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
-        ],
-        [4, 1],
-        [cfg.registers, cfg.loader_registers],
-    )
+    if cfg.groups == 2:
+        gl.warp_specialize(
+            [
+                (_compute, (shared, results, sides, band, scaling, 0, cfg)),
+                (_compute, (shared, results, sides, band, scaling, 1, cfg)),
+                (_load, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
+            ],
+            [4, 1],
+            [cfg.registers, cfg.loader_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (shared, results, sides, band, scaling, 0, cfg)),
+                (_compute, (shared, results, sides, band, scaling, 1, cfg)),
+                (_compute, (shared, results, sides, band, scaling, 2, cfg)),
+                (_compute, (shared, results, sides, band, scaling, 3, cfg)),
+                (_load, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
+            ],
+            [4, 4, 4, 1],
+            [cfg.registers, cfg.registers, cfg.registers, cfg.loader_registers],
+        )
