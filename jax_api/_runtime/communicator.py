@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -51,7 +52,7 @@ class AxisCommunicator(Communicator):
 
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         """As one message, because XLA hides one `ppermute` at a time and runs the others beside nothing."""
-        unit = np.dtype(f"uint{8 * min(x.dtype.itemsize for x in arrays)}")
+        unit = np.dtype(f"uint{8 * math.gcd(4, *(x.size * x.dtype.itemsize for x in arrays))}")
         pieces = [x.reshape(-1).view(unit) for x in arrays]
         message = send(jnp.concatenate(pieces), self.axis_name, [(n + hops) % self.size for n in range(self.size)])
         ends, like = np.cumsum([x.size for x in pieces])[:-1], [(x.dtype, x.shape) for x in arrays]

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xkern.jax as xk
+from jax_api._runtime.communicator import AxisCommunicator
 from tests.every_op import calls
 from tests.jax_api.programs import collectives
 from tests.oracles import normal
@@ -198,3 +199,17 @@ def test_jaxs_strict_settings(backend, x64, leaks):
 
             results = jax.eval_shape(both_ways if differentiable else function, *arguments)
             assert "float64" not in {x.dtype.name for x in jax.tree.leaves(results)}
+
+
+@pytest.mark.parametrize("sizes", [(4, 2, 1), (2, 3, 1), (3, 2, 5), (0, 2, 0)])
+def test_arrays_of_any_types_and_sizes_travel_as_one_message(rng, sizes):
+    def shift(*rows):
+        return AxisCommunicator("seq").shift(rows, 1)(None)
+
+    dtypes = jnp.uint8, jnp.bfloat16, jnp.float32
+    arrays = [rng.uniform(0, 99, (3, size)).astype(dtype) for size, dtype in zip(sizes, dtypes, strict=True)]
+    mesh = Mesh(jax.devices()[:3], ("seq",))
+    program = jax.jit(jax.shard_map(shift, mesh=mesh, in_specs=P("seq"), out_specs=P("seq"))).lower(*arrays).compile()
+    assert collectives(program) == {"collective-permute": 1}
+    for received, sent in zip(program(*arrays), arrays, strict=True):
+        np.testing.assert_array_equal(received, np.roll(sent, 1, 0), strict=True)
