@@ -40,6 +40,7 @@ class Result:
         self.best_peer = min(self.peers, key=self.peers.__getitem__)
         self.ceiling_ms = stored["ceiling_ms"]
         self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
+        self.by_device = stored["clock"] == "device"
         self.burst = Result(_in_bursts(stored)) if "burst_ms" in stored else None
 
     def speeds(self, other_ms: float) -> list[float]:
@@ -113,6 +114,22 @@ def _against(results: Sequence[Result], peer: str) -> str:
     return table(["work", peer, "xkern's speed against it"], [[x.name, _time(x.ms[peer]), speeds(x)] for x in results])
 
 
+def _jax_against_torch(results: Sequence[Result]) -> str:
+    """Rows on the host's clock count by their profiled kernels."""
+    times = [
+        (x, *(x.ours if x.by_device else [sum(x.kernels_ms[name].values()) for name in OURS]))
+        for x in results
+        if len(x.ours) == 2 and not x.section.startswith("Memory-bound")
+    ]
+    rows = [
+        [x.section, x.name, _time(torch), _time(jax), f"**{jax / torch - 1:+.0%}**"]
+        for x, torch, jax in times
+        if jax > 1.03 * torch
+    ]
+    summary = f"JAX's kernels take at most 3% longer than PyTorch's in {len(times) - len(rows)} of {len(times)} rows."
+    return f"{summary}\n\n{table(['table', 'work', 'PyTorch', 'JAX', 'difference'], rows)}"
+
+
 def _grid(corner: str, values: dict[str, dict[str, float]], as_text: Callable[[float], str]) -> str:
     rows = [[name, *map(as_text, row.values())] for name, row in values.items()]
     return table([corner, *next(iter(values.values()))], rows)
@@ -166,6 +183,7 @@ def generated(report: Report) -> dict[str, str]:
     ]
     parts["machine"] = _machine(report)
     parts["headlines"] = table([f"bf16, one {report['gpu']}", "PyTorch", "JAX", "best peer"], headlines)
+    parts["JAX against PyTorch"] = _jax_against_torch(results)
     if dense := sections.get("Dense attention"):
         parts["backends"] = _backends(dense)
     for x in sections.get("Beside NCCL", ()):

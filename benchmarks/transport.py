@@ -70,7 +70,8 @@ class JaxRank(_ToItself):
 
     def start(self, route: Route, arrays: Sequence[Any]) -> PendingTransfer:
         assert route[:2] == ("all_to_all", SIZE)
-        return self._with_ids(self.alone.shift(arrays, 0))
+        transfers = [self.alone.shift([x], 0) for x in arrays]  # an all-to-all does not join its arrays
+        return self._with_ids(lambda work: [transfer(work)[0] for transfer in transfers])
 
 
 def on_one_device(function: Any) -> Any:
