@@ -149,7 +149,7 @@ def test_tritons_launcher_reads_our_descriptors_as_its_own(monkeypatch):
     facts = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": block, "fp4_padded": False}
     rest = [None] * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
     theirs = TensorDescriptor(x, list(x.shape), list(x.stride()), list(block), shared_layout("bfloat16", block))
-    ours = launch.describer(Descriptor(x.shape, x.stride(), block))(x.data_ptr())
+    ours = launch.described(Descriptor(x.shape, x.stride(), block), x.data_ptr())
     assert driver.make_tensordesc_arg(ours, facts, *rest) == driver.make_tensordesc_arg(theirs, facts, *rest)
     assert fills[0] == fills[1]
 

@@ -116,13 +116,13 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
         loaded = _loaded[variant] = _load(plan, pointers, device)
     kernel, run, unhooked, constants, runtime = loaded
     split, current_stream = len(pointers[0]) - len(plan.outputs), compat.current_raw_stream
-    describers = [(n, describer(x)) for n, x in plan.descriptors.items()]
+    descriptors = tuple(plan.descriptors.items())
 
     def start(addresses: Sequence[Any]) -> None:
-        if describers:
+        if descriptors:
             addresses = list(addresses)
-            for n, describe in describers:
-                addresses[n] = describe(addresses[n])
+            for n, descriptor in descriptors:
+                addresses[n] = described(descriptor, addresses[n])
         inputs, outputs, stream = addresses[:split], addresses[split:], current_stream(device)
         before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
         # Only profilers set these hooks, and describing a launch to them takes microseconds.
@@ -134,10 +134,10 @@ def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
     return start
 
 
-def describer(descriptor: Descriptor) -> Callable[[int], Any]:
-    """From an address to Triton's form of a descriptor. Its own class would check the same shapes at each call."""
-    shape, strides = list(descriptor.shape), list(descriptor.strides)
-    return functools.lru_cache(maxsize=8)(lambda address: _TensorDescriptor(_Address(address), shape, strides))
+@functools.lru_cache(maxsize=1024)
+def described(descriptor: Descriptor, address: int) -> _TensorDescriptor:
+    """Triton's form of a descriptor. Its own class would check the same shapes at each call."""
+    return _TensorDescriptor(_Address(address), list(descriptor.shape), list(descriptor.strides))
 
 
 def _load(plan: Launch, pointers: _Pointers, device: int) -> _Loaded:
