@@ -124,8 +124,9 @@ def _ring(work: Work, own: _Bytes, ranks: int, padding: float) -> Cost:
         memory = own.q * own.widening + max(own.q + own.kv, in_a_step)
     else:
         sent, passes = hops * travelling, hops * 2 * own.out * own.widening
-        totals = own.widening * (1 + 1 / chunks) if hops > chunks else 1 + min(hops, 1) * own.widening / chunks
-        memory = held + own.out * totals
+        # The fp32 result grows in place. The last step receives nothing, and writes the output beside it.
+        running = own.out * own.widening * (1 if hops > chunks else min(hops, 1) / chunks)
+        memory = held + running + max(own.out / (chunks if hops else 1) - (hops > 1) * travelling, 0)
     host = (hops + 1) * 2 * _KERNEL + hops * _SHIFT * (1 + work.backward)
     compute = _products(work, ranks) * padding + passes / _MEMORY_RATE
     return Cost(compute, host, sent / _link(work, work.ranks), 0, memory)
