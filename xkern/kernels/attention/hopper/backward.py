@@ -87,7 +87,7 @@ def _load(shared, inputs, sides, lists, swizzle, splits, queue, band, cfg: gl.co
                 job = jobs.read(shared.mailbox, posted)
                 if index < steps:
                     start, is_edge = tile_from_end(walk, index, cfg)
-                    # A key past the end has a score of 0, unbiased weight is infinite under a very low LSE.
+                    # A key past the end has a score of 0, so unmasked its weight is infinite under a very low LSE.
                     is_edge |= (job.tile + 1) * cfg.block_m > band.outer_length
                     one_head = jobs.Job(job.batch, job.head + member, job.tile, steps)
                     _load_step(shared, count, inputs, sides.inner, one_head, start, is_edge, band, cfg)
