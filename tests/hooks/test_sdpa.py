@@ -81,6 +81,7 @@ def _against_one_rank(_rank, size, layout, mask, run):
         (4, None, "bias", recomputed),
         (1, "zigzag", "keys", plain),
         pytest.param(2, "zigzag", "causal", compiled, marks=pytest.mark.slow),
+        pytest.param(2, None, "keys", compiled, marks=pytest.mark.slow),
     ],
 )
 def test_sdpa_takes_and_returns_the_shard(torch_ranks, size, layout, mask, run):
@@ -107,6 +108,49 @@ def _attention(_rank, size):
 
 def test_attention_follows_the_layout_and_never_sees_padding(torch_ranks):
     assert all(torch_ranks.run(2, _attention))
+
+
+def _padding(_rank, size):
+    torch.manual_seed(0)
+    sp, x = xk.SequenceParallel(pools.GROUPS[size]), torch.randn(1, LENGTH, 2, 16).to(DEVICE)
+    documents, refused = torch.arange(LENGTH, device=DEVICE)[None] // 8, f"pass seq_len={LENGTH}"
+    mine, heads_first = sp.shard(x), x.transpose(1, 2)
+    with pytest.raises(ValueError, match=refused):
+        sp.attention(mine, mine, mine, segment_ids=sp.shard(documents))
+    with pytest.raises(ValueError, match=refused), sp.sdpa():
+        scaled_dot_product_attention(*[mine.transpose(1, 2)] * 3, attn_mask=sp.shard(documents) != 2)
+    for length in (LENGTH + 1, 8, 8, 8, 8):
+        sp.shard(torch.zeros(1, length))
+        with pytest.raises(ValueError, match=refused):
+            sp.attention(mine, mine, mine)
+
+    stock = scaled_dot_product_attention(*[heads_first] * 3, attn_mask=documents == documents.T).transpose(1, 2)
+    for pad_value, seq_len in ((-1, None), (0, LENGTH)):
+        out = sp.attention(mine, mine, mine, segment_ids=sp.shard(documents, pad_value=pad_value), seq_len=seq_len)
+        torch.testing.assert_close(sp.gather(out, seq_len=LENGTH), stock)
+    return True
+
+
+def test_padding_that_ids_or_a_mask_leave_visible_is_refused(torch_ranks):
+    assert all(torch_ranks.run(2, _padding))
+
+
+def _cross_attention(_rank, size, sharded):
+    torch.manual_seed(0)
+    sp, x, text = xk.SequenceParallel(pools.GROUPS[size]), torch.randn(1, 2, LENGTH, 16), torch.randn(1, 2, 7, 16)
+    x, text, real = x.to(DEVICE), text.to(DEVICE), torch.ones(1, 7, dtype=torch.bool, device=DEVICE)
+
+    def model(x, text, real):
+        return scaled_dot_product_attention(scaled_dot_product_attention(x, x, x), text, text, attn_mask=real)
+
+    with sp.sdpa(seq_len=LENGTH):
+        mine = model(sp.shard(x, 2), *((sp.shard(text, 2), sp.shard(real)) if sharded else (text, real)))
+    return errors([sp.gather(mine, 2, LENGTH)], [model(x, text, real)])[0]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_seq_len_leaves_the_keys_of_cross_attention_alone(torch_ranks, sharded):
+    assert max(torch_ranks.run(2, _cross_attention, sharded)) < 1e-5
 
 
 def _refusals(_rank, size):

@@ -1,7 +1,6 @@
 """One object that splits a sequence over ranks, for a whole model or for your own code."""
 
 import contextlib
-import functools
 import sys
 from typing import Any, Literal, TypeVar, overload
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from torch_api._runtime import compat
 from torch_api._runtime.communicator import Group
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.scalars import plain_scalars
@@ -22,7 +22,7 @@ from xkern.parallel.attention import check_strategy
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Trainer = TypeVar("Trainer")
-_REMEMBERED = 4  # calls of `shard`
+_REMEMBERED = 4  # lengths that `shard` was given
 
 
 class SequenceParallel:
@@ -92,7 +92,8 @@ class SequenceParallel:
     def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
         """This rank's part of `x`, which every rank holds. `pad_value` fills `axis` to a length that splits evenly."""
         mine = self._split.shard(x, axis, pad_value)
-        self._lengths = ((mine.shape[axis], x.shape[axis]), *self._lengths[:-1])
+        if (lengths := (mine.shape[axis], x.shape[axis])) != self._lengths[0]:
+            self._lengths = (lengths, *self._lengths[:-1])
         return mine
 
     @plain_scalars
@@ -117,17 +118,36 @@ class SequenceParallel:
 
     def sdpa(self, *, seq_len: int | None = None) -> contextlib.AbstractContextManager[None]:
         """Inside it, `scaled_dot_product_attention` takes and returns this rank's shard. `seq_len` hides padding."""
-        return sdpa.redirected(functools.partial(self.attention, seq_len=seq_len))
+
+        def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+            crosses = seq_len is not None and k.shape[1] != q.shape[1] == self._split.shard_length(seq_len)
+            return self.attention(q, k, v, seq_len=None if crosses else seq_len, **options)
+
+        return sdpa.redirected(attention)
 
     def _refuse_visible_padding(self, keys: int, options: dict[str, Any]) -> None:
-        if any(options.get(name) is not None for name in ("seq_len", "segment_ids")):
+        """Sequences of several lengths may have shards of one. Any may be padded, and all are after the longest."""
+        if options.get("seq_len") is not None:
             return
-        length = next((whole for shard, whole in self._lengths if shard == keys), None)
-        if length is not None and length != keys * self._split.size:
+        lengths, ids = [whole for shard, whole in self._lengths if shard == keys], options.get("segment_ids")
+        if not lengths or (length := min(lengths) if ids is None else max(lengths)) == keys * self._split.size:
+            return
+        if ids is None or self._shows_keys_from(length, ids, keys):
             raise ValueError(
                 f"shard padded a sequence of {length} tokens, and attention would see the padding; "
-                f"pass seq_len={length} to attention or sdpa, or a boolean mask that was sharded too"
+                f"pass seq_len={length} to attention or sdpa, or hide it with a mask or negative segment_ids"
             )
+
+    def _shows_keys_from(self, length: int, ids: Any, keys: int) -> bool:
+        """Ids that `shard` padded with 0 join the first document. A mask made from such tokens shows them too."""
+        ids = ids[-1] if isinstance(ids, tuple | list) and ids else ids
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.shape[1] < keys:
+            return False  # attention says what is wrong with them
+        shows = (self._split.gather(ids[:, :keys])[:, length:] >= 0).any()
+        if not torch.compiler.is_compiling():
+            return bool(shows)
+        compat.assert_on_device(~shows, "attention would see the padding of shard; pass seq_len")
+        return False
 
 
 def _find(model: Any) -> tuple[str, Any]:

@@ -12,6 +12,8 @@ from torch_api._runtime.collective_ops import transpose
 from torch_api._runtime.communicator import Group, find, identify
 from torch_api._runtime.library import define, needs_grad
 from torch_api.attention import from_ring_order, parallel_attention, to_ring_order
+from xkern.launch.plan import cdiv
+from xkern.parallel.layouts import chunks_per_rank
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Split:
     @property
     def rank(self) -> int:
         return dist.get_rank(self.group) if self.size > 1 else 0
+
+    def shard_length(self, length: int) -> int:
+        chunks = chunks_per_rank(self.layout) if self.size > 1 else 1
+        return cdiv(length, self.size * chunks) * chunks
 
     def indices(self, length: int, device: torch.device, pad_value: int = 0) -> Tensor:
         """The tokens of this rank's shard."""
