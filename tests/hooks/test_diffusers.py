@@ -2,11 +2,12 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import xkern.torch as xk
 from tests import pools, tables, tiny_diffusers
 from tests.machine import DEVICE
-from tests.sweep_models import diffusion_errors, planned_models
+from tests.sweep_models import diffusion_errors, errors, planned_models
 
 WAN, FLUX, QWEN = "WanTransformer3DModel", "FluxTransformer2DModel", "QwenImageTransformer2DModel"
 
@@ -25,6 +26,31 @@ def test_outputs_and_mean_gradients_are_the_stock_ones(torch_ranks, name):
 @pytest.mark.parametrize(("name", "text"), [(QWEN, 1), (FLUX, 3), ("LTXVideoTransformer3DModel", 2), (FLUX, 35)])
 def test_a_text_shorter_than_the_group_or_as_long_as_the_image(torch_ranks, name, text):
     assert max(map(max, torch_ranks.run(4, diffusion_errors, name, text, False))) < 1e-4
+
+
+def _two_sizes(_rank, size, name):
+    (model, first), (_, second) = tiny_diffusers.build(name), tiny_diffusers.build(name, text=18)
+    second["hidden_states"] = first["hidden_states"][..., :6] if name == WAN else first["hidden_states"]
+    model.enable_gradient_checkpointing()
+
+    def gradients():
+        model.zero_grad()
+        sum(model(**inputs).sample.square().sum() for inputs in (first, second)).backward()
+        return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
+
+    stock = gradients()
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    reentrant = torch.utils.checkpoint.CheckpointFunction
+    dist.all_reduce(ours := gradients(), group=pools.GROUPS[size])
+    with pytest.raises(RuntimeError):
+        model(**first | {"encoder_hidden_states": first["encoder_hidden_states"][..., 1:]})
+    assert torch.utils.checkpoint.CheckpointFunction is reentrant
+    return errors([ours / size], [stock])[0]
+
+
+@pytest.mark.parametrize("name", [WAN, FLUX])
+def test_a_call_is_recomputed_after_one_with_another_number_of_tokens(torch_ranks, name):
+    assert max(torch_ranks.run(2, _two_sizes, name)) < 1e-4
 
 
 def _tokens_of_a_block(_rank, size, name):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_api.hooks.diffusers import refusals
 from torch_api.hooks.diffusers.streams import Streams
-from torch_api.hooks.same_inputs import check_same
+from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import Split
 from torch_api.hooks.wrappers import as_given, by_name, parameter_names
 
@@ -46,6 +46,7 @@ class _Plan:
         self.splits_text = "encoder_hidden_states" in str(model._cp_plan)
         self._connect()
         model.register_forward_pre_hook(functools.partial(self._start, parameter_names(model)), with_kwargs=True)
+        model.register_forward_hook(self.streams.finish, always_call=True)
         for path, entry in ({path: {} for path in _ADDITIONS} | model._cp_plan).items():
             for module in _modules(model, path):
                 if not isinstance(entry, dict):
@@ -73,11 +74,8 @@ class _Plan:
 
     def _start(self, names: tuple[str, ...], _model: Any, args: Any, kwargs: Any) -> None:
         given = by_name(names, args, kwargs)
-        # One matrix shows weights from different seeds. A shard of one, as under FSDP, is of another type.
-        weights = [
-            x for x in self.ends[0].parameters() if type(x) is torch.nn.Parameter and x.ndim == 2 and not x.is_meta
-        ]
-        check_same(given | {"weights": weights[:1]}, self.streams.split.group)
+        if self.streams.split.size > 1:
+            check_same(given | sample_weights([*self.ends, self.model]), self.streams.split.group)
         refusals.check_arguments(given)
         self._connect()
         self.streams.start()

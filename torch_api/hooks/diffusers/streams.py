@@ -3,6 +3,8 @@
 A model joins its streams before attention as it likes. No mask has an order, so the tokens' order does not matter.
 """
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torch_api._runtime import compat
 from torch_api.hooks.same_inputs import check_same
 from torch_api.hooks.sdpa import KeyMask, read_mask
 from torch_api.hooks.shards import Split, stack
@@ -18,13 +21,32 @@ from torch_api.hooks.shards import Split, stack
 
 class Streams:
     def __init__(self, split: Split) -> None:
-        self.split = split
-        self.start()
+        self.split, self.watching = split, contextlib.ExitStack()
+        self.lengths: dict[str, int] = {}  # by the name of the stream's argument
+        self.whole: set[int] = set()  # the lengths of the keys that have been found the same on all ranks
 
     def start(self) -> None:
         """A forward pass."""
-        self.lengths: dict[str, int] = {}  # by the name of the stream's argument
-        self.whole: set[int] = set()  # the lengths of the keys that have been found the same on all ranks
+        self.lengths, self.whole = {}, set()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self.watching.enter_context(self._for_checkpoints())
+
+    def finish(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.watching.close()
+
+    def _for_checkpoints(self) -> contextlib.AbstractContextManager[None]:
+        """A block may be recomputed after a later pass, so it keeps the lengths of its own."""
+        state = self.lengths, self.whole
+        return compat.around_checkpointed(lambda block: functools.partial(self._recompute, state, block))
+
+    def _recompute(self, state: Any, block: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        latest, (self.lengths, self.whole) = (self.lengths, self.whole), state
+        try:
+            with self._for_checkpoints():
+                return block(*args, **kwargs)
+        finally:
+            self.lengths, self.whole = latest
 
     def _sizes(self, length: int) -> list[int]:
         return [(length + self.split.size - 1 - rank) // self.split.size for rank in range(self.split.size)]

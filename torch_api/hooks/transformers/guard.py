@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.communicator import agree, identify, tell_others
+from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.transformers import rotary
 from torch_api.hooks.transformers.attention import outside_graphs
 from torch_api.hooks.transformers.batch import Origin, ShardPositions
@@ -139,6 +140,7 @@ def _check(model: Any, forward: Any, ring: Ring, args: tuple[Any, ...], kwargs: 
         return args, kwargs, []
     samples = {"the batch, of which each must get the same whole one": origin.checksum if origin else "no shard_batch"}
     agree(identify(ring.group)[0], describe(type(model).__name__, {}), lambda: samples, always=True)
+    check_same(sample_weights([model]), ring.group)
     return args, kwargs, _check_model(model, forward, ring, given, origin)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from torch_api.hooks.same_inputs import check_same
+from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import Split
 from torch_api.hooks.transformers import trials
 from torch_api.hooks.transformers.enabled import cache, probe
@@ -85,8 +85,10 @@ class Decoder:
         tensors: dict[str, Tensor] = {}
         for name, x in given.items():
             map_tensors(tensors.setdefault, name, x)
-        masks = {"the padding": [mask.real for mask in masks_among(given)][:1]}
-        check_same({name: x for name, x in (tensors | masks).items() if name not in _PER_RANK}, self.split.group)
+        if self.split.size > 1:
+            inputs = {name: x for name, x in tensors.items() if name not in _PER_RANK}
+            masks = {"the padding": [mask.real for mask in masks_among(given)][:1]}
+            check_same(inputs | masks | sample_weights(self.layers), self.split.group)
         if (name := config._attn_implementation) != ATTENTION:
             raise ValueError(f"attn_implementation was set to {name!r} after the model was enabled; leave it as it was")
         if self.module.training and (getattr(config, "layerdrop", 0) or getattr(config, "decoder_layerdrop", 0)):
