@@ -26,7 +26,7 @@ def assert_follows(ours, stock, tolerance):
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", [2, pytest.param(1, marks=pytest.mark.sweep)])
 def test_training_evaluating_and_resuming(tmp_path, groups):
-    runs = "plain", "resumed", "streamed", "sft"
+    runs = "plain", "resumed", "streamed", "sft", "experts", "local_counts", "own_loss"
     stock, *_ = results(tmp_path / "stock", groups, 0, *runs)
     for ours in results(tmp_path / "ours", 2 * groups, 2, *runs):
         for run in runs:
@@ -51,3 +51,7 @@ def test_what_it_cannot_honour_raises(tmp_path):
         sp.enable_trainer(object())
     with pytest.raises(NotImplementedError, match="model_init"):
         sp.enable_trainer(transformers.Trainer(None, arguments, model_init=lambda: tiny_models.build("llama", "sdpa")))
+    online = transformers.Trainer(tiny_models.build("llama", "sdpa"), arguments)
+    online.num_generations = 4
+    with pytest.raises(NotImplementedError, match="GRPO"):
+        sp.enable_trainer(online)

@@ -38,6 +38,23 @@ def _accuracy(result):
     return {"accuracy": hits / (result.label_ids[:, 1:] >= 0).sum(), "samples": len(result.predictions)}
 
 
+class OwnLoss(transformers.Trainer):
+    """One term for each of the usual ways to count tokens and processes."""
+
+    def compute_loss(self, model, inputs, num_items_in_batch=None):
+        accelerator, labels = self.accelerator, inputs.pop("labels")[:, 1:]
+        total = torch.nn.functional.cross_entropy(model(**inputs).logits[:, :-1].mT, labels, reduction="sum")
+        count = (labels >= 0).sum()
+        shares = (
+            1 / num_items_in_batch,
+            self.args.world_size / num_items_in_batch,
+            accelerator.num_processes / accelerator.reduce(count),
+            1 / accelerator.gather(count).sum(),
+            1 / accelerator.gather(count[None])[accelerator.process_index],
+        )
+        return total * sum(shares) / len(shares)
+
+
 class Run:
     def __init__(self, folder, group_size):
         self.folder, self.sp = folder, group_size and xk.SequenceParallel(dist.new_subgroups(group_size)[0])
@@ -66,6 +83,20 @@ class Run:
 
     def resumed(self):
         return self.plain(resume_from_checkpoint=str(self.folder / "plain" / "checkpoint-3"))
+
+    def _short(self, trainer, model, **changes):
+        arguments = transformers.TrainingArguments(**self.settings("short", **changes), remove_unused_columns=False)
+        return self.train(trainer(model, arguments, _collate, _samples(16, 0)))
+
+    def experts(self, **changes):
+        model = tiny_models.build("mixtral", "sdpa", output_router_logits=True, router_aux_loss_coef=0.5)
+        return self._short(transformers.Trainer, model, **changes)
+
+    def local_counts(self):
+        return self.experts(average_tokens_across_devices=False)
+
+    def own_loss(self):
+        return self._short(OwnLoss, tiny_models.build("llama", "sdpa"))
 
     def streamed(self):
         class Stream(torch.utils.data.IterableDataset):

@@ -1,12 +1,10 @@
-"""Makes `Trainer` see a group of ranks as one replica of the model.
-
-Its loss needs nothing: it counts each group's tokens once for every rank, and then multiplies by the number of ranks.
-"""
+"""Makes `Trainer` see a group of ranks as one replica of the model."""
 
 import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +20,12 @@ from torch_api.hooks.transformers.enabled.head import Head
 from torch_api.hooks.wrappers import wrap
 from xkern import validate
 
+# These count tokens over the processes, or multiply a loss by their number, balancing loss and all.
+_COUNT_PROCESSES = (
+    *("training_step", "prediction_step", "_get_num_items_in_batch"),
+    *("get_total_train_batch_size", "_track_num_input_tokens"),
+)
+
 
 def check(trainer: Any) -> None:
     if not isinstance(trainer, Trainer):
@@ -33,6 +37,7 @@ def check(trainer: Any) -> None:
         "model_init, which would replace the enabled model": trainer.model_init is not None,
         "several GPUs in one process": args.n_gpu > 1,
         "a sampler that balances the ranks": "rebalance" in str(getattr(args, "train_sampling_strategy", "")),
+        "completions that it deals out to the ranks, as in GRPO": hasattr(trainer, "num_generations"),
         "dispatch_batches": trainer.accelerator.dispatch_batches,
     }
     for what, is_used in others.items():
@@ -61,6 +66,16 @@ def _groups(accelerator: Any, split: Split) -> list[list[int]]:
     return groups
 
 
+class _Except:
+    """Reads as `stock` does, but for some attributes."""
+
+    def __init__(self, stock: Any, **changes: Any) -> None:
+        vars(self).update(changes, stock=stock)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stock, name)
+
+
 class _Replicas:
     size: int  # of a group
     firsts: list[int]  # the first rank of each group
@@ -69,15 +84,41 @@ class _Replicas:
     def __init__(self, trainer: Any, head: Head | None) -> None:
         self.trainer, self.accelerator, self.head = trainer, trainer.accelerator, head
         accelerator = self.accelerator
+        self.world, self.gather_all, self.reduce_all = accelerator.num_processes, accelerator.gather, accelerator.reduce
         wrap(accelerator, "prepare_data_loader", self._prepare_data_loader)
         accelerator.gather_for_metrics = self._gather_for_metrics
         trainer.gather_function = functools.partial(
             self._gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
         )
-        wrap(trainer, "get_total_train_batch_size", lambda stock, args: stock(args) // self.size)
         wrap(trainer, "floating_point_ops", lambda stock, inputs: stock(inputs) / self.size)
-        wrap(trainer, "_track_num_input_tokens", self._track_tokens)
         wrap(trainer, "prediction_step", self._prediction_step)
+        for name in _COUNT_PROCESSES:
+            wrap(trainer, name, self._with_groups_as_processes)
+
+    def _with_groups_as_processes(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The trainer's own code, and that of a subclass, then counts as it would without xkern."""
+        groups, arguments = {"num_processes": len(self.firsts), "process_index": self.index}, self.trainer.args
+        state = _Except(self.accelerator.state, **groups)
+        with (
+            mock.patch.multiple(self.accelerator, state=state, gather=self._gather, reduce=self._reduce),
+            mock.patch.object(arguments, "distributed_state", _Except(arguments.distributed_state, **groups)),
+        ):
+            return stock(*args, **kwargs)
+
+    def _gather(self, tensor: Any, count: int | None = None) -> Any:
+        """One copy from each group."""
+
+        def one_copy(x: torch.Tensor) -> torch.Tensor:
+            return torch.cat([x.tensor_split(self.world)[rank] for rank in self.firsts])[:count]
+
+        return self.gather_all(tensor) if self.world == 1 else recursively_apply(one_copy, self.gather_all(tensor))
+
+    def _reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def once(x: torch.Tensor) -> torch.Tensor:
+            return x / self.size if x.is_floating_point() else x // self.size
+
+        reduced = self.reduce_all(tensor, reduction, scale)
+        return recursively_apply(once, reduced) if reduction == "sum" else reduced
 
     def _prepare_data_loader(self, stock: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
         accelerator, config = self.accelerator, self.accelerator.dataloader_config
@@ -103,24 +144,14 @@ class _Replicas:
         return stock(loader, *args, **kwargs)
 
     def _gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """One copy from each group, without the samples that filled up the last batch."""
-        state, world = self.accelerator.gradient_state, self.accelerator.num_processes
+        """Without the samples that filled up the last batch."""
+        state = self.accelerator.gradient_state
         count = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
-
-        def one_copy(x: torch.Tensor) -> torch.Tensor:
-            return x if world == 1 else torch.cat([x.tensor_split(world)[rank] for rank in self.firsts])[:count]
-
         if not use_gather_object:
             with contextlib.suppress(TypeError):  # it holds something other than tensors
-                return recursively_apply(one_copy, self.accelerator.gather(input_data))
+                return self._gather(input_data, count)
         copies = gather_object([input_data])
         return [x for rank in self.firsts for x in copies[rank]][:count]
-
-    def _track_tokens(self, stock: Callable[..., None], inputs: Any) -> None:
-        state = self.trainer.state
-        before = state.num_input_tokens_seen
-        stock(inputs)
-        state.num_input_tokens_seen = before + (state.num_input_tokens_seen - before) // self.size
 
     def _prediction_step(
         self, stock: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
