@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import xkern.torch as xk
 from tests import pools, tables, tiny_models
-from tests.hooks.test_models import BALANCED, DYNAMIC, LONG, MIXES, NEW_LAYERS, tokens
+from tests.hooks.test_models import BALANCED, DYNAMIC, LONG, MIXES, NEW_LAYERS, Smoothed, steer, tokens
 from tests.machine import DEVICE
 from tests.sweep_models import errors, judge, loss_and_gradients
 
@@ -171,7 +171,6 @@ def _outputs(_rank, size):
     sp = xk.SequenceParallel(DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
     assert sp.enable(sp.enable(model)) is model
     model, lengths = copy.deepcopy(model), set()
-    model(ids)
     for module in (model.model.layers[0].mlp, model.model.layers[-1].mlp, model.lm_head):
         module.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
     close(model(ids, output_hidden_states=True).hidden_states, stock.hidden_states)
@@ -213,17 +212,44 @@ def test_a_rank_of_4_keeps_under_a_third_of_the_activations(torch_ranks):
     assert all(0.2 < share < 0.3 for share in torch_ranks.run(4, _saved_bytes))
 
 
-def _with_a_new_layer(_rank, size, change):
-    model = xk.SequenceParallel(pools.GROUPS[size]).enable(build())
+def _new_module(layer):
+    layer.mlp = Smoothed()
+
+
+def _new_forward(layer):
+    layer.mlp.forward = Smoothed().forward
+
+
+CHANGES = NEW_LAYERS | {_new_module: MIXES, _new_forward: MIXES}
+
+
+def _with_a_new_layer(_rank, size, change, after_a_call):
+    model = xk.SequenceParallel(pools.GROUPS[size]).enable(build()).train()
+    if after_a_call:
+        model(tokens())
     change(model.model.layers[2])
-    with pytest.raises(NotImplementedError, match=NEW_LAYERS[change]):
-        model.train()(tokens())
+    for _ in range(2):
+        with pytest.raises(NotImplementedError, match=CHANGES[change]):
+            model(tokens())
     return all(x.isfinite().all() for x in model.buffers()) and model.model.training
 
 
-@pytest.mark.parametrize("change", NEW_LAYERS)
-def test_a_model_that_no_list_names_is_refused(torch_ranks, change):
-    assert all(torch_ranks.run(2, _with_a_new_layer, change))
+@pytest.mark.parametrize("after_a_call", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_model_that_no_list_names_is_refused(torch_ranks, change, after_a_call):
+    assert all(torch_ranks.run(2, _with_a_new_layer, change, after_a_call))
+
+
+def _steered_between_layers(_rank, size):
+    stock, model = build(), xk.SequenceParallel(pools.GROUPS[size]).enable(build())
+    model(tokens())
+    for x in (stock, model):
+        x.model.layers[1].register_forward_hook(steer(-1))
+    return errors([model(tokens()).logits.detach()], [stock(tokens()).logits.detach()])[0]
+
+
+def test_a_hook_that_changes_one_token_of_a_layers_result_gets_them_all(torch_ranks):
+    assert max(torch_ranks.run(2, _steered_between_layers)) < 1e-5
 
 
 def _changed_layers(_rank, size):

@@ -126,6 +126,28 @@ def test_data_parallel_over_all_ranks_needs_no_factor(torch_ranks, wrapper, quan
         assert loss < 1e-5 and (1e-4 < gradients < 0.02 if quantized else gradients < 1e-4)
 
 
+def _hooked_when_sharded(rank, size):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    sp, model, ids = xk.SequenceParallel(pools.GROUPS[size]), build(), tokens()
+    stock = model(ids).logits.detach()
+    sp.enable(model)(ids)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
+    model(ids)
+    handle = model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    with pytest.raises(NotImplementedError, match="call enable again"):
+        model(ids)
+    if rank:
+        handle.remove()
+    return errors([sp.enable(model)(ids).logits.detach()], [stock])[0]
+
+
+def test_a_late_hook_under_fsdp_waits_for_all_ranks_to_enable_again(torch_ranks):
+    assert max(torch_ranks.run(2, _hooked_when_sharded)) < 1e-5
+
+
 # Where the `kernels` package is installed, the stock attention sets a variable, which a checkpoint may not.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def _compiled(_rank, size, kind, batch, wrapper):

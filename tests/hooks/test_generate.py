@@ -88,6 +88,58 @@ def test_a_rank_holds_its_share_of_a_cache(torch_ranks):
     assert torch_ranks.run(2, _by_hand) == [(1600, 500 + 512)] * 2
 
 
+@torch.no_grad()
+def _changed_by_hand(rank, size):
+    from transformers import DynamicCache
+
+    stock, model, ids = build(), xk.SequenceParallel(pools.GROUPS[size]).enable(build()), tokens()
+
+    def filled(model):
+        return model(ids, None, None, DynamicCache())[-1]
+
+    def next_logits(model):
+        cache = filled(model)
+        cache.batch_repeat_interleave(2)
+        cache.batch_select_indices(torch.tensor([3, 0], device=DEVICE))
+        cache.crop(-15)
+        return model(ids[:, :2], None, None, cache).logits
+
+    torch.testing.assert_close(next_logits(model), next_logits(stock), atol=1e-4, rtol=1e-4)
+    cache = filled(model)
+    cache.layers[-1].values = cache.layers[-1].values[:, :, :20]
+    with pytest.raises(NotImplementedError, match="were replaced"):
+        model(ids[:, :1], None, None, cache)
+    cache = filled(model)
+    cache.crop(-rank)
+    with pytest.raises(ValueError, match="different caches"):
+        model(ids[:, :1], None, None, cache)
+    return True
+
+
+def test_a_cache_changes_only_through_its_own_methods(torch_ranks):
+    assert all(torch_ranks.run(2, _changed_by_hand))
+
+
+@torch.no_grad()
+def _loaded(rank, size, folder):
+    model, ids = xk.SequenceParallel().enable(build()), tokens()
+
+    def next_logits(owner):
+        return model(ids[:, :1], None, None, torch.load(folder / str(owner), weights_only=False)).logits
+
+    torch.save(cache := model(ids)[-1], folder / str(rank))
+    torch.distributed.barrier()
+    with pytest.raises(ValueError, match="the same share"):
+        next_logits(0)
+    with pytest.raises(ValueError, match="each rank needs its own"):
+        next_logits((rank + 1) % size)
+    return torch.equal(next_logits(rank), model(ids[:, :1], None, None, cache).logits)
+
+
+def test_a_saved_cache_serves_only_the_rank_that_made_it(torch_ranks, tmp_path):
+    assert all(torch_ranks.run(4, _loaded, tmp_path))
+
+
 def _sparse(_rank, size):
     def prefill(group, **sparse):
         model = xk.SequenceParallel(group).enable(build(), sparse=sparse | {"block_size": 64} if sparse else None)

@@ -88,7 +88,29 @@ def _batch_norm(layer):
     layer.mlp.register_forward_hook(lambda _module, _args, x: layer.norm(x.mT).mT)
 
 
+def steer(index):
+    def hook(_module, _args, x):
+        x[:, index] += torch.linspace(-1, 1, 32, device=x.device)
+
+    return hook
+
+
+def _steered_first_token(layer):
+    layer.mlp.register_forward_hook(steer(0))
+
+
+def _steered_last_token(layer):
+    layer.mlp.register_forward_hook(steer(-1))
+
+
+def _not_causal(layer):
+    layer.self_attn.is_causal = False
+
+
 NEW_LAYERS = {
+    _steered_first_token: "index in the shard",
+    _steered_last_token: "index in the shard",
+    _not_causal: "its mask is causal",
     _closed_convolution: MIXES,
     _batch_norm: MIXES,
     _late_temperature: "positions of its own",
@@ -107,6 +129,24 @@ def _with_a_new_layer(_rank, size, change):
 @pytest.mark.parametrize("change", NEW_LAYERS)
 def test_a_model_that_no_list_names_is_refused(torch_ranks, change):
     assert all(torch_ranks.run(2, _with_a_new_layer, change))
+
+
+class Smoothed(torch.nn.Module):
+    def forward(self, x):
+        return x + x.roll(1, 1)
+
+
+def _changed_after_a_call(_rank, size):
+    model, shard = start(size)
+    model(**shard(tokens()))
+    model.model.layers[1].mlp = Smoothed()
+    with pytest.raises(NotImplementedError, match=MIXES):
+        model(**shard(tokens()))
+    return True
+
+
+def test_a_module_that_comes_after_the_first_call_is_tried_too(torch_ranks):
+    assert all(torch_ranks.run(2, _changed_after_a_call))
 
 
 def _misuse(rank, size):

@@ -78,6 +78,11 @@ def around_checkpointed(wrapped: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
+def forward_hooks(module: torch.nn.Module) -> list[int]:
+    """Their handles' ids, which are never used again."""
+    return [*module._forward_pre_hooks, *module._forward_hooks]
+
+
 def keep_in_order(op: Any) -> None:
     """Stops compilers from dropping, merging or reordering the calls of a custom op."""
     op.register_effect(EffectType.ORDERED)

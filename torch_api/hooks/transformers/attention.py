@@ -49,6 +49,14 @@ def refuse_options(dropout: float, others: Mapping[str, Any], harmless: Collecti
             raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
 
 
+def refuse_two_orders(module: torch.nn.Module, is_causal: bool | None, mask_is_causal: bool) -> None:
+    """Which of the two wins in transformers depends on the attention and on the padding."""
+    if mask_is_causal and is_causal is None and not getattr(module, "is_causal", True):
+        raise NotImplementedError(
+            "an attention module has is_causal=False, but its mask is causal; set is_causal in the model's config"
+        )
+
+
 def attend(
     ring: Ring,
     module: torch.nn.Module,
@@ -71,6 +79,7 @@ def attend(
         mask = Mask(None, getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if not isinstance(mask, Mask):
         raise NotImplementedError(OWN_MASK)
+    refuse_two_orders(module, is_causal, mask.causal)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     has_cache = q.shape[1] != k.shape[1]
     if has_cache and not alone:

@@ -159,7 +159,8 @@ def _check_model(model: Any, forward: Any, ring: Ring, given: Mapping[str, Any],
     flags = {name: x for name, x in given.items() if isinstance(x, _SCALARS) and name not in _NOT_FOR_PROBES}
     probe = Probe(model, forward, flags, tokens, last)
     settings = [x for config in (model.config, model.config.get_text_config()) for x in vars(config).values()]
-    key = (model.training, *flags.items(), *(x for x in settings if isinstance(x, _SCALARS)))
+    classes = tuple(map(type, model.modules()))
+    key = (model.training, classes, *flags.items(), *(x for x in settings if isinstance(x, _SCALARS)))
     known = _findings.setdefault(model, {})
     if key not in known:
         rotary.follow_whole_sequence(model)

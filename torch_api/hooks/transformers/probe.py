@@ -23,6 +23,7 @@ from torch_api.hooks.transformers.trials import (
     NanForCounting,
     differ,
     refusal,
+    singles_out,
     without_traces,
 )
 
@@ -63,7 +64,8 @@ class Probe:
         if self._spoils(self._run(poisoned=True, training=True), plain):
             raise self._refusal(MIXES)
         second = [_SPARE + 1 + _ORDER[_SPARE + 1 :].index(n) for n in range(_HALF)]
-        if differ([x[:_HALF] for x in plain.by_token], [x[second] for x in plain.by_token]):
+        halves = ([x[half] for x in plain.by_token] for half in (slice(_HALF), second))
+        if differ(*halves) or singles_out(self._run_copies):
             raise self._refusal("a token's result depends on its index in the shard, and not on position_ids alone")
         with NanForCounting(_LENGTH):
             if self._spoils(self._run(), plain):
@@ -107,6 +109,10 @@ class Probe:
     def _spoils(self, run: _Run, plain: _Run) -> bool:
         spoilt = [torch.stack([x[self.rest].isnan().any() for x in side.by_token]).any() for side in (run, plain)]
         return bool(spoilt[0] & ~spoilt[1])
+
+    def _run_copies(self, token: int) -> list[Tensor]:
+        copies = [token] * _LENGTH
+        return self._run(self.ids[:, copies], position_ids=self.positions[:, copies]).by_token
 
     def _run(self, ids: Tensor | None = None, poisoned: bool = False, training: bool = False, **arguments: Any) -> _Run:
         """`training` leaves the model in its mode; otherwise it runs without dropout."""

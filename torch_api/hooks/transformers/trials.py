@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ MIXES = "something other than attention mixes its tokens, such as a convolution 
 COUNTS = "it makes positions of its own, by counting the tokens of the shard"
 NO_ATTENTION = "it has no layer that uses transformers' attention interface"
 _SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
+_COPIED = 18  # tokens; enough that no copy changes its experts with all of them
 
 
 def refusal(model: Any, reason: str) -> NotImplementedError:
@@ -22,12 +23,27 @@ def refusal(model: Any, reason: str) -> NotImplementedError:
 
 def differ(ours: list[Tensor], theirs: list[Tensor]) -> bool:
     """By the median token, since a last bit may send a few tokens to other experts."""
-    tolerance = 0.03 if any(x.element_size() < 4 for x in ours) else 1e-3
-    for pair in zip(ours, theirs, strict=True):
-        a, b = (x.float().nan_to_num(0, 0, 0).flatten(1) for x in pair)
-        if ((a - b).norm(dim=1) / b.norm(dim=1)).nanmedian() > tolerance:
-            return True
-    return False
+    return any(_distances(a, b).nanmedian() > _tolerance(ours) for a, b in zip(ours, theirs, strict=True))
+
+
+def singles_out(run_copies: Callable[[int], list[Tensor]]) -> bool:
+    """Whether some index, such as the last, always gets a result of its own in a row of copies of one token."""
+    odd: Any = True
+    for token in range(_COPIED):
+        seen = run_copies(token)
+        odd &= torch.stack([_distances(x, x[len(x) // 2, None]) > _tolerance(seen) for x in seen]).any(0)
+        if not odd.any():
+            return False
+    return True
+
+
+def _tolerance(seen: list[Tensor]) -> float:
+    return 0.03 if any(x.element_size() < 4 for x in seen) else 1e-3
+
+
+def _distances(ours: Tensor, theirs: Tensor) -> Tensor:
+    a, b = (x.float().nan_to_num(0, 0, 0).flatten(1) for x in (ours, theirs))
+    return (a - b).norm(dim=1) / b.norm(dim=1)
 
 
 @contextlib.contextmanager

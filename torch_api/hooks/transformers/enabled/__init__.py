@@ -25,6 +25,7 @@ def enable(model: Any, split: Split, layout: str, sparse: Sparse | None) -> None
     if not hasattr(stack, "xkern_decoder"):
         stack.xkern_decoder = decoder.Decoder(stack)
     stack.xkern_decoder.split, stack.xkern_decoder.sparse = dataclasses.replace(split, layout=layout), sparse
+    stack.xkern_decoder.plans.clear()
     if model is stack:
         return
     if not hasattr(model, "xkern_head"):

@@ -1,6 +1,7 @@
 """A dynamic cache that is spread over the ranks. Importing this needs transformers."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +17,24 @@ class Slots(NamedTuple):
     """Where a rank keeps which token: first its shard of the prompt, and then every `size`-th later token."""
 
     split: Split
+    rank: int  # as they were then, since a cache can be saved and loaded elsewhere
+    size: int
     shard: Tensor  # the tokens in the first slots; -1 is padding
     prompt: int  # how many of the prompt's tokens are left
     length: int
 
     @property
     def capacity(self) -> int:
-        return len(self.shard) - (self.prompt - self.length) // (self.split.size * _GROWTH) * _GROWTH
+        return len(self.shard) - (self.prompt - self.length) // (self.size * _GROWTH) * _GROWTH
 
     def tokens(self, device: torch.device) -> Tensor:
         """The token in each slot, or -1."""
         turns = torch.arange(self.capacity - len(self.shard), device=device)
-        later = self.prompt + self.split.rank + self.split.size * turns
+        later = self.prompt + self.rank + self.size * turns
         return torch.cat([x.where(x < end, -1) for x, end in ((self.shard, self.prompt), (later, self.length))])
 
-    def cropped(self, length: int) -> "Slots":
-        return Slots(self.split, self.shard, min(self.prompt, length), length)
+    def resized(self, length: int) -> "Slots":
+        return Slots(self.split, self.rank, self.size, self.shard, min(self.prompt, length), length)
 
 
 class SpreadLayer(DynamicLayer):
@@ -42,6 +45,7 @@ class SpreadLayer(DynamicLayer):
         self.window, self.is_sliding = window, window is not None
         self.slots: Slots | None = None
         self.coming: Slots | None = None  # as they will be after the model's present call
+        self.kept: tuple[Any, Any] = (None, None)  # the keys and values that `slots` describes
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         before, now = self.slots, self.coming
@@ -49,15 +53,37 @@ class SpreadLayer(DynamicLayer):
             raise NotImplementedError("the cache is spread over the ranks, so only an enabled model can add to it")
         self.slots, self.coming = now, None
         if before is None:
-            self.keys, self.values, self.is_initialized = key_states, value_states, True
-            self.dtype, self.device = key_states.dtype, key_states.device
+            self.keys, self.values = self.kept = key_states, value_states
+            self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
             return key_states, value_states
-        size, cached = now.split.size, before.length - now.prompt
-        first = (now.split.rank - cached) % size
+        size, cached = now.size, before.length - now.prompt
+        first = (now.rank - cached) % size
         start = len(now.shard) + (cached + first) // size
         self.keys = _written(self.keys, key_states[:, :, first::size], start, now.capacity)
         self.values = _written(self.values, value_states[:, :, first::size], start, now.capacity)
-        return self.keys, self.values
+        self.kept = self.keys, self.values
+        return self.kept
+
+    def check_kept(self) -> None:
+        if self.slots is not None and (self.keys is not self.kept[0] or self.values is not self.kept[1]):
+            raise NotImplementedError(
+                "the cache's keys or values were replaced, but they hold only this rank's tokens, out of order; "
+                "use the cache's own methods, such as crop"
+            )
+
+    def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.check_kept()
+        if self.slots is not None:
+            self.keys, self.values = self.kept = change(self.kept[0]), change(self.kept[1])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._change_batch(lambda x: x.index_select(0, beam_idx.to(x.device)))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._change_batch(lambda x: x.repeat_interleave(repeats, 0))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._change_batch(lambda x: x[indices, ...])
 
     def get_seq_length(self) -> int:
         return 0 if self.slots is None else self.slots.length
@@ -66,11 +92,11 @@ class SpreadLayer(DynamicLayer):
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}; it must be negative, or 0")
         length = self.get_seq_length() + int(tokens_to_remove)  # it may be a tensor
-        self.slots = self.slots.cropped(length) if self.slots is not None and length > 0 else None
+        self.slots = self.slots.resized(length) if self.slots is not None and length > 0 else None
 
     def reset(self) -> None:
         super().reset()
-        self.slots = None
+        self.slots, self.kept = None, (None, None)
 
 
 def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:
@@ -83,6 +109,13 @@ def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:
 def reach(cache: Any) -> float:
     """How many tokens the stock cache would keep in its longest layer."""
     return max(layer.window or math.inf for layer in getattr(cache, "self_attention_cache", cache).layers)
+
+
+def summary(cache: Any, split: Split) -> Tensor | None:
+    """For `check_same`: it is the same on ranks that each hold their own share of one cache."""
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    slots = getattr(layers[0], "slots", None) if layers else None
+    return None if slots is None else torch.tensor([slots.length, slots.rank == split.rank], device="cpu")
 
 
 def extend(cache: Any, split: Split, length: int, layers: int, device: torch.device) -> Slots:
@@ -101,13 +134,17 @@ def extend(cache: Any, split: Split, length: int, layers: int, device: torch.dev
             cache.layers[n] = SpreadLayer(getattr(layer, "sliding_window", None))
         elif not isinstance(layer, SpreadLayer):
             raise NotImplementedError(f"the cache has a {type(layer).__name__}, which xkern cannot spread over ranks")
+        else:
+            layer.check_kept()
     before = cache.layers[0].slots
     if before is None:
-        slots = Slots(split, split.indices(length, device, pad_value=-1), length, length)
+        slots = Slots(split, split.rank, split.size, split.indices(length, device, pad_value=-1), length, length)
     elif before.split.group is not split.group:
         raise ValueError("the cache is spread over another group of ranks")
+    elif (before.rank, before.size) != (split.rank, split.size):
+        raise ValueError(f"the cache is the share of rank {before.rank} of {before.size}; each rank needs its own")
     else:
-        slots = Slots(split, before.shard, before.prompt, before.length + length)
+        slots = before.resized(before.length + length)
     for layer in cache.layers:
         layer.coming = slots
     return slots

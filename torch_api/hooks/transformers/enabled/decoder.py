@@ -14,6 +14,7 @@ from torch_api.hooks.shards import Split
 from torch_api.hooks.transformers import trials
 from torch_api.hooks.transformers.enabled import cache, probe
 from torch_api.hooks.transformers.enabled.layers import Call, Plan, map_tensors, masks_among
+from torch_api.hooks.transformers.enabled.makeup import Makeup
 from torch_api.hooks.transformers.enabled.masks import Mask, may_hold, runs
 from torch_api.hooks.transformers.enabled.tokens import IN_THE_MASK, Shard, Step, Tokens, take_over_temperature
 from torch_api.hooks.wrappers import by_name, parameter_names, wrap
@@ -59,6 +60,7 @@ class Decoder:
             raise trials.refusal(module, "its layers choose their rotary frequencies by the last position they see")
         self.was_flash = "flash" in str(module.config._attn_implementation)
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.probed = Makeup(self.layers)
         self.call: Call | None = None
         for x in (module, *parts):
             take_over_temperature(x)
@@ -87,8 +89,11 @@ class Decoder:
             map_tensors(tensors.setdefault, name, x)
         if self.split.size > 1:
             inputs = {name: x for name, x in tensors.items() if name not in _PER_RANK}
-            masks = {"the padding": [mask.real for mask in masks_among(given)][:1]}
-            check_same(inputs | masks | sample_weights(self.layers), self.split.group)
+            others = {
+                "the padding": [mask.real for mask in masks_among(given)][:1],
+                "caches, or the same share of one": cache.summary(_cache_among(given), self.split),
+            }
+            check_same(inputs | others | sample_weights(self.layers), self.split.group)
         if (name := config._attn_implementation) != ATTENTION:
             raise ValueError(f"attn_implementation was set to {name!r} after the model was enabled; leave it as it was")
         if self.module.training and (getattr(config, "layerdrop", 0) or getattr(config, "decoder_layerdrop", 0)):
@@ -108,8 +113,11 @@ class Decoder:
     @torch.compiler.assume_constant_result
     def _make_plan(self, key: tuple[Any, ...], device: torch.device) -> None:
         """The compiler runs this as it traces. PyTorch 2.11 can hand it an object only as `self`."""
+        if self.plans and Makeup(self.layers).outdates(self.probed, self.module):
+            self.plans.clear()
         if key not in self.plans:
             self.plans[key] = probe.make_plan(self, dict.fromkeys(key[1:], True), device)
+            self.probed = Makeup(self.layers)  # transformers adds hooks of its own as it runs
 
     def _call_layer(
         self, index: int, names: tuple[str, ...], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -125,14 +133,17 @@ class Decoder:
 
     def _deal(self, given: dict[str, Any], length: int) -> Tokens:
         hidden = next(iter(given.values()))
-        past = next((given[name] for name in _CACHES if given.get(name) is not None), None)
-        if past is not None:
+        if (past := _cache_among(given)) is not None:
             if past.get_seq_length() and hidden.requires_grad:
                 raise NotImplementedError("tokens that follow a cache have no gradient; call it under torch.no_grad()")
             slots = cache.extend(past, self.split, length, len(self.layers), hidden.device)
             if slots.length > length:
                 return Step(self.split, length, hidden.device, slots, cache.reach(past))
         return Shard(self.split, length, hidden.device, self.sparse)
+
+
+def _cache_among(given: dict[str, Any]) -> Any:
+    return next((given[name] for name in _CACHES if given.get(name) is not None), None)
 
 
 def _follow_flash_attention(mask: Mask, given: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Finds out by experiment whether a model's layers give the stock result when they see only some of the tokens.
 
 They do if, apart from attention, they treat each token alone. So the model runs on a short made-up row, with attention
-replaced by a step that mixes nothing, and its layers get that row as it is, shuffled, and with one token spoilt.
+replaced by a step that mixes nothing, and its layers get that row as it is, shuffled, with one token spoilt, and as
+copies of one token.
 """
 
 import contextlib
@@ -27,9 +28,13 @@ class Trial(Tokens):
 
     length = LENGTH
 
-    def __init__(self, device: torch.device, shuffled: bool = False, spoilt: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, shuffled: bool = False, spoilt: bool = False, copied: int | None = None
+    ) -> None:
         order = [(7 * n + 5) % LENGTH for n in range(_SHUFFLED)] if shuffled else list(range(LENGTH))
         self.index, self.inverse = (torch.tensor(x, device=device) for x in (order, [*map(order.index, range(LENGTH))]))
+        if copied is not None:
+            self.index.fill_(copied)
         self.spoilt, self.attended = spoilt, False
         self.seen: list[Tensor] = []
 
@@ -98,7 +103,7 @@ def make_plan(decoder: Any, flags: Mapping[str, Any], device: torch.device) -> P
 
 
 def _make_plan(decoder: Any, run: Callable[..., Any], device: torch.device) -> Plan:
-    def seen(plan: Plan, training: bool = False, **how: bool) -> tuple[list[Tensor], dict[str, Any]]:
+    def seen(plan: Plan, training: bool = False, **how: Any) -> tuple[list[Tensor], dict[str, Any]]:
         trial = Trial(device, **how)
         return trial.seen, run(Call(plan, lambda *_: trial), training)
 
@@ -111,7 +116,7 @@ def _make_plan(decoder: Any, run: Callable[..., Any], device: torch.device) -> P
         for name in shapes:
             if shapes[name] != shuffled_shapes.get(name):
                 raise NotImplementedError(f"its {name} would come from one rank's tokens alone")
-        return not trials.differ(shuffled, plain)
+        return not (trials.differ(shuffled, plain) or trials.singles_out(lambda n: seen(plan, copied=n)[0]))
 
     run(survey := Survey(device))
     if not survey.tokens.attended:

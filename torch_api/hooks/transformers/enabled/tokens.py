@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_api.block_mask import estimate_block_mask, observe_density
 from torch_api.cached import parallel_cached_attention
 from torch_api.hooks.shards import Split, stack
-from torch_api.hooks.transformers.attention import BYSTANDERS, OWN_MASK, refuse_options
+from torch_api.hooks.transformers.attention import BYSTANDERS, OWN_MASK, refuse_options, refuse_two_orders
 from torch_api.hooks.transformers.enabled.cache import Slots
 from torch_api.hooks.transformers.enabled.masks import Mask
 from xkern.attention.spec import Sparse
@@ -149,6 +149,7 @@ def attend(
     mask = attention_mask
     if not isinstance(mask, Mask):
         raise NotImplementedError(OWN_MASK)
+    refuse_two_orders(module, others.get("is_causal"), mask.causal)
     if mask.call is None:
         raise NotImplementedError("this model shares its config with an enabled one; enable it too, or copy the config")
     tokens = mask.call.tokens
