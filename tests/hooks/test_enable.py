@@ -23,6 +23,7 @@ MODELS = [
     ("deepseek_v3", {"v_head_dim": 8}, None),
     ("qwen3_moe", BALANCED, None),
     ("bart", {}, None),
+    ("bigbird_pegasus", {}, None),  # its causal attention says is_causal=False
     ("roberta", {}, None),
     ("gemma4_text", {}, None),
     ("qwen3_5_text", {}, MIXES),

@@ -49,9 +49,17 @@ def refuse_options(dropout: float, others: Mapping[str, Any], harmless: Collecti
             raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
 
 
+def note_eager_only(model: Any) -> None:
+    """Eager attention never reads `is_causal`, so a model that has no other may leave it wrong."""
+    if not (model._supports_sdpa or model._supports_flash_attn):
+        for module in model.modules():
+            module.xkern_eager_only = True
+
+
 def refuse_two_orders(module: torch.nn.Module, is_causal: bool | None, mask_is_causal: bool) -> None:
     """Which of the two wins in transformers depends on the attention and on the padding."""
-    if mask_is_causal and is_causal is None and not getattr(module, "is_causal", True):
+    sees_ahead = is_causal is None and not getattr(module, "is_causal", True)
+    if mask_is_causal and sees_ahead and not hasattr(module, "xkern_eager_only"):
         raise NotImplementedError(
             "an attention module has is_causal=False, but its mask is causal; set is_causal in the model's config"
         )

@@ -19,7 +19,7 @@ from torch_api._runtime.agreement import describe
 from torch_api._runtime.communicator import agree, identify, tell_others
 from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.transformers import rotary
-from torch_api.hooks.transformers.attention import outside_graphs
+from torch_api.hooks.transformers.attention import note_eager_only, outside_graphs
 from torch_api.hooks.transformers.batch import Origin, ShardPositions
 from torch_api.hooks.transformers.probe import Probe
 from torch_api.hooks.transformers.rings import RINGS, Ring, ring_of
@@ -121,6 +121,7 @@ def _check_stock_model(model: Any, origin: Origin) -> None:
 
 def _check(model: Any, forward: Any, ring: Ring, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The arguments to go on with, and the outputs to withhold."""
+    note_eager_only(model)
     names = list(inspect.signature(forward).parameters)[1 : 1 + len(args)]
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     positions = given.get("position_ids")

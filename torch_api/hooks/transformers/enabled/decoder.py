@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import Split
 from torch_api.hooks.transformers import trials
+from torch_api.hooks.transformers.attention import note_eager_only
 from torch_api.hooks.transformers.enabled import cache, probe
 from torch_api.hooks.transformers.enabled.layers import Call, Plan, map_tensors, masks_among
 from torch_api.hooks.transformers.enabled.makeup import Makeup
@@ -62,6 +63,7 @@ class Decoder:
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self.probed = Makeup(self.layers)
         self.call: Call | None = None
+        note_eager_only(module)
         for x in (module, *parts):
             take_over_temperature(x)
             if hasattr(getattr(x, "config", None), "_attn_implementation"):
