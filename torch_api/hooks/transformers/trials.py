@@ -14,7 +14,7 @@ MIXES = "something other than attention mixes its tokens, such as a convolution 
 COUNTS = "it makes positions of its own, by counting the tokens of the shard"
 NO_ATTENTION = "it has no layer that uses transformers' attention interface"
 _SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
-_COPIED = 18  # tokens; enough that no copy changes its experts with all of them
+_COPIED = 18  # tokens; a last bit may send one copy to other experts, but not at the same index for so many
 
 
 def refusal(model: Any, reason: str) -> NotImplementedError:
@@ -23,7 +23,8 @@ def refusal(model: Any, reason: str) -> NotImplementedError:
 
 def differ(ours: list[Tensor], theirs: list[Tensor]) -> bool:
     """By the median token, since a last bit may send a few tokens to other experts."""
-    return any(_distances(a, b).nanmedian() > _tolerance(ours) for a, b in zip(ours, theirs, strict=True))
+    tolerance = _tolerance(ours)
+    return any(_distances(a, b).nanmedian() > tolerance for a, b in zip(ours, theirs, strict=True))
 
 
 def singles_out(run_copies: Callable[[int], list[Tensor]]) -> bool:
@@ -31,7 +32,8 @@ def singles_out(run_copies: Callable[[int], list[Tensor]]) -> bool:
     odd: Any = True
     for token in range(_COPIED):
         seen = run_copies(token)
-        odd &= torch.stack([_distances(x, x[len(x) // 2, None]) > _tolerance(seen) for x in seen]).any(0)
+        tolerance = _tolerance(seen)
+        odd &= torch.stack([_distances(x, x[len(x) // 2, None]) > tolerance for x in seen]).any(0)
         if not odd.any():
             return False
     return True

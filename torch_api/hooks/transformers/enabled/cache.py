@@ -106,21 +106,26 @@ def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:
     return cache
 
 
+def _own_part(cache: Any) -> Any:
+    """Without the part for cross-attention."""
+    return getattr(cache, "self_attention_cache", cache)
+
+
 def reach(cache: Any) -> float:
     """How many tokens the stock cache would keep in its longest layer."""
-    return max(layer.window or math.inf for layer in getattr(cache, "self_attention_cache", cache).layers)
+    return max(layer.window or math.inf for layer in _own_part(cache).layers)
 
 
 def summary(cache: Any, split: Split) -> Tensor | None:
     """For `check_same`: it is the same on ranks that each hold their own share of one cache."""
-    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    layers = getattr(_own_part(cache), "layers", None)
     slots = getattr(layers[0], "slots", None) if layers else None
     return None if slots is None else torch.tensor([slots.length, slots.rank == split.rank], device="cpu")
 
 
 def extend(cache: Any, split: Split, length: int, layers: int, device: torch.device) -> Slots:
     """Makes room for a call's tokens. An empty stock cache becomes a spread one."""
-    cache = getattr(cache, "self_attention_cache", cache)
+    cache = _own_part(cache)
     if not isinstance(cache, DynamicCache) or cache.offloading:
         raise NotImplementedError(
             f"the cache is a {type(cache).__name__}; xkern needs a DynamicCache without offloading"

@@ -53,6 +53,7 @@ def _layers(module: torch.nn.Module) -> Iterator[Any]:
 class Decoder:
     split: Split
     sparse: Sparse | None = None
+    probed: Makeup  # of the layers that `plans` hold for
 
     def __init__(self, module: Any) -> None:
         self.module, self.layers, self.forward = module, list(dict.fromkeys(_layers(module))), module.forward
@@ -61,7 +62,6 @@ class Decoder:
             raise trials.refusal(module, "its layers choose their rotary frequencies by the last position they see")
         self.was_flash = "flash" in str(module.config._attn_implementation)
         self.plans: dict[tuple[Any, ...], Plan] = {}
-        self.probed = Makeup(self.layers)
         self.call: Call | None = None
         note_eager_only(module)
         for x in (module, *parts):
