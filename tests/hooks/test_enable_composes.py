@@ -1,6 +1,7 @@
 """An enabled model under the wrappers that training puts around it."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -146,6 +147,28 @@ def _hooked_when_sharded(rank, size):
 
 def test_a_late_hook_under_fsdp_waits_for_all_ranks_to_enable_again(torch_ranks):
     assert max(torch_ranks.run(2, _hooked_when_sharded)) < 1e-5
+
+
+def _noisy_when_sharded(rank, size):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    def flip_one_copy(_module, _args, x):
+        """As a last bit does to a router, on one rank only."""
+        if rank and torch.allclose(x[:, 0], x[:, 1], atol=1e-6):
+            x[:, next(turns) % 7] += 1
+
+    model, turns = build(), itertools.count()
+    stock = model(tokens()).logits.detach()
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model).model.layers[0].mlp.register_forward_hook(flip_one_copy)
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
+    return errors([model(tokens()).logits.detach()], [stock])[0], next(turns)
+
+
+def test_noise_in_one_ranks_probe_leaves_fsdp_in_step(torch_ranks):
+    (ours, _), (theirs, flips) = torch_ranks.run(2, _noisy_when_sharded)
+    assert max(ours, theirs) < 1e-5 and flips > 0
 
 
 # Where the `kernels` package is installed, the stock attention sets a variable, which a checkpoint may not.

@@ -65,7 +65,7 @@ class Probe:
             raise self._refusal(MIXES)
         second = [_SPARE + 1 + _ORDER[_SPARE + 1 :].index(n) for n in range(_HALF)]
         halves = ([x[half] for x in plain.by_token] for half in (slice(_HALF), second))
-        if differ(*halves) or singles_out(self._run_copies):
+        if differ(*halves) or singles_out(self.model, self._run_copies):
             raise self._refusal("a token's result depends on its index in the shard, and not on position_ids alone")
         with NanForCounting(_LENGTH):
             if self._spoils(self._run(), plain):

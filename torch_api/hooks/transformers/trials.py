@@ -21,22 +21,32 @@ def refusal(model: Any, reason: str) -> NotImplementedError:
     return NotImplementedError(f"xkern cannot split the sequence of {type(model).__name__}: {reason}")
 
 
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Whether running it takes other ranks, which must then run it as many times."""
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    from torch.distributed.tensor import DTensor
+
+    parts = (*model.modules(), *model.parameters())
+    return any(isinstance(x, FSDPModule | FullyShardedDataParallel | DTensor) for x in parts)
+
+
 def differ(ours: list[Tensor], theirs: list[Tensor]) -> bool:
     """By the median token, since a last bit may send a few tokens to other experts."""
     tolerance = _tolerance(ours)
     return any(_distances(a, b).nanmedian() > tolerance for a, b in zip(ours, theirs, strict=True))
 
 
-def singles_out(run_copies: Callable[[int], list[Tensor]]) -> bool:
+def singles_out(model: torch.nn.Module, run_copies: Callable[[int], list[Tensor]]) -> bool:
     """Whether some index, such as the last, always gets a result of its own in a row of copies of one token."""
     odd: Any = True
+    may_stop = not is_sharded(model)  # last bits differ between ranks, and so would their numbers of runs
     for token in range(_COPIED):
         seen = run_copies(token)
         tolerance = _tolerance(seen)
         odd &= torch.stack([_distances(x, x[len(x) // 2, None]) > tolerance for x in seen]).any(0)
-        if not odd.any():
-            return False
-    return True
+        if may_stop and not odd.any():
+            break
+    return bool(odd.any())
 
 
 def _tolerance(seen: list[Tensor]) -> float:

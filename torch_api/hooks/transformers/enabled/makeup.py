@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
 from torch_api._runtime import compat
+from torch_api.hooks.transformers.trials import is_sharded
 
 
 class Makeup:
@@ -19,11 +18,6 @@ class Makeup:
         if self.classes != probed.classes:
             return True
         is_new = not self.additions <= probed.additions
-        if is_new and _is_sharded(model):  # if only some ranks probed, their collectives would be out of step
+        if is_new and is_sharded(model):  # if only some ranks probed, their collectives would be out of step
             raise NotImplementedError("the sharded layers have a new hook or forward; call enable again, on every rank")
         return is_new
-
-
-def _is_sharded(model: torch.nn.Module) -> bool:
-    parts = (*model.modules(), *model.parameters())
-    return any(isinstance(x, FSDPModule | FullyShardedDataParallel | DTensor) for x in parts)

@@ -116,7 +116,9 @@ def _make_plan(decoder: Any, run: Callable[..., Any], device: torch.device) -> P
         for name in shapes:
             if shapes[name] != shuffled_shapes.get(name):
                 raise NotImplementedError(f"its {name} would come from one rank's tokens alone")
-        return not (trials.differ(shuffled, plain) or trials.singles_out(lambda n: seen(plan, copied=n)[0]))
+        if trials.differ(shuffled, plain):
+            return False
+        return not trials.singles_out(decoder.module, lambda n: seen(plan, copied=n)[0])
 
     run(survey := Survey(device))
     if not survey.tokens.attended:
