@@ -253,6 +253,18 @@ def test_a_hook_that_changes_one_token_of_a_layers_result_gets_them_all(torch_ra
     assert max(torch_ranks.run(2, _steered_between_layers)) < 1e-5
 
 
+def _with_a_late_loss(_rank, size):
+    stock, model, ids = build(), xk.SequenceParallel(pools.GROUPS[size]).enable(build()), tokens()
+    model(ids, labels=ids)
+    stock.loss_function = model.loss_function = lambda logits, **_: logits.logsumexp(-1).square().sum()
+    with pytest.warns(UserWarning, match="each rank holds all logits"):
+        return errors(*([x(ids, labels=ids).loss.detach()] for x in (model, stock)))[0]
+
+
+def test_a_loss_that_is_set_after_the_first_call_is_the_stock_one(torch_ranks):
+    assert max(torch_ranks.run(2, _with_a_late_loss)) < 1e-5
+
+
 def _changed_layers(_rank, size):
     changes = lambda x: x.pop(0), lambda x: x.pop(-1)
     for change in changes:

@@ -168,6 +168,7 @@ def _misuse(rank, size):
     left_padded = (torch.arange(23, device=DEVICE) > 2).long().expand(2, -1)
     assert "count from 0;" in error(start(size, "opt")[0], **shard(ids, attention_mask=left_padded))
 
+    model(**shard(ids, labels=ids))
     model.loss_function = lambda logits, shift_labels=None, **_: logits.sum() * (shift_labels is None)
     assert "its loss is not a sum" in error(model, **shard(ids, labels=ids))
     model, _ = start(size, "mixtral")

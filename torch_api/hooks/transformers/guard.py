@@ -23,6 +23,7 @@ from torch_api.hooks.transformers.attention import note_eager_only, outside_grap
 from torch_api.hooks.transformers.batch import Origin, ShardPositions
 from torch_api.hooks.transformers.probe import Probe
 from torch_api.hooks.transformers.rings import RINGS, Ring, ring_of
+from torch_api.hooks.transformers.trials import own_loss
 
 _SCALARS = (bool, int, float, str)
 _NOT_FOR_PROBES = ("logits_to_keep", "num_items_in_batch")
@@ -37,6 +38,7 @@ class _Findings:
     pooled: list[str]
     last_position: int = -1
     passed: set[str] = dataclasses.field(default_factory=set)
+    loss: Any = None  # the one that passed
 
 
 _findings: "weakref.WeakKeyDictionary[Any, dict[Any, _Findings]]" = weakref.WeakKeyDictionary()
@@ -173,8 +175,9 @@ def _check_model(model: Any, forward: Any, ring: Ring, given: Mapping[str, Any],
     if origin and origin.counted and (name := f"positions, gaps={origin.gaps}") not in findings.passed:
         probe.check_default_positions(origin.gaps)
         findings.passed.add(name)
-    if has_labels and "loss" not in findings.passed:
+    if has_labels and ("loss" not in findings.passed or findings.loss is not own_loss(model)):
         probe.check_loss()
+        findings.loss = own_loss(model)
         findings.passed.add("loss")
     return findings.pooled
 

@@ -30,6 +30,11 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return any(isinstance(x, FSDPModule | FullyShardedDataParallel | DTensor) for x in parts)
 
 
+def own_loss(model: Any) -> Any:
+    """The `loss_function` that was set, or None. That property would warn for a model that uses none."""
+    return getattr(model, "_loss_function", None)
+
+
 def differ(ours: list[Tensor], theirs: list[Tensor]) -> bool:
     """By the median token, since a last bit may send a few tokens to other experts."""
     tolerance = _tolerance(ours)

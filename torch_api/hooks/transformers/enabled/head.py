@@ -26,11 +26,15 @@ class Head:
     def __init__(self, model: Any, decoder: Decoder) -> None:
         self.model, self.decoder, self.forward = model, decoder, model.forward
         self.can_split: dict[tuple[str, ...], bool] = {}  # by the arguments that are True, which may choose the loss
+        self.tried_loss: Any = None
         wrap(model, "forward", functools.partial(self._call, parameter_names(model)))
 
     @torch.compiler.assume_constant_result
     def _try_splitting(self, switches: tuple[str, ...], device: torch.device) -> None:
         """The compiler runs this as it traces. PyTorch 2.11 can hand it an object only as `self`."""
+        if (loss := trials.own_loss(self.model)) is not self.tried_loss:
+            self.can_split.clear()
+            self.tried_loss = loss
         if switches not in self.can_split:
             self.can_split[switches] = self.model.get_output_embeddings() is not None and _splits(
                 self, switches, device
