@@ -63,7 +63,7 @@ class JaxRank(_ToItself):
     """
 
     mine, run_mine, together = AxisCommunicator.mine, AxisCommunicator.run_mine, AxisCommunicator.together
-    shift_both, loop, has_loops = AxisCommunicator.shift_both, AxisCommunicator.loop, True
+    pack, shift_both, loop, has_loops = AxisCommunicator.pack, AxisCommunicator.shift_both, AxisCommunicator.loop, True
 
     def __init__(self, rank: Any, ids: Any = None) -> None:
         super().__init__(AxisCommunicator(AXIS), rank, ids)

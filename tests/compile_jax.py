@@ -60,6 +60,10 @@ def timed_compile(program):
     return program.compile(), time.perf_counter() - start
 
 
+def computations_with_transfers(compiled):
+    return [x for x in re.split(r"\n(?=\S)", compiled.as_text()) if " collective-permute" in x]
+
+
 def order(compiled):
     """Of the transfers and the kernels, in each computation that has a transfer."""
     marks = {
@@ -68,10 +72,13 @@ def order(compiled):
         "!": " collective-permute(",  # which nothing hides
         "k": ("triton_kernel_call", "calls=%dynamic-slice-fusion", " conditional("),
     }
-    for computation in re.split(r"\n(?=\S)", compiled.as_text()):
-        lines = computation.splitlines()
-        if any(" collective-permute" in line for line in lines):
-            yield "".join(m for line in lines for m, texts in marks.items() if any(x in line for x in np.ravel(texts)))
+    for lines in map(str.splitlines, computations_with_transfers(compiled)):
+        yield "".join(m for line in lines for m, texts in marks.items() if any(x in line for x in np.ravel(texts)))
+
+
+def assert_hidden(compiled):
+    orders = list(order(compiled))
+    assert orders and all(re.fullmatch(r"(k|\(k+\))+", x) for x in orders), orders
 
 
 def check_rings():
@@ -86,11 +93,34 @@ def check_rings():
         print(
             f"ring of {ranks}: {memory[ranks] / 2**20:.0f} MiB, {size[ranks] / 1e6:.2f} MB, compiled in {seconds:.1f} s"
         )
-        orders = list(order(compiled))
-        assert orders and all(re.fullmatch(r"(k|\(k+\))+", x) for x in orders), orders
+        assert_hidden(compiled)
         assert not re.search(r"f32\[1,4096,32,128\]\S* copy\(", compiled.as_text()), "a step copies the running result"
     flat = [memory[ranks] for ranks in (4, 8, 16, 32)]
     assert max(flat) <= min(1.1 * min(flat), 1.25 * PYTORCHS_PEAK) and size[64] <= 1.5 * size[8]
+
+
+def check_forward_loops_copy_nothing():
+    """XLA joins the sends of small shards, and its kernels read large ones where they lie in the message."""
+    mesh, rows = mesh_of(ring=8), P(None, "ring")
+    step = jax.shard_map(
+        functools.partial(xk.ring_attention, axis_name="ring"), mesh=mesh, in_specs=rows, out_specs=rows
+    )
+    for length in (1024, 8192):
+        compiled = lowered(step, mesh, rows, *[(1, 8 * length, 24, 128)] * 3).compile()
+        assert_hidden(compiled)
+        (body,) = (x for x in computations_with_transfers(compiled) if not x.startswith("ENTRY"))
+        assert not re.search(r"%(copy|\w*_slice|\w*concatenate\w*)[.\d]* = ", body), body
+
+
+def check_small_messages_are_hidden():
+    """These hold ids beside the keys, and in the backward pass fp32 sums too."""
+    mesh, rows = mesh_of(ring=5), P(None, "ring")
+
+    def ring(q, k, v):
+        return xk.ring_attention(q, k, v, axis_name="ring", segment_ids=q[:, :, 0, 0].astype("int32"))
+
+    step = jax.shard_map(both_ways(ring), mesh=mesh, in_specs=rows, out_specs=rows)
+    assert_hidden(lowered(step, mesh, rows, *[(1, 5 * 512, 4, 64)] * 4).compile())
 
 
 def check_readme():
@@ -123,6 +153,8 @@ if __name__ == "__main__":
     hopper = jax_api._runtime.framework.JaxFramework(Target(True, 90, None, None, 132))
     jax_api._runtime.framework.device_framework = lambda _: hopper
     check_rings()
+    check_forward_loops_copy_nothing()
+    check_small_messages_are_hidden()
     check_readme()
     check_plain_jit()
     check_inside_a_shard_map()

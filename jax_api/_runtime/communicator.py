@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax_api._runtime.transforms import vary_over, varying_axes
-from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer, Route, Shift
+from xkern.parallel.communicator import ALONE, Branch, Communicator, PendingTransfer, Route, Shift, Unpack
 
 T = TypeVar("T")
 AxisName = Hashable  # one mesh axis, or a tuple of them
 _LARGEST_SELECTED = 2**25  # bytes
+_LARGEST_COMBINED = 30 * 2**20  # XLA's default for xla_gpu_collective_permute_combine_threshold_bytes
 
 
 def check_named(axis_name: AxisName | None) -> None:
@@ -50,18 +51,24 @@ class AxisCommunicator(Communicator):
     def __init__(self, axis_name: AxisName) -> None:
         self.axis_name, self.size, self.rank = axis_name, lax.axis_size(axis_name), lax.axis_index(axis_name)
 
-    def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
-        """As one message, because XLA hides one `ppermute` at a time and runs the others beside nothing."""
-        unit = np.dtype(f"uint{8 * math.gcd(4, *(x.size * x.dtype.itemsize for x in arrays))}")
-        pieces = [x.reshape(-1).view(unit) for x in arrays]
-        message = send(jnp.concatenate(pieces), self.axis_name, [(n + hops) % self.size for n in range(self.size)])
+    def pack(self, arrays: Sequence[Array]) -> tuple[list[Array], Unpack]:
+        """XLA hides one `ppermute` at a time, and runs the others beside nothing. It joins small ones by itself."""
+        sizes = [x.size * x.dtype.itemsize for x in arrays]
+        if len(arrays) == 1 or sum(sizes) <= _LARGEST_COMBINED:
+            return list(arrays), list
+        pieces = [x.reshape(-1).view(f"uint{8 * math.gcd(4, *sizes)}") for x in arrays]
         ends, like = np.cumsum([x.size for x in pieces])[:-1], [(x.dtype, x.shape) for x in arrays]
 
-        def wait(work: Any) -> list[Array]:
-            received = jnp.split(_pending([message])(work)[0], ends)
-            return [x.view(dtype).reshape(shape) for x, (dtype, shape) in zip(received, like, strict=True)]
+        def unpack(message: list[Array]) -> list[Array]:
+            parts = jnp.split(message[0], ends)
+            return [x.view(dtype).reshape(shape) for x, (dtype, shape) in zip(parts, like, strict=True)]
 
-        return wait
+        return [jnp.concatenate(pieces)], unpack
+
+    def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
+        (packed, unpack), targets = self.pack(arrays), [(n + hops) % self.size for n in range(self.size)]
+        arriving = _pending([send(x, self.axis_name, targets) for x in packed])
+        return lambda work: unpack(arriving(work))
 
     def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
         if first[1] != second[1]:
@@ -93,13 +100,13 @@ class AxisCommunicator(Communicator):
     def all_gather(self, piece: Array) -> Array:
         return lax.all_gather(piece, self.axis_name, tiled=True, to="invarying")
 
-    def loop(self, count: int, turn: Callable[[Communicator, T], T], state: T) -> T:
+    def loop(self, count: int, turn: Callable[[Communicator, T], T], state: T, unroll: int) -> T:
         def body(state: T, number: Array) -> tuple[T, None]:
             inside = copy.copy(self)
             inside.rank = number * self.size + self.rank  # its place in the tables
             return turn(inside, state), None
 
-        return lax.scan(body, state, jnp.arange(count, dtype=jnp.int32))[0]
+        return lax.scan(body, state, jnp.arange(count, dtype=jnp.int32), unroll=unroll)[0]
 
     def mine(self, values: Sequence[int]) -> int | Array:
         if len(set(values)) == 1:

@@ -84,6 +84,20 @@ def test_eight_jax_ranks(layout, features):
     _check_features(JAX, 1, 8, layout, features, "bfloat16", "portable")
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(("layout", "features"), [("zigzag", {"causal", "segments"}), ("striped", {"joint"})])
+def test_jax_packs_large_shards_into_one_message(monkeypatch, layout, features):
+    """Five ranks leave a turn over after the loop's pairs."""
+    monkeypatch.setattr("jax_api._runtime.communicator._LARGEST_COMBINED", 0)
+    _check_features(JAX, 2, 5, layout, features, "bfloat16", "portable")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("keys", [8192, 8198])
+def test_kernels_read_large_shards_inside_their_message(rng, keys):
+    check_ring(JAX, rng, 2, make_qkv(rng, "bfloat16", 16, keys, heads=17, kv_heads=17, dim=120), backend="gluon")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "layout"), [(2, "zigzag"), (3, "contiguous"), (4, "zigzag")])
 def test_block_mask(ranked, kernel, rng, size, layout):

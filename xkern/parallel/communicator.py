@@ -10,6 +10,7 @@ T = TypeVar("T")
 # Returns the received arrays. Its argument is the work that was meant to hide the transfer.
 PendingTransfer = Callable[[Any], list[Array]]
 Shift = tuple[Sequence[Array], int]  # the arguments of `shift`
+Unpack = Callable[[list[Array]], list[Array]]
 
 
 class Branch(NamedTuple):
@@ -38,6 +39,10 @@ class Communicator:
     def agree(self, call: Any) -> None:
         """Raises unless every rank makes this call. Ranks that run one compiled program have nothing to check."""
 
+    def pack(self, arrays: Sequence[Array]) -> tuple[list[Array], Unpack]:
+        """The arrays in a form that `shift` sends without a copy, and the way back."""
+        return list(arrays), list
+
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         """Starts sending `arrays` to the rank `hops` further on."""
         raise ValueError(f"a single rank cannot send {len(arrays)} arrays over {hops} hops")
@@ -61,7 +66,7 @@ class Communicator:
         """Every rank's one row, in rank order."""
         return piece
 
-    def loop(self, count: int, turn: Callable[["Communicator", T], T], state: T) -> T:
+    def loop(self, count: int, turn: Callable[["Communicator", T], T], state: T, unroll: int) -> T:
         """Inside it, `mine` and `run_mine` take an entry for each turn and rank."""
         raise NotImplementedError
 
@@ -92,8 +97,11 @@ class _Across(Communicator):
         self.comm, self.run, self.size, self.rank = comm, run, comm.size // run, comm.rank // run
         self.has_loops = comm.has_loops
 
-    def loop(self, count: int, turn: Callable[[Communicator, T], T], state: T) -> T:
-        return self.comm.loop(count, lambda comm, state: turn(_Across(comm, self.run), state), state)
+    def loop(self, count: int, turn: Callable[[Communicator, T], T], state: T, unroll: int) -> T:
+        return self.comm.loop(count, lambda comm, state: turn(_Across(comm, self.run), state), state, unroll)
+
+    def pack(self, arrays: Sequence[Array]) -> tuple[list[Array], Unpack]:
+        return self.comm.pack(arrays)
 
     def shift(self, arrays: Sequence[Array], hops: int) -> PendingTransfer:
         return self.comm.shift(arrays, hops * self.run)

@@ -8,7 +8,7 @@ from xkern.framework import Array
 from xkern.parallel import wire
 from xkern.parallel.accumulator import Accumulator
 from xkern.parallel.call import EVERY_ROLE, Arrays
-from xkern.parallel.communicator import Communicator, PendingTransfer
+from xkern.parallel.communicator import Communicator, PendingTransfer, Unpack
 from xkern.parallel.schedule import Step
 from xkern.parallel.shards import Shards
 
@@ -39,10 +39,14 @@ class Exchange:
         }
         self._moving_grads = [(n, name) for n in self._own for name in self.keys[n] if ROLES[name].differentiable]
         self._moving = _Moving([x for chunk in self._own.values() for x in chunk.values()], [])
+        self._unpack: Unpack = list
         self._grads: list[Arrays] = [{} for _ in self.keys]
 
     def walk(self, visit: Visit, results: Sequence[Accumulator[Any]], add: Add | None = None) -> None:
         """Visits every step. `results` are the query chunks', which each transfer is meant to hide behind."""
+        if add is None:  # no sums will join the keys, so they are packed once for all steps
+            keys, self._unpack = self.shards.comm.pack(self._moving.keys)
+            self._moving = _Moving(keys, [])
         for step in self.schedule.steps:
             if len(step.shifts) == 1:
                 self._step(self.shards, step, visit, results, add)
@@ -90,10 +94,11 @@ class Exchange:
             self._step(self.shards.over(comm), step, visit, changed, add)
             return take()
 
-        put(self.shards.comm.loop(len(step.shifts), turn, take()))
+        # Two turns swap two buffers, where one would copy its state back. The backward pass lacks the memory.
+        put(self.shards.comm.loop(len(step.shifts), turn, take(), unroll=2 if add is None else 1))
 
     def _decoded(self, held: list[Array]) -> list[Arrays]:
-        keys, arrived = list(self.keys), iter(held)
+        keys, arrived = list(self.keys), iter(self._unpack(held))
         for n, names in self._own.items():
             keys[n] = wire.decode(self.shards.call, {name: next(arrived) for name in names}, self.shards.dtype)
         return keys
