@@ -119,6 +119,8 @@ def _padding(_rank, size):
         sp.attention(mine, mine, mine, segment_ids=sp.shard(documents))
     with pytest.raises(ValueError, match=refused), sp.sdpa():
         scaled_dot_product_attention(*[mine.transpose(1, 2)] * 3, attn_mask=sp.shard(documents) != 2)
+    with pytest.raises(ValueError, match=refused):
+        xk.SequenceParallel(pools.GROUPS[size]).attention(mine, mine, mine)
     for length in (LENGTH + 1, 8, 8, 8, 8):
         sp.shard(torch.zeros(1, length))
         with pytest.raises(ValueError, match=refused):

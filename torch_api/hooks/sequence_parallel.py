@@ -23,6 +23,8 @@ from xkern.parallel.attention import check_strategy
 Model = TypeVar("Model", bound=torch.nn.Module)
 Trainer = TypeVar("Trainer")
 _REMEMBERED = 4  # lengths that `shard` was given
+_NO_LENGTHS = ((0, 0),) * _REMEMBERED  # of a shard, and of its sequence
+_latest_lengths: dict[int, tuple[tuple[int, int], ...]] = {}  # of any object, by the size of its group
 
 
 class SequenceParallel:
@@ -48,7 +50,7 @@ class SequenceParallel:
         check_strategy(
             Spec(layout=self._split.layout, strategy=strategy, ulysses_size=ulysses_size, wire=wire), self._split.size
         )
-        self._lengths = ((0, 0),) * _REMEMBERED  # of a shard, and of its sequence
+        self._lengths = _NO_LENGTHS
 
     def enable(self, model: Model, *, sparse: Sparse | None = None) -> Model:
         """After this, every rank calls the model as before, with the same whole batch.
@@ -93,7 +95,7 @@ class SequenceParallel:
         """This rank's part of `x`, which every rank holds. `pad_value` fills `axis` to a length that splits evenly."""
         mine = self._split.shard(x, axis, pad_value)
         if (lengths := (mine.shape[axis], x.shape[axis])) != self._lengths[0]:
-            self._lengths = (lengths, *self._lengths[:-1])
+            self._lengths = _latest_lengths[self._split.size] = (lengths, *self._lengths[:-1])
         return mine
 
     @plain_scalars
@@ -129,7 +131,9 @@ class SequenceParallel:
         """Sequences of several lengths may have shards of one. Any may be padded, and all are after the longest."""
         if options.get("seq_len") is not None:
             return
-        lengths, ids = [whole for shard, whole in self._lengths if shard == keys], options.get("segment_ids")
+        # An object that has never sharded gets its shards from another.
+        known = _latest_lengths.get(self._split.size, ()) if self._lengths == _NO_LENGTHS else self._lengths
+        lengths, ids = [whole for shard, whole in known if shard == keys], options.get("segment_ids")
         if not lengths or (length := min(lengths) if ids is None else max(lengths)) == keys * self._split.size:
             return
         if ids is None or self._shows_keys_from(length, ids, keys):
