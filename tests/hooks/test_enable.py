@@ -241,16 +241,37 @@ def test_a_model_that_no_list_names_is_refused(torch_ranks, change, after_a_call
     assert all(torch_ranks.run(2, _with_a_new_layer, change, after_a_call))
 
 
-def _steered_between_layers(_rank, size):
-    stock, model = build(), xk.SequenceParallel(pools.GROUPS[size]).enable(build())
-    model(tokens())
-    for x in (stock, model):
-        x.model.layers[1].register_forward_hook(steer(-1))
-    return errors([model(tokens()).logits.detach()], [stock(tokens()).logits.detach()])[0]
+@torch.no_grad()
+def _hooked_between_layers(_rank, size, steered):
+    def results(model):
+        read, ids = [], tokens(length=60)
+        model(ids)
+        model.model.layers[1].register_forward_hook(steer(steered))
+        model.model.layers[2].register_forward_pre_hook(lambda _, args: read.append(args[0]))
+        return model(ids).logits, read[-1]
+
+    return max(errors(results(xk.SequenceParallel(pools.GROUPS[size]).enable(build())), results(build())))
 
 
-def test_a_hook_that_changes_one_token_of_a_layers_result_gets_them_all(torch_ranks):
-    assert max(torch_ranks.run(2, _steered_between_layers)) < 1e-5
+@pytest.mark.parametrize("steered", [-1, slice(50, 55)], ids=["last", "past the probe"])
+def test_a_hook_on_a_layer_reads_and_edits_all_tokens(torch_ranks, steered):
+    assert max(torch_ranks.run(2, _hooked_between_layers, steered)) < 1e-5
+
+
+def _hooks_that_see_a_shard(rank, size):
+    model, means = xk.SequenceParallel(pools.GROUPS[size]).enable(build()), []
+    model.model.layers[1].mlp.register_forward_hook(lambda _module, _args, x: means.append(x[..., :5].mean()))
+    with pytest.warns(UserWarning, match="only this rank's tokens"):
+        model(tokens())
+    if rank:
+        model.model.layers[1].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="different hooks on their layers"):
+        model(tokens())
+    return True
+
+
+def test_a_hook_never_gets_a_shard_in_silence(torch_ranks):
+    assert all(torch_ranks.run(2, _hooks_that_see_a_shard))
 
 
 def _with_a_late_loss(_rank, size):

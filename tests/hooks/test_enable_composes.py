@@ -155,8 +155,8 @@ def _noisy_when_sharded(rank, size):
 
     def flip_one_copy(_module, _args, x):
         """As a last bit does to a router, on one rank only."""
-        if rank and torch.allclose(x[:, 0], x[:, 1], atol=1e-6):
-            x[:, next(turns) % 7] += 1
+        if rank and torch.allclose(*x.unbind(1)[:2], atol=1e-6):
+            x.select(1, next(turns) % 7).add_(1)
 
     model, turns = build(), itertools.count()
     stock = model(tokens()).logits.detach()

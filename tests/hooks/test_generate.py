@@ -109,6 +109,14 @@ def _changed_by_hand(rank, size):
     cache.layers[-1].values = cache.layers[-1].values[:, :, :20]
     with pytest.raises(NotImplementedError, match="were replaced"):
         model(ids[:, :1], None, None, cache)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            cache = copy.deepcopy(filled(model))
+            model(ids[:, :1], None, None, cache)
+            for edited in (cache, filled(model)):
+                edited.layers[1].keys[:, :, 3] = 0
+                with pytest.raises(NotImplementedError, match="or edited"):
+                    model(ids[:, :1], None, None, edited)
     cache = filled(model)
     cache.crop(-rank)
     with pytest.raises(ValueError, match="different caches"):

@@ -96,11 +96,20 @@ def steer(index):
 
 
 def _steered_first_token(layer):
-    layer.mlp.register_forward_hook(steer(0))
+    layer.mlp.register_forward_hook(lambda _module, _args, x: x.index_fill(1, x.new_zeros(1, dtype=torch.long), 1))
 
 
 def _steered_last_token(layer):
     layer.mlp.register_forward_hook(steer(-1))
+
+
+def _steered_far_tokens(layer):
+    layer.mlp.register_forward_hook(steer(slice(100, 200)))
+
+
+def _read_first_tokens(layer):
+    read = []
+    layer.mlp.register_forward_pre_hook(lambda _module, args: read.append(args[0][:, :100]))
 
 
 def _not_causal(layer):
@@ -110,6 +119,8 @@ def _not_causal(layer):
 NEW_LAYERS = {
     _steered_first_token: "index in the shard",
     _steered_last_token: "index in the shard",
+    _steered_far_tokens: "index in the shard",
+    _read_first_tokens: "index in the shard",
     _not_causal: "its mask is causal",
     _closed_convolution: MIXES,
     _batch_norm: MIXES,
@@ -118,8 +129,10 @@ NEW_LAYERS = {
 }
 
 
-def _with_a_new_layer(_rank, size, change):
+def _with_a_new_layer(_rank, size, change, after_a_call=False):
     model, shard = start(size)
+    if after_a_call:
+        model.train()(**shard(tokens()))
     change(model.model.layers[2])
     with pytest.raises(NotImplementedError, match=NEW_LAYERS[change]):
         model.train()(**shard(tokens()))
@@ -129,6 +142,10 @@ def _with_a_new_layer(_rank, size, change):
 @pytest.mark.parametrize("change", NEW_LAYERS)
 def test_a_model_that_no_list_names_is_refused(torch_ranks, change):
     assert all(torch_ranks.run(2, _with_a_new_layer, change))
+
+
+def test_a_hook_that_comes_after_the_first_call_is_tried_too(torch_ranks):
+    assert all(torch_ranks.run(2, _with_a_new_layer, _steered_last_token, True))
 
 
 class Smoothed(torch.nn.Module):

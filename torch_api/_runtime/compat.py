@@ -78,9 +78,14 @@ def around_checkpointed(wrapped: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
-def forward_hooks(module: torch.nn.Module) -> list[int]:
-    """Their handles' ids, which are never used again."""
-    return [*module._forward_pre_hooks, *module._forward_hooks]
+def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """By their handles' ids, which are never used again."""
+    return {**module._forward_pre_hooks, **module._forward_hooks}
+
+
+def version(x: torch.Tensor) -> int:
+    """How often it was written in place. A tensor made in inference mode has no such count."""
+    return x._version
 
 
 def keep_in_order(op: Any) -> None:

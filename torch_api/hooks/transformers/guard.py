@@ -7,6 +7,7 @@ wraps the `forward` of every model class. For a model with another attention, it
 import dataclasses
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -18,12 +19,12 @@ from torch import Tensor
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.communicator import agree, identify, tell_others
 from torch_api.hooks.same_inputs import check_same, sample_weights
-from torch_api.hooks.transformers import rotary
+from torch_api.hooks.transformers import rotary, user_hooks
 from torch_api.hooks.transformers.attention import note_eager_only, outside_graphs
 from torch_api.hooks.transformers.batch import Origin, ShardPositions
 from torch_api.hooks.transformers.probe import Probe
 from torch_api.hooks.transformers.rings import RINGS, Ring, ring_of
-from torch_api.hooks.transformers.trials import own_loss
+from torch_api.hooks.transformers.trials import is_sharded, own_loss
 
 _SCALARS = (bool, int, float, str)
 _NOT_FOR_PROBES = ("logits_to_keep", "num_items_in_batch")
@@ -36,6 +37,7 @@ class _Findings:
     """What probes have shown of one model in one configuration."""
 
     pooled: list[str]
+    hooks: set[int]
     last_position: int = -1
     passed: set[str] = dataclasses.field(default_factory=set)
     loss: Any = None  # the one that passed
@@ -162,12 +164,19 @@ def _check_model(model: Any, forward: Any, ring: Ring, given: Mapping[str, Any],
     flags = {name: x for name, x in given.items() if isinstance(x, _SCALARS) and name not in _NOT_FOR_PROBES}
     probe = Probe(model, forward, flags, tokens, last)
     settings = [x for config in (model.config, model.config.get_text_config()) for x in vars(config).values()]
-    classes = tuple(map(type, model.modules()))
+    modules = [*model.modules()]
+    classes, hooks = tuple(map(type, modules)), {*user_hooks.of(modules[1:])}
     key = (model.training, classes, *flags.items(), *(x for x in settings if isinstance(x, _SCALARS)))
     known = _findings.setdefault(model, {})
+    if key in known and not hooks <= known[key].hooks:
+        if is_sharded(model):  # if only some ranks probed, their collectives would be out of step
+            warnings.warn("a new hook sees this rank's tokens, and xkern cannot try it under FSDP", stacklevel=1)
+            known[key].hooks |= hooks
+        else:
+            del known[key]
     if key not in known:
         rotary.follow_whole_sequence(model)
-        known[key] = _Findings(probe.check_tokens())
+        known[key] = _Findings(probe.check_tokens(), hooks)
     findings = known[key]
     if last > findings.last_position:
         probe.check_last_position()

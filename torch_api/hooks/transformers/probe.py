@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_api.hooks.transformers import rotary
+from torch_api.hooks.transformers import rotary, user_hooks
 from torch_api.hooks.transformers.batch import IGNORED_LABEL
 from torch_api.hooks.transformers.trials import (
     COUNTS,
@@ -55,7 +55,8 @@ class Probe:
 
     def check_tokens(self) -> list[str]:
         """Returns the names of the side outputs that sum up a row, such as `pooler_output`."""
-        plain = self._run()
+        with user_hooks.refusing_picks([*self.model.modules()][1:], _LENGTH):
+            plain = self._run()
         if plain.first in plain.others:
             raise self._refusal(
                 f"its {plain.first} are not one for each token, so each rank would sum up its own shard"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from torch_api._runtime import compat
 from torch_api.hooks.shards import Split
 
 _GROWTH = 256  # slots, so that few steps copy the cache
@@ -46,6 +47,7 @@ class SpreadLayer(DynamicLayer):
         self.slots: Slots | None = None
         self.coming: Slots | None = None  # as they will be after the model's present call
         self.kept: tuple[Any, Any] = (None, None)  # the keys and values that `slots` describes
+        self.versions: list[int] | None = None  # theirs at that time; unknown in compiled code
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         before, now = self.slots, self.coming
@@ -53,28 +55,47 @@ class SpreadLayer(DynamicLayer):
             raise NotImplementedError("the cache is spread over the ranks, so only an enabled model can add to it")
         self.slots, self.coming = now, None
         if before is None:
-            self.keys, self.values = self.kept = key_states, value_states
+            self._keep(key_states, value_states)
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
             return key_states, value_states
         size, cached = now.size, before.length - now.prompt
         first = (now.rank - cached) % size
         start = len(now.shard) + (cached + first) // size
-        self.keys = _written(self.keys, key_states[:, :, first::size], start, now.capacity)
-        self.values = _written(self.values, value_states[:, :, first::size], start, now.capacity)
-        self.kept = self.keys, self.values
+        keys = _written(self.keys, key_states[:, :, first::size], start, now.capacity)
+        self._keep(keys, _written(self.values, value_states[:, :, first::size], start, now.capacity))
         return self.kept
 
+    def _keep(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = self.kept = _with_version(keys), _with_version(values)
+        self.versions = self._versions()
+
+    def _versions(self) -> list[int] | None:
+        return None if torch.compiler.is_compiling() else [*map(compat.version, self.kept)]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's tensors count their writes anew."""
+        self.__dict__.update(state)
+        if self.slots is not None:
+            self._keep(*self.kept)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.check_kept()
+        return self.__dict__
+
     def check_kept(self) -> None:
-        if self.slots is not None and (self.keys is not self.kept[0] or self.values is not self.kept[1]):
+        if self.slots is None:
+            return
+        is_replaced = self.keys is not self.kept[0] or self.values is not self.kept[1]
+        if is_replaced or (self.versions is not None and self._versions() not in (None, self.versions)):
             raise NotImplementedError(
-                "the cache's keys or values were replaced, but they hold only this rank's tokens, out of order; "
-                "use the cache's own methods, such as crop"
+                "the cache's keys or values were replaced or edited, but they hold only this rank's tokens, "
+                "out of order; use the cache's own methods, such as crop"
             )
 
     def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
         self.check_kept()
         if self.slots is not None:
-            self.keys, self.values = self.kept = change(self.kept[0]), change(self.kept[1])
+            self._keep(*map(change, self.kept))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._change_batch(lambda x: x.index_select(0, beam_idx.to(x.device)))
@@ -97,6 +118,13 @@ class SpreadLayer(DynamicLayer):
     def reset(self) -> None:
         super().reset()
         self.slots, self.kept = None, (None, None)
+
+
+def _with_version(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or not x.is_inference():
+        return x
+    with torch.inference_mode(False):
+        return x.clone()
 
 
 def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import Split
-from torch_api.hooks.transformers import trials
+from torch_api.hooks.transformers import trials, user_hooks
 from torch_api.hooks.transformers.attention import note_eager_only
 from torch_api.hooks.transformers.enabled import cache, probe
 from torch_api.hooks.transformers.enabled.layers import Call, Plan, map_tensors, masks_among
@@ -89,11 +89,13 @@ class Decoder:
         tensors: dict[str, Tensor] = {}
         for name, x in given.items():
             map_tensors(tensors.setdefault, name, x)
+        is_hooked = self.split.size > 1 and bool(user_hooks.of(self.layers))
         if self.split.size > 1:
             inputs = {name: x for name, x in tensors.items() if name not in _PER_RANK}
             others = {
                 "the padding": [mask.real for mask in masks_among(given)][:1],
                 "caches, or the same share of one": cache.summary(_cache_among(given), self.split),
+                "hooks on their layers": torch.tensor(is_hooked, device="cpu"),
             }
             check_same(inputs | others | sample_weights(self.layers), self.split.group)
         if (name := config._attn_implementation) != ATTENTION:
@@ -108,7 +110,8 @@ class Decoder:
         self._make_plan(key, next(iter(tensors.values())).device)
         plan = self.plans[key]
         # An argument that the probe did not pass, such as an image's features, may be added between the layers.
-        if "output_hidden_states" in flags or any(name not in _USUAL for name in tensors):
+        # A hook on a layer runs there too.
+        if is_hooked or "output_hidden_states" in flags or any(name not in _USUAL for name in tensors):
             plan = Plan(plan.axes, is_chain=False)
         return self.run(Call(plan, self._deal), *args, **kwargs)
 

@@ -7,13 +7,14 @@ copies of one token.
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_api.hooks.transformers import trials
+from torch_api.hooks.transformers import trials, user_hooks
 from torch_api.hooks.transformers.enabled.layers import RESULT, Call, Plan, map_tensors
 from torch_api.hooks.transformers.enabled.masks import Mask
 from torch_api.hooks.transformers.enabled.tokens import Tokens
@@ -94,12 +95,20 @@ def row_for(model: Any, device: torch.device) -> Tensor:
 def make_plan(decoder: Any, flags: Mapping[str, Any], device: torch.device) -> Plan:
     """Raises `NotImplementedError` with the reason if there is none."""
     try:
-        return _make_plan(decoder, functools.partial(_run, decoder, flags, device), device)
+        plan = _make_plan(decoder, functools.partial(_run, decoder, flags, device), device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, NotImplementedError) else f"it fails on a row of text: {error!r}"
         raise trials.refusal(decoder.module, reason) from error
+    if decoder.split.size > 1 and user_hooks.of(_inside_layers(decoder)):
+        advice = "a hook on the layer itself sees them all"
+        warnings.warn(f"a hook inside a layer sees only this rank's tokens, out of order; {advice}", stacklevel=1)
+    return plan
+
+
+def _inside_layers(decoder: Any) -> list[torch.nn.Module]:
+    return [x for layer in decoder.layers for x in layer.modules() if x is not layer]
 
 
 def _make_plan(decoder: Any, run: Callable[..., Any], device: torch.device) -> Plan:
@@ -120,7 +129,8 @@ def _make_plan(decoder: Any, run: Callable[..., Any], device: torch.device) -> P
             return False
         return not trials.singles_out(decoder.module, lambda n: seen(plan, copied=n)[0])
 
-    run(survey := Survey(device))
+    with user_hooks.refusing_picks(_inside_layers(decoder), LENGTH):
+        run(survey := Survey(device))
     if not survey.tokens.attended:
         raise NotImplementedError(trials.NO_ATTENTION)
     plan = Plan(survey.axes, is_chain=False)
