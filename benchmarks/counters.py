@@ -24,6 +24,7 @@ _KERNELS = (
     ("key_grad", "Triton dK and dV"),
     ("fprop", "cuDNN forward"),
     ("bprop", "cuDNN backward"),
+    ("forward", "Triton forward over NOSA's blocks, 65,536 tokens"),
 )
 
 
@@ -53,13 +54,17 @@ def _run_kernels() -> None:
     import torch
 
     import xkern.torch
+    from benchmarks.decoding import nosa_inputs
 
+    *qkv, bias = nosa_inputs(1, 65536, 65536)
+    indices = xkern.torch.nosa_select_blocks(*qkv[:2], bias)
     calls = [("gluon", 16, 128), ("gluon", 32, 64), ("gluon", 16, 192), ("triton", 16, 128), ("cudnn", 16, 128)]
     for after in (torch.cuda.profiler.start, torch.cuda.profiler.stop):  # the first round compiles
         for backend, heads, dim in calls:
             shapes = [(1, 16384, heads, size) for size in (dim, dim, min(dim, 128))]
             q, k, v = (torch.randn(x, dtype=torch.bfloat16, device="cuda", requires_grad=True) for x in shapes)
             torch.autograd.grad(xkern.torch.attention(q, k, v, backend=backend), (q, k, v), v)
+        xkern.torch.attention(*qkv, causal=True, block_indices=indices, key_bias=bias)
         torch.cuda.synchronize()
         after()
 
