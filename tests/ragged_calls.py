@@ -37,6 +37,10 @@ with as_torch_groups():
         both_ways(gluon(many_heads.requires_grad_(), keys, keys, group=EchoCommunicator(1, 2), deterministic=True))
         both_ways(gluon(q, k, v, segment_ids=ids, block_mask=mask, block_size=64, **learned))
         both_ways(gluon(random(1, 203, 2, 136), random(1, 331, 1, 136), v))
+        large = [random(1, length, heads, 40).detach() for length, heads in ((1031, 256), (4099, 1), (4099, 1))]
+        gluon(*large, causal=False, group=EchoCommunicator(1, 3))  # four warpgroups, and a result in place
+        places = torch.randperm(331, device="cuda")[None] - 9
+        xk.cached_attention(q.detach(), k.detach(), v.detach(), places[:, :203], places, backend="gluon")
 long_keys = random(1, 4099, 1, 72).detach()
 xk.attention(many_heads[:, :101], long_keys, long_keys, backend="triton")
 slots = torch.randperm(4099, device="cuda")[None] - 99

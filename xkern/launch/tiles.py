@@ -122,7 +122,7 @@ GLUON_FORWARD = {
     256: GluonTile(128, 64, 2, early=16),
 }
 # With heads of 64 a softmax outlasts its products, so large blocks without extra work get four warpgroups.
-GLUON_LARGE_FORWARD = {64: GluonTile(256, 64, 3, outer_stages=2, registers=112, early=16)}
+GLUON_LARGE_FORWARD = {64: GluonTile(256, 64, 3, outer_stages=2, registers=112, early=8)}
 GLUON_BACKWARD = {
     64: GluonTile(128, 128, 2, registers=240),
     128: GluonTile(128, 64, 3, registers=240),
