@@ -221,7 +221,12 @@ def _new_forward(layer):
     layer.mlp.forward = Smoothed().forward
 
 
-CHANGES = NEW_LAYERS | {_new_module: MIXES, _new_forward: MIXES}
+def _read_first_tokens(layer):
+    read = []
+    layer.mlp.register_forward_pre_hook(lambda _module, args: read.append(args[0][:, :100]))
+
+
+CHANGES = NEW_LAYERS | {_new_module: MIXES, _new_forward: MIXES, _read_first_tokens: "index in the shard"}
 
 
 def _with_a_new_layer(_rank, size, change, after_a_call):

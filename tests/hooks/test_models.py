@@ -107,11 +107,6 @@ def _steered_far_tokens(layer):
     layer.mlp.register_forward_hook(steer(slice(100, 200)))
 
 
-def _read_first_tokens(layer):
-    read = []
-    layer.mlp.register_forward_pre_hook(lambda _module, args: read.append(args[0][:, :100]))
-
-
 def _not_causal(layer):
     layer.self_attn.is_causal = False
 
@@ -120,7 +115,6 @@ NEW_LAYERS = {
     _steered_first_token: "index in the shard",
     _steered_last_token: "index in the shard",
     _steered_far_tokens: "index in the shard",
-    _read_first_tokens: "index in the shard",
     _not_causal: "its mask is causal",
     _closed_convolution: MIXES,
     _batch_norm: MIXES,

@@ -55,7 +55,8 @@ class Probe:
 
     def check_tokens(self) -> list[str]:
         """Returns the names of the side outputs that sum up a row, such as `pooler_output`."""
-        with user_hooks.refusing_picks([*self.model.modules()][1:], _LENGTH):
+        # The caller made the shard, so a hook that reads it gets what the model was given.
+        with user_hooks.refusing_picks([*self.model.modules()][1:], _LENGTH, may_read=True):
             plain = self._run()
         if plain.first in plain.others:
             raise self._refusal(

@@ -26,10 +26,11 @@ def _is_users(hook: Any) -> bool:
 
 
 @contextlib.contextmanager
-def refusing_picks(modules: Sequence[torch.nn.Module], length: int) -> Iterator[None]:
-    """Raises if a hook on one of these takes some of a row's `length` tokens by their index."""
+def refusing_picks(modules: Sequence[torch.nn.Module], length: int, may_read: bool = False) -> Iterator[None]:
+    """Raises if a hook on one of these reads or writes some of a row's `length` tokens by their index."""
+    watched = (Tensor.__setitem__,) if may_read else (Tensor.__setitem__, Tensor.__getitem__)
     with contextlib.ExitStack() as stack:
-        watch = stack.enter_context(_Watch(length))
+        watch = stack.enter_context(_Watch(watched, length))
         for module in (x for x in modules if of([x])):
             for register in (module.register_forward_pre_hook, module.register_forward_hook):
                 stack.enter_context(register(functools.partial(watch.switch, True), prepend=True))
@@ -38,15 +39,15 @@ def refusing_picks(modules: Sequence[torch.nn.Module], length: int) -> Iterator[
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, length: int) -> None:
+    def __init__(self, watched: Sequence[Any], length: int) -> None:
         super().__init__()
-        self.length, self.is_on = length, False
+        self.watched, self.length, self.is_on = watched, length, False
 
     def switch(self, is_on: bool, *_: Any) -> None:
         self.is_on = is_on
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.is_on and func in (Tensor.__getitem__, Tensor.__setitem__) and _picks(args[0], args[1], self.length):
+        if self.is_on and func in self.watched and _picks(args[0], args[1], self.length):
             raise NotImplementedError("a hook picks tokens by their index in the shard")
         return func(*args, **(kwargs or {}))
 
