@@ -134,7 +134,7 @@ def _ranks(scores, stride, block, seen, own, cfg: tl.constexpr):
     """Integers in the order of the blocks' scores. A NaN counts as the largest finite score."""
     first = tl.maximum(block * cfg.block_size - cfg.kernel_size + cfg.stride, 0) // cfg.stride
     end = tl.minimum(tl.cdiv((block + 1) * cfg.block_size, cfg.stride), seen)
-    last, best = tl.maximum(end - 1, 0), tl.full([cfg.width], -INF, tl.float32)
+    last, best = tl.maximum(end - 1, 0), tl.full(block.shape, -INF, tl.float32)
     for step in tl.range(cfg.overlap, loop_unroll_factor=cfg.overlap if cfg.overlap <= 8 else 1):
         # Reading the last window again is cheaper than a mask.
         score = load_wide(scores + tl.minimum(first + step, last).to(tl.int64) * stride, None)
@@ -158,6 +158,15 @@ def _best(ranks, COUNT: tl.constexpr):
 
 
 @triton.jit
+def _choose(weights, bias, bias_s, seen, own, indices, WIDTH: tl.constexpr, cfg: tl.constexpr):
+    block = tl.arange(0, WIDTH)
+    by_weight, by_bias = _ranks(weights, 1, block, seen, own, cfg), _ranks(bias, bias_s, block, seen, own, cfg)
+    chosen = _best(by_weight, cfg.query_top_k)
+    chosen |= _best(tl.where(chosen, _EXCLUDED, by_bias), cfg.top_k - cfg.query_top_k)
+    tl.store(indices + tl.cumsum(chosen.to(tl.int32)) - 1, block, chosen)
+
+
+@triton.jit
 def choose_blocks(
     weights, bias, first,
     bias_b, bias_s, bias_h, rows, row_width, q_size, k_size,
@@ -172,12 +181,12 @@ def choose_blocks(
         program // rows // cfg.kv_heads,
     )
     own = tl.where(query < q_size, tl.cdiv(tl.maximum(query + k_size - q_size + 1, 0), cfg.block_size), 0) - 1
-    block, seen = tl.arange(0, cfg.width), _seen_windows(tl.minimum(query, q_size - 1), q_size, k_size, cfg)
-    by_weight = _ranks(weights + program * row_width, 1, block, seen, own, cfg)
-    by_bias = _ranks(bias + batch * bias_b + head * bias_h, bias_s, block, seen, own, cfg)
-    chosen = _best(by_weight, cfg.query_top_k)
-    chosen |= _best(tl.where(chosen, _EXCLUDED, by_bias), cfg.top_k - cfg.query_top_k)
+    seen = _seen_windows(tl.minimum(query, q_size - 1), q_size, k_size, cfg)
+    weights, bias = weights + program * row_width, bias + batch * bias_b + head * bias_h
     indices += program * cfg.top_k
-    tl.store(indices + tl.cumsum(chosen.to(tl.int32)) - 1, block, chosen)
+    if own < cfg.width // 2:  # as for half of a prefill's queries, or more
+        _choose(weights, bias, bias_s, seen, own, indices, cfg.width // 2, cfg)
+    else:
+        _choose(weights, bias, bias_s, seen, own, indices, cfg.width, cfg)
     for start in range(own + 1, cfg.top_k, 64):
         tl.store(indices + start + tl.arange(0, 64), -1, start + tl.arange(0, 64) < cfg.top_k)
