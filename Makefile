@@ -14,7 +14,8 @@ demo: .venv/frameworks
 	$(BIN)/xkern check
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 10 --dist loadgroup $(if $(GPU),,-m "not slow")
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 10 --dist loadgroup -m "not $(if $(GPU),alone,slow)"
+	$(if $(GPU),$(BIN)/python -m pytest -q -m alone)
 
 # Compiles every kernel for Hopper, and runs the trainings, the examples and the largest meshes. It needs no GPU.
 test-slow: .venv/ready $(TUNED)/ready

@@ -215,7 +215,7 @@ def test_vmap_of_grad(rng):
 
 
 @hopper
-@pytest.mark.xdist_group("large")
+@pytest.mark.alone
 def test_gradients_past_offsets_of_two_to_the_thirty_one():
     q = torch.randn(2**20 // 256 + 1, 256, 16, 128, device="cuda", dtype=torch.bfloat16)
     attend = functools.partial(xkern.torch.attention, causal=True, deterministic=True, backend="gluon")

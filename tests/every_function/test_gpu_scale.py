@@ -12,7 +12,7 @@ from tests.commands import python
 from tests.machine import HOPPER
 from xkern.parallel.communicator import Communicator
 
-pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("large")]
+pytestmark = [pytest.mark.gpu, pytest.mark.alone]
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +110,6 @@ def test_offsets_past_two_to_the_thirty_one():
         assert torch.equal(xk.attention(q, q, q, backend=name)[-1:], xk.attention(last, last, last, backend=name))
 
 
-@pytest.mark.xdist_group("sanitizer")
 def test_compute_sanitizer_finds_nothing():
     sanitizer = shutil.which("compute-sanitizer")
     if sanitizer is None:
