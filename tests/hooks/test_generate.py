@@ -104,7 +104,20 @@ def _changed_by_hand(rank, size):
         cache.crop(-15)
         return model(ids[:, :2], None, None, cache).logits
 
-    torch.testing.assert_close(next_logits(model), next_logits(stock), atol=1e-4, rtol=1e-4)
+    def after_a_fork(model):
+        model(ids[:, :1], None, None, cache := filled(model))
+        fork = copy.copy(cache)
+        fork.layers = [*map(copy.copy, cache.layers)]
+        model(ids[:, 1:3], None, None, cache)
+        model(ids[:, 3:5], None, None, fork)
+        return model(ids[:, 5:6], None, None, cache).logits
+
+    def after_a_reset(model):
+        (cache := filled(model)).reset()
+        return model(ids[:, :5], None, None, cache).logits
+
+    for logits in (next_logits, after_a_fork, after_a_reset):
+        torch.testing.assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
     cache = filled(model)
     cache.layers[-1].values = cache.layers[-1].values[:, :, :20]
     with pytest.raises(NotImplementedError, match="were replaced"):
@@ -126,6 +139,37 @@ def _changed_by_hand(rank, size):
 
 def test_a_cache_changes_only_through_its_own_methods(torch_ranks):
     assert all(torch_ranks.run(2, _changed_by_hand))
+
+
+def _read_between_compiled_calls(_rank, size, mode):
+    from transformers import DynamicCache
+
+    torch.compiler.reset()
+    stock, ids = build(num_hidden_layers=1), tokens()
+    model = xk.SequenceParallel(pools.GROUPS[size]).enable(build(num_hidden_layers=1))
+    compiled, cache = torch.compile(model, backend="aot_eager"), DynamicCache()
+
+    def step(start, end):
+        logits = compiled(ids[:, start:end], past_key_values=cache).logits
+        torch.testing.assert_close(logits, stock(ids[:, :end]).logits[:, start:], atol=1e-4, rtol=1e-4)
+
+    with mode():
+        step(0, 10)
+        step(10, 11)
+        earlier = cache.layers[0].keys
+        step(11, 12)
+        earlier.zero_()  # a stock cache has other tensors by now
+        step(12, 13)
+        cache.layers[0].values[:, :, 3] = 0
+        with pytest.raises(NotImplementedError, match="or edited"):
+            step(13, 14)
+    return cache.get_seq_length()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edit_between_compiled_calls_raises(torch_ranks, mode):
+    assert torch_ranks.run(2, _read_between_compiled_calls, mode) == [13] * 2
 
 
 @torch.no_grad()

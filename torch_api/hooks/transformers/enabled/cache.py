@@ -1,5 +1,6 @@
 """A dynamic cache that is spread over the ranks. Importing this needs transformers."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from torch_api._runtime import compat
 from torch_api.hooks.shards import Split
+from torch_api.hooks.transformers.enabled.kept import Kept
 
 _GROWTH = 256  # slots, so that few steps copy the cache
 
@@ -42,12 +43,27 @@ class SpreadLayer(DynamicLayer):
     """One layer's keys and values, as [B, H, slots, D]. A sliding layer keeps all its tokens too."""
 
     def __init__(self, window: int | None = None) -> None:
+        self.kept = Kept()
         super().__init__()
         self.window, self.is_sliding = window, window is not None
         self.slots: Slots | None = None
         self.coming: Slots | None = None  # as they will be after the model's present call
-        self.kept: tuple[Any, Any] = (None, None)  # the keys and values that `slots` describes
-        self.versions: list[int] | None = None  # theirs at that time; unknown in compiled code
+
+    @property
+    def keys(self) -> Any:
+        return self.kept.lend()[0]
+
+    @keys.setter
+    def keys(self, keys: Any) -> None:
+        self.kept.replace(0, keys)
+
+    @property
+    def values(self) -> Any:
+        return self.kept.lend()[1]
+
+    @values.setter
+    def values(self, values: Any) -> None:
+        self.kept.replace(1, values)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         before, now = self.slots, self.coming
@@ -55,47 +71,24 @@ class SpreadLayer(DynamicLayer):
             raise NotImplementedError("the cache is spread over the ranks, so only an enabled model can add to it")
         self.slots, self.coming = now, None
         if before is None:
-            self._keep(key_states, value_states)
+            self.kept = Kept(key_states, value_states)
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
             return key_states, value_states
         size, cached = now.size, before.length - now.prompt
         first = (now.rank - cached) % size
         start = len(now.shard) + (cached + first) // size
-        keys = _written(self.keys, key_states[:, :, first::size], start, now.capacity)
-        self._keep(keys, _written(self.values, value_states[:, :, first::size], start, now.capacity))
-        return self.kept
+        keys, values = self.kept.own()
+        keys = _written(keys, key_states[:, :, first::size], start, now.capacity)
+        self.kept = Kept(keys, _written(values, value_states[:, :, first::size], start, now.capacity))
+        return self.kept.own()
 
-    def _keep(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values = self.kept = _with_version(keys), _with_version(values)
-        self.versions = self._versions()
-
-    def _versions(self) -> list[int] | None:
-        return None if torch.compiler.is_compiling() else [*map(compat.version, self.kept)]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy's tensors count their writes anew."""
-        self.__dict__.update(state)
-        if self.slots is not None:
-            self._keep(*self.kept)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self.check_kept()
-        return self.__dict__
-
-    def check_kept(self) -> None:
-        if self.slots is None:
-            return
-        is_replaced = self.keys is not self.kept[0] or self.values is not self.kept[1]
-        if is_replaced or (self.versions is not None and self._versions() not in (None, self.versions)):
-            raise NotImplementedError(
-                "the cache's keys or values were replaced or edited, but they hold only this rank's tokens, "
-                "out of order; use the cache's own methods, such as crop"
-            )
+    def __copy__(self) -> "SpreadLayer":
+        """Steps write in place, so two layers cannot share their tensors as stock ones can."""
+        return copy.deepcopy(self)
 
     def _change_batch(self, change: Callable[[Tensor], Tensor]) -> None:
-        self.check_kept()
         if self.slots is not None:
-            self._keep(*map(change, self.kept))
+            self.kept = Kept(*map(change, self.kept.own()))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._change_batch(lambda x: x.index_select(0, beam_idx.to(x.device)))
@@ -117,14 +110,7 @@ class SpreadLayer(DynamicLayer):
 
     def reset(self) -> None:
         super().reset()
-        self.slots, self.kept = None, (None, None)
-
-
-def _with_version(x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or not x.is_inference():
-        return x
-    with torch.inference_mode(False):
-        return x.clone()
+        self.slots, self.kept = None, Kept()
 
 
 def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:
@@ -168,7 +154,7 @@ def extend(cache: Any, split: Split, length: int, layers: int, device: torch.dev
         elif not isinstance(layer, SpreadLayer):
             raise NotImplementedError(f"the cache has a {type(layer).__name__}, which xkern cannot spread over ranks")
         else:
-            layer.check_kept()
+            layer.kept.own()  # raises before any layer has changed
     before = cache.layers[0].slots
     if before is None:
         slots = Slots(split, split.rank, split.size, split.indices(length, device, pad_value=-1), length, length)
