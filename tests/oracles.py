@@ -96,7 +96,10 @@ def dense_attention(
 
 
 def assert_attention(actual, q, k, v, mask, grads=None, **options):
-    """`actual` is out, lse, then any gradients. Their error may be 2x (gradients 3x) that of plain attention."""
+    """`actual` is out, lse, then any gradients.
+
+    Their error may be 2x that of plain attention, and that of the gradients 3x if the backend is not Gluon.
+    """
     dtype = q.dtype.name
     exact, plain = (dense_attention(q, k, v, mask, name, grads, **options) for name in ("float64", dtype))
     dtypes = {"out": dtype, "lse": "float32", "dq": dtype, "dk": dtype, "dv": dtype}
@@ -115,7 +118,8 @@ def assert_attention(actual, q, k, v, mask, grads=None, **options):
             # These sum weights that come from the fp32 LSE, so each term carries its rounding. A softmax's do not.
             largest_lse = np.abs(exact[1][np.isfinite(exact[1])]).max(initial=0)
             rounding += 2.0**-23 * largest_lse * np.abs(truth).max(initial=1)
-        bound = max((2 if name in ("out", "lse") else 3) * plain_error, rounding)
+        factor = 2 if name in ("out", "lse") or options.get("backend") == "gluon" else 3
+        bound = max(factor * plain_error, rounding)
         assert error <= bound, f"{name}: error {error:.3g}, plain attention's {plain_error:.3g}"
 
 
