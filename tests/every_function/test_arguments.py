@@ -122,9 +122,23 @@ def test_the_drop_ins_take_tensors_for_numbers():
     assert torch.equal(weight.apply(*qkv, number(5), bounds), weight.apply(*qkv, 5, [0, 5, 12]))
 
 
+def _forget_flash_attn():
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "flash_attn"}
+
+
+@pytest.fixture
+def flash_attn_anew():
+    real = _forget_flash_attn()
+    yield
+    _forget_flash_attn()
+    sys.modules.update(real)
+
+
+@pytest.mark.usefixtures("flash_attn_anew")
 @pytest.mark.parametrize("broken", ["namespace", "import"])
 def test_flash_is_pytorchs_own_unless_version_2_imports(broken, monkeypatch, tmp_path):
     (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    (tmp_path / "flash_attn" / "cute" / "__init__.py").touch()  # hides an installed FlashAttention-4
     if broken == "import":
         (tmp_path / "flash_attn" / "__init__.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -134,7 +148,6 @@ def test_flash_is_pytorchs_own_unless_version_2_imports(broken, monkeypatch, tmp
         qkv = make_qkv(RNG, "float16", 20)
         out = xk.attention(*map(to_torch, qkv), backend="flash")
         assert_attention([to_numpy(out)], *qkv, visibility(out.shape, 20))
-    sys.modules.pop("flash_attn", None)
 
 
 def test_deterministic_on_a_gpu_that_triton_does_not_serve(monkeypatch):
