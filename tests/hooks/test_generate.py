@@ -112,12 +112,13 @@ def _changed_by_hand(rank, size):
         model(ids[:, 3:5], None, None, fork)
         return model(ids[:, 5:6], None, None, cache).logits
 
-    def after_a_reset(model):
-        (cache := filled(model)).reset()
-        return model(ids[:, :5], None, None, cache).logits
-
-    for logits in (next_logits, after_a_fork, after_a_reset):
+    for logits in (next_logits, after_a_fork):
         torch.testing.assert_close(logits(model), logits(stock), atol=1e-4, rtol=1e-4)
+    (cache := filled(model)).reset()
+    cache.reset()
+    # The stock `reset` of transformers 5.17 leaves keys of zeros behind, so the reference has no cache.
+    anew = model(ids[:, :5], None, None, cache).logits
+    torch.testing.assert_close(anew, stock(ids[:, :5]).logits, atol=1e-4, rtol=1e-4)
     cache = filled(model)
     cache.layers[-1].values = cache.layers[-1].values[:, :, :20]
     with pytest.raises(NotImplementedError, match="were replaced"):

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from torch_api.hooks.shards import Split
-from torch_api.hooks.transformers.enabled.kept import Kept
+from torch_api.hooks.transformers.enabled.kept import Kept, Lent
 
 _GROWTH = 256  # slots, so that few steps copy the cache
 
@@ -42,28 +42,14 @@ class Slots(NamedTuple):
 class SpreadLayer(DynamicLayer):
     """One layer's keys and values, as [B, H, slots, D]. A sliding layer keeps all its tokens too."""
 
+    keys, values = Lent(0), Lent(1)
+
     def __init__(self, window: int | None = None) -> None:
         self.kept = Kept()
         super().__init__()
         self.window, self.is_sliding = window, window is not None
         self.slots: Slots | None = None
         self.coming: Slots | None = None  # as they will be after the model's present call
-
-    @property
-    def keys(self) -> Any:
-        return self.kept.lend()[0]
-
-    @keys.setter
-    def keys(self, keys: Any) -> None:
-        self.kept.replace(0, keys)
-
-    @property
-    def values(self) -> Any:
-        return self.kept.lend()[1]
-
-    @values.setter
-    def values(self, values: Any) -> None:
-        self.kept.replace(1, values)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         before, now = self.slots, self.coming
@@ -109,8 +95,7 @@ class SpreadLayer(DynamicLayer):
         self.slots = self.slots.resized(length) if self.slots is not None and length > 0 else None
 
     def reset(self) -> None:
-        super().reset()
-        self.slots, self.kept = None, Kept()
+        self.slots, self.kept, self.is_initialized = None, Kept(), False
 
 
 def _written(cache: Tensor, new: Tensor, start: int, count: int) -> Tensor:

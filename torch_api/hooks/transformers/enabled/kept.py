@@ -53,6 +53,19 @@ class Kept:
         return Kept, self.own()
 
 
+class Lent:
+    """One of the tensors in a layer's `kept`. Compiled by PyTorch 2.11, a property would be set only after the call."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __get__(self, layer: Any, _: type) -> Any:
+        return self if layer is None else layer.kept.lend()[self.index]
+
+    def __set__(self, layer: Any, x: Any) -> None:
+        layer.kept.replace(self.index, x)
+
+
 def _ordinary(x: Tensor | None) -> Any:
     """A tensor made in inference mode counts no writes, and takes none outside that mode."""
     if x is None or torch.compiler.is_compiling() or not x.is_inference():
