@@ -1,0 +1,24 @@
+"""The peers that borrow xkern's arithmetic still compile whole, and give its results."""
+
+import functools
+
+import jax
+import pytest
+import torch
+
+from benchmarks import streaming
+from benchmarks.row import TORCH
+from tests.machine import DEVICE
+
+
+@pytest.mark.parametrize("name", ["hif8", "int4", "mxfp4"])
+@pytest.mark.parametrize("make_row", [streaming.encode, streaming.decode_and_sum])
+def test_formats_without_a_type_compile(make_row, name, monkeypatch):
+    monkeypatch.setattr(streaming, "random", lambda *shape: torch.randn(shape, device=DEVICE).bfloat16())
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    row = make_row(name, 1024, ("copy", 1))
+    inputs = row.inputs()
+    peer, ours = (row.candidates[key].bind(inputs, None)["forward"]() for key in ("torch.compile", TORCH))
+    jax.tree.map(lambda a, b: torch.testing.assert_close(a.flatten(), b.flatten()), peer, ours)
