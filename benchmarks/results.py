@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 STORED = Path(__file__).parent / "results.json"
+LONG_CONTEXT = STORED.with_name("long_context.json")
 CEILINGS = "Ceilings"
 Report = dict[str, Any]
 

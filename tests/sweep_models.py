@@ -10,13 +10,14 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import xkern.torch as xk
 from tests import pools, tables, tiny_diffusers, tiny_models
 from tests.machine import DEVICE
 
 VERDICTS = ("right", "refused", "wrong", "could not build")
-_MIXERS = ("Conv1d", "Mamba", "Mixer", "DeltaNet", "Lightning", "Recurrent", "Rwkv", "LSTM", "LinearAttention")
 
 
 def loss_and_gradients(model, batch):
@@ -39,42 +40,42 @@ def _is_refusal(error):
     )
 
 
-def _registered(kind, changes, ids, group):
-    xk.register_transformers(group=group, layout="zigzag")
-    model = tiny_models.build(kind, "xkern", **changes).to(DEVICE)
-    ours = loss_and_gradients(
-        model, xk.shard_batch(ids, labels=ids, group=group, layout="zigzag") | {"use_cache": False}
-    )
-    for x in ours:
-        dist.all_reduce(x, group=group)
-    return ours
+class WholeFloats(TorchDispatchMode):
+    """Notes the ops that make floats with several for each token of the sequence, whose length is a prime."""
+
+    def __init__(self, rows, length):
+        super().__init__()
+        self.rows, self.length, self.ops = rows, length, []
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for x in tree_leaves(result):
+            if torch.is_tensor(x) and x.is_floating_point() and {self.length, self.rows * self.length} & {*x.shape}:
+                self.ops += [str(op)] * (x.untyped_storage().nbytes() > 2 * self.rows * self.length * x.element_size())
+        return result
 
 
-def _enabled(kind, changes, ids, group):
-    model = xk.SequenceParallel(group).enable(tiny_models.build(kind, "eager", **changes).to(DEVICE))
-    loss, gradients = loss_and_gradients(model, {"input_ids": ids, "labels": ids, "use_cache": False})
-    dist.all_reduce(gradients, group=group)
-    return loss, gradients / group.size()
-
-
-HOOKS = {"enable": _enabled, "register_transformers": _registered}
-
-
-def judge(_rank, size, hook, kind, changes=None, length=23):
-    """One of VERDICTS, and the reason."""
+def judge(_rank, size, kind, changes=None, length=23):
+    """One of VERDICTS, the reason, and whether the stream was a shard throughout."""
     group, changes = pools.GROUPS[size], changes or {}
     ids = torch.randint(4, tiny_models.VOCABULARY, (2, length), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     try:
         model = tiny_models.build(kind, "eager", **changes).to(DEVICE)
-        stock = loss_and_gradients(model, {"input_ids": ids, "labels": ids, "use_cache": False})
+        stock = loss_and_gradients(model, batch)
         assert all(x.isfinite().all() for x in stock), "the stock model is not finite"
     except Exception as error:
-        return "could not build", repr(error)
+        return "could not build", repr(error), False
     try:
-        loss, gradients = errors(HOOKS[hook](kind, changes, ids, group), stock)
+        loss, gradients = loss_and_gradients(xk.SequenceParallel(group).enable(model), batch)
+        dist.all_reduce(gradients, group=group)
+        loss, gradients = errors((loss, gradients / size), stock)
+        with WholeFloats(2, length) as whole, torch.no_grad():
+            model(**batch)
     except Exception as error:
-        return "refused" if _is_refusal(error) else "wrong", repr(error)
-    return "right" if loss < 1e-5 and gradients < 1e-3 else "wrong", f"loss {loss:.1e} off, gradients {gradients:.1e}"
+        return "refused" if _is_refusal(error) else "wrong", repr(error), False
+    reason = f"loss {loss:.1e} off, gradients {gradients:.1e}" + "".join(f"; whole at {op}" for op in whole.ops[:1])
+    return "right" if loss < 1e-5 and gradients < 1e-3 else "wrong", reason, not whole.ops
 
 
 def judge_generation(_rank, size, kind):
@@ -138,30 +139,34 @@ def _all_verdicts(rank, size, kind):
 
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    verdicts = {"register_transformers": judge(rank, size, "register_transformers", kind)}
-    if verdicts["register_transformers"][0] == "could not build":
-        return verdicts | {"enable": verdicts["register_transformers"]}, False
-    model = tiny_models.build(kind, "eager")
-    balanced = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") else {}
-    verdicts["enable"] = judge(rank, size, "enable", kind, balanced)
-    if verdicts["enable"][0] == "could not build":
-        verdicts["enable"] = judge(rank, size, "enable", kind)
-    if verdicts["enable"][0] == "right":
-        verdicts["generate"] = judge_generation(rank, size, kind)
-    names = [type(x).__name__ for x in model.get_decoder().modules()]
-    return verdicts, not any(part in name for name in names for part in _MIXERS)
+    *trained, is_flat = judge(rank, size, kind)
+    if trained[0] != "right":
+        return {"train": trained}, False
+    if hasattr(tiny_models.config_for(kind), "output_router_logits"):
+        *balanced, is_flat_too = judge(rank, size, kind, {"output_router_logits": True})
+        trained, is_flat = (
+            (trained, is_flat) if balanced[0] == "could not build" else (balanced, is_flat and is_flat_too)
+        )
+    return {"train": trained, "generate": judge_generation(rank, size, kind)}, is_flat
 
 
-def _table(found):
+def _table(found, flat):
     rows = collections.defaultdict(list)
     for kind, verdicts in found.items():
-        verdict, reason = verdicts["enable"]
+        verdict, reason = verdicts["train"]
         if verdict == "right":
-            rows["trains and generates" if verdicts["generate"][0] == "right" else "trains"].append(kind)
+            does = "trains and generates" if verdicts["generate"][0] == "right" else "trains"
+            rows[f"{does}, flat" if kind in flat else f"{does}, not flat"].append(kind)
         elif verdict == "refused":
             rows[f"refused: {_short(reason)}"].append(kind)
     order = sorted(rows, key=lambda label: (not label.startswith("trains"), -len(rows[label])))
     return ["result", "model types"], [[label, ", ".join(rows[label])] for label in order]
+
+
+def listed(label):
+    """The model types in the docs' rows that start with `label`."""
+    rows = (row.split("|")[2] for row in tables.read("transformers").splitlines() if row.startswith(f"| {label}"))
+    return {kind.strip() for row in rows for kind in row.split(",")}
 
 
 def _short(reason):
@@ -181,27 +186,32 @@ def _short(reason):
 def main(kinds):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    found, attention_only = {}, []
+    found, flat = {}, set()
     try:
         for kind in kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            (found[kind], is_plain), (others, _) = pools.shared("torch", 2).run(2, _all_verdicts, kind)
-            attention_only += [kind] * is_plain
+            (found[kind], is_flat), (others, _) = pools.shared("torch", 2).run(2, _all_verdicts, kind)
+            flat |= {kind} if is_flat else set()
             for way, (verdict, reason) in found[kind].items():
                 if others[way][0] != verdict:
                     found[kind][way] = verdict, reason = "wrong", f"the ranks differ: {reason}; {others[way][1]}"
-                print(f"{kind:28}{way:23}{verdict:17}{reason[:200]}", flush=True)
+                print(f"{kind:28}{way:10}{verdict:17}{reason[:200]}", flush=True)
         if not kinds:
             tables.write("diffusers", *_diffusion_table())
     finally:
         pools.close_all()
-    counts = {way: collections.Counter(x[way][0] for x in found.values() if way in x) for way in (*HOOKS, "generate")}
-    for way, count in counts.items():
-        print(f"{way}: " + ", ".join(f"{count[verdict]} {verdict}" for verdict in VERDICTS))
-    right = sum(found[kind]["enable"][0] == "right" for kind in attention_only)
-    print(f"enable: {right} right of the {len(attention_only)} that mix tokens only by attention")
-    if not kinds:
-        tables.write("transformers", *_table(found))
-    return int(any(count["wrong"] for count in counts.values()) or right < 0.8 * len(attention_only))
+    counts, lost = {}, set()
+    for way, label in (("train", "trains"), ("generate", "trains and generates")):
+        verdicts = {kind: x[way][0] for kind, x in found.items() if way in x}
+        counts[way] = collections.Counter(verdicts.values())
+        lost |= {kind for kind in listed(label) & found.keys() if verdicts.get(kind) != "right"}
+        print(f"{way}: " + ", ".join(f"{counts[way][verdict]} {verdict}" for verdict in VERDICTS))
+    trained = {kind for kind, x in found.items() if x["train"][0] == "right"}
+    print(f"flat: {len(flat & trained)} of the {len(trained)} that train; not {', '.join(sorted(trained - flat))}")
+    print(f"lost since the docs' table: {', '.join(sorted(lost)) or 'none'}")
+    has_failed = any(count["wrong"] for count in counts.values()) or lost or len(flat & trained) < 0.9 * len(trained)
+    if not (kinds or has_failed):
+        tables.write("transformers", *_table(found, flat))
+    return int(bool(has_failed))
 
 
 if __name__ == "__main__":

@@ -26,8 +26,6 @@ from torch_api.dropins.ring_flash_attn import (
 from torch_api.hooks.diffusers import enable_diffusers
 from torch_api.hooks.sequence_parallel import SequenceParallel
 from torch_api.hooks.training import enable_quantized_ddp, enable_quantized_fsdp
-from torch_api.hooks.transformers import register_transformers
-from torch_api.hooks.transformers.batch import shard_batch
 from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
 from torch_api.mean_pool import mean_pool, nosa_mean_pooling
 from torch_api.nosa import nosa_select_blocks
@@ -62,7 +60,6 @@ __all__ = [
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",
-    "register_transformers",
     "ring_attention",
     "ring_flash_attn_func",
     "ring_flash_attn_kvpacked_func",
@@ -70,7 +67,6 @@ __all__ = [
     "ring_flash_attn_varlen_func",
     "ring_flash_attn_varlen_kvpacked_func",
     "ring_flash_attn_varlen_qkvpacked_func",
-    "shard_batch",
     "stripe_flash_attn_func",
     "stripe_flash_attn_kvpacked_func",
     "stripe_flash_attn_qkvpacked_func",

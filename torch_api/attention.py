@@ -215,8 +215,10 @@ def from_ring_order(x: Tensor, world_size: int, layout: str, *, axis: int = 1, s
     return layouts.from_ring_order(TORCH, x, world_size, layout, axis, seq_len)
 
 
-def run(arguments: dict[str, Any], group: str | None, world_size: int) -> Tensor | tuple[Tensor, Tensor]:
-    """Any attention function, from its arguments by name."""
+def run(
+    arguments: dict[str, Any], group: str | None, world_size: int, known: tuple[Tensor, Tensor] | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Any attention function, from its arguments by name. With the `known` output and LSE, nothing is computed."""
     check_constant("scale", arguments["scale"])
     operands, spec = parse(TORCH, arguments)
     if compat.any_autocast():
@@ -228,7 +230,10 @@ def run(arguments: dict[str, Any], group: str | None, world_size: int) -> Tensor
         raise NotImplementedError(f"{NO_CACHED_GRADIENT}; call it under torch.no_grad(), or detach its arguments")
     if operands.scale_array is not None:
         operands = operands._replace(scale_array=operands.scale_array.to(operands.q.device))
-    out, lse = attention_ops.attend(operands, spec, group, arguments["return_lse"])
+    if known is None:
+        out, lse = attention_ops.attend(operands, spec, group, arguments["return_lse"])
+    else:
+        out, lse = attention_ops.resume(operands, spec, group, known)
     return (out, lse) if arguments["return_lse"] else out
 
 

@@ -204,15 +204,21 @@ sequence_parallel = _describe(
     "Every rank of the group makes one, with the same arguments.",
     **{name: _ATTENTION[name] for name in ("strategy", "ulysses_size", "wire")},
     group="A process group or a 1-D `DeviceMesh`. Left out, it is all ranks.",
-    layout=f'{_COMMON["layout"]} Left out, `enable` chooses, and the other methods and the logits are "contiguous".',
+    layout=f'{_COMMON["layout"]} Left out, `enable` chooses, and the other methods are "contiguous".',
+)
+enable = _describe(
+    "",
+    model="A transformers model or a diffusers transformer, also inside a wrapper such as peft's or DDP's.",
+    trainer="A `transformers.Trainer`, or one of TRL's.",
+    keep_logits="With `labels`, a language model computes its loss in chunks of tokens, and its `logits` and "
+    "`router_logits` are None. This keeps them, whole on every rank and with their gradient.",
+    keep_attention="Checkpointing keeps attention's output and LSE, so that attention's forward pass runs once. They "
+    "are offloaded when the checkpoints are.",
+    mlp_tile="A layer's MLP and norms run, and are recomputed, this many tokens at a time.",
+    sparse="The keywords of `estimate_block_mask`. It makes a language model's prefills block-sparse.",
 )
 model_hook = _describe(
     "",
-    name="The `attn_implementation` that models are then loaded with.",
-    input_ids="Integer [B, S].",
-    attention_mask="[B, S], with 0 for padding.",
-    position_ids="Integer [B or 1, S]. Where they start again, so does a packed document. Left out, they count from 0.",
-    labels="Integer [B, S], not shifted. -100 is ignored.",
     transformer="A diffusers transformer that has a `_cp_plan`.",
     model="The model, after it has been sharded or wrapped.",
     format=_QUANTIZED["format"],

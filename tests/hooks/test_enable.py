@@ -2,19 +2,36 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import xkern.torch as xk
-from tests import pools, tables, tiny_models
-from tests.hooks.test_models import BALANCED, DYNAMIC, LONG, MIXES, NEW_LAYERS, Smoothed, steer, tokens
+from tests import pools
+from tests.hooks.common import (
+    BALANCED,
+    CHUNKED,
+    MIXES,
+    assert_stock,
+    build,
+    checkpointed,
+    enable,
+    gemma_with_an_image,
+    packed,
+    padded,
+    qwen_with_an_image,
+    tokens,
+)
 from tests.machine import DEVICE
-from tests.sweep_models import errors, judge, loss_and_gradients
+from tests.sweep_models import errors, judge, listed, loss_and_gradients
 
-CHUNKED = {"attention_chunk_size": 5, "floor_scale": 4, "no_rope_layers": [1, 0, 1, 0]}
-CHUNKED |= {"layer_types": ["chunked_attention", "full_attention"] * 2}
+DYNAMIC = {
+    "rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0},
+    "max_position_embeddings": 18,
+}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+LONG = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 18, "max_position_embeddings": 64}
 # For a refusal, a part of the reason.
 MODELS = [
     ("llama", DYNAMIC, None),
@@ -39,38 +56,10 @@ MODELS = [
 
 @pytest.mark.parametrize(("kind", "changes", "why"), MODELS, ids=[x[0] for x in MODELS])
 def test_right_or_refused_as_the_docs_say(torch_ranks, kind, changes, why):
-    for verdict, reason in torch_ranks.run(2, judge, "enable", kind, changes):
+    for verdict, reason, is_flat in torch_ranks.run(2, judge, kind, changes):
         assert verdict == ("refused" if why else "right") and (why or "") in reason, reason
-    (row,) = (x for x in tables.read("transformers").splitlines() if kind in x.replace(",", " ").split("|")[2].split())
-    assert row.startswith("| refused" if why else "| trains")
-
-
-def build(kind="llama", attention="sdpa", **options):
-    return tiny_models.build(kind, attention, **options).to(DEVICE)
-
-
-def assert_stock(model, batch, size, run=None, stock=None, **settings):
-    """Enables `model`. `run` makes what to call out of it."""
-    group, stock = pools.GROUPS[size], stock or loss_and_gradients(model, batch)
-    xk.SequenceParallel(group, **settings).enable(model)
-    loss, gradients = loss_and_gradients(run(model) if run else model, batch)
-    dist.all_reduce(gradients, group=group)
-    found = errors((loss, gradients / size), stock)
-    assert found[0] < 1e-5 and found[1] < 1e-4, found
-    return True
-
-
-def padded(ids):
-    """One row on each side. A padded position predicts nothing."""
-    index = torch.arange(ids.shape[1], device=DEVICE)
-    real = torch.stack([index >= 4, index < ids.shape[1] - 6])
-    labels = torch.where(real & real.roll(1, 1), ids, -100)
-    return {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
-
-
-def packed(ids):
-    positions = torch.cat([torch.arange(n, device=DEVICE) for n in (9, 1, ids.shape[1] - 10)])[None]
-    return {"input_ids": ids, "position_ids": positions, "labels": ids, "use_cache": False}
+        assert is_flat == (kind in listed("trains and generates, flat")), reason
+    assert kind in listed("refused" if why else "trains")
 
 
 def _batch_of(_rank, size, kind, changes, batch, settings):
@@ -106,40 +95,6 @@ def test_a_model_loaded_for_flash_attention_keeps_its_documents(torch_ranks, wit
     assert all(torch_ranks.run(2, _packed_as_for_flash_attention, with_ends))
 
 
-def qwen_with_an_image():
-    vision = {"depth": 2, "hidden_size": 32, "out_hidden_size": 32, "num_heads": 2, "intermediate_size": 32}
-    vision |= {
-        "patch_size": 2,
-        "temporal_patch_size": 1,
-        "deepstack_visual_indexes": [0, 1],
-        "num_position_embeddings": 16,
-    }
-    text = tiny_models.config_for("qwen3_vl_text").to_dict()
-    text["rope_parameters"] |= {"mrope_section": [2, 3, 3]}
-    special = {"image_token_id": 93, "video_token_id": 94, "vision_start_token_id": 92}
-    model = build("qwen3_vl", head="AutoModelForImageTextToText", vision_config=vision, text_config=text, **special)
-    ids = tokens()
-    ids[:, 5], ids[:, 6:12] = 92, 93
-    images = {
-        "pixel_values": torch.randn(48, 12).to(DEVICE),
-        "image_grid_thw": torch.tensor([[1, 4, 6]] * 2).to(DEVICE),
-    }
-    return model, padded(ids) | images | {"mm_token_type_ids": (ids == 93).int()}
-
-
-def gemma_with_an_image():
-    """An image's 9 tokens see each other, and are more than the sliding window's 7."""
-    vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-    vision |= {"image_size": 6, "patch_size": 2}
-    model = build("gemma3", vision_config=vision, mm_tokens_per_image=9, image_token_index=93)
-    ids = tokens()
-    ids[:, 6:15] = 93
-    return model, padded(ids) | {
-        "pixel_values": torch.randn(2, 3, 6, 6).to(DEVICE),
-        "token_type_ids": (ids == 93).int(),
-    }
-
-
 def _with_an_image(_rank, size, make):
     return assert_stock(*make(), size)
 
@@ -171,9 +126,7 @@ def _outputs(_rank, size):
     stock = model(ids, labels=ids, output_hidden_states=True)
     sp = xk.SequenceParallel(DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
     assert sp.enable(sp.enable(model)) is model
-    model, lengths = copy.deepcopy(model), set()
-    for module in (model.model.layers[0].mlp, model.model.layers[-1].mlp, model.lm_head):
-        module.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
+    model = copy.deepcopy(model)
     close(model(ids, output_hidden_states=True).hidden_states, stock.hidden_states)
     close(model(inputs_embeds=model.get_input_embeddings()(ids)).logits, stock.logits)
     close(model(ids[:, :1]).logits, stock.logits[:, :1])
@@ -181,110 +134,102 @@ def _outputs(_rank, size):
     close(model(ids, labels=ids, num_items_in_batch=88).loss, stock.loss / 2)
     with pytest.raises(ValueError, match="batch_size"):  # as the stock loss does
         model(ids, labels=ids[:, 1:])
-    lengths.clear()
-    loss, logits, *_ = model(ids, None, None, None, None, ids, return_dict=False)
-    close((loss, sp.gather(logits, seq_len=23)), (stock.loss, stock.logits))
-    return lengths
+    assert model(ids, labels=ids).logits is None
+    close(model(ids, logits_to_keep=3).logits, stock.logits[:, -3:])
+    loss, logits, *_ = sp.enable(model, keep_logits=True)(ids, None, None, None, None, ids, return_dict=False)
+    close((loss, logits), (stock.loss, stock.logits))
+    return logits.requires_grad
 
 
-def test_outputs_are_whole_but_for_the_logits_beside_a_loss(torch_ranks):
-    assert torch_ranks.run(4, _outputs) == [{6}] * 4
+@pytest.mark.parametrize("size", [1, 4])
+def test_no_output_is_ever_a_shard(torch_ranks, size):
+    assert all(torch_ranks.run(size, _outputs))
 
 
-def _saved_bytes(_rank, size):
-    def saved(model):
-        storages = {}
+def _with_a_z_loss(_rank, size):
+    class WithZLoss(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
 
-        def note(x):
-            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-            return x
+        def forward(self, **batch):
+            outputs = self.model(**batch)
+            outputs.loss = outputs.loss + outputs.logits[:, -1].logsumexp(-1).square().mean()
+            return outputs
 
-        ids = torch.randint(4, 90, (1, 512), generator=torch.Generator().manual_seed(0)).to(DEVICE)
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            loss = model(ids, labels=ids).loss
-        weights = {x.untyped_storage().data_ptr() for x in model.parameters()}
-        return loss.requires_grad * sum(count for place, count in storages.items() if place not in weights)
-
-    model = build(intermediate_size=128, vocab_size=512)
-    return saved(xk.SequenceParallel(pools.GROUPS[size]).enable(copy.deepcopy(model))) / saved(model)
+    model, batch = build(), {"input_ids": tokens(), "labels": tokens()}
+    stock = loss_and_gradients(WithZLoss(model), batch)
+    return assert_stock(model, batch, size, WithZLoss, stock, {"keep_logits": True})
 
 
-def test_a_rank_of_4_keeps_under_a_third_of_the_activations(torch_ranks):
-    assert all(0.2 < share < 0.3 for share in torch_ranks.run(4, _saved_bytes))
+def test_kept_logits_have_their_gradient(torch_ranks):
+    assert all(torch_ranks.run(2, _with_a_z_loss))
 
 
-def _new_module(layer):
-    layer.mlp = Smoothed()
+def _in_chunks(_rank, size, kind, changes, name):
+    model, batch, ids = build(kind, "eager", **changes), padded(tokens()), tokens()
+    batch["labels"][:, 8:17] = -100  # so that some chunks have no label
+    batch |= {"shift_labels": {"shift_labels": ids}, "count": {"num_items_in_batch": torch.tensor(70)}}.get(name, {})
+    with mock.patch("torch_api.hooks.transformers.loss.CHUNK_LOGITS", 4 * 96):
+        return assert_stock(model, batch, size) and model(**batch).logits is None
 
 
-def _new_forward(layer):
-    layer.mlp.forward = Smoothed().forward
+@pytest.mark.parametrize(
+    ("size", "kind", "changes", "name"),
+    [
+        (1, "llama", {"tie_word_embeddings": True}, "count"),
+        (2, "gemma2", {"final_logit_softcapping": 0.5}, "shift_labels"),
+        (3, "cohere", {"logit_scale": 3.0}, ""),
+        (2, "bart", {}, ""),  # it does not shift its labels
+    ],
+)
+def test_the_loss_in_chunks_is_the_models_own(torch_ranks, size, kind, changes, name):
+    assert all(torch_ranks.run(size, _in_chunks, kind, changes, name))
 
 
-def _read_first_tokens(layer):
-    read = []
-    layer.mlp.register_forward_pre_hook(lambda _module, args: read.append(args[0][:, :100]))
+def _with_embeddings(_rank, size):
+    def gradient(model):
+        x = torch.linspace(-1, 1, 2 * 23 * 32, device=DEVICE).sin().view(2, 23, 32).requires_grad_()
+        model(inputs_embeds=x, labels=tokens()).loss.backward()
+        return [x.grad]
+
+    options = {"process_group": pools.GROUPS[size], "find_unused_parameters": True}
+    model = torch.nn.parallel.DistributedDataParallel(enable(build(), size), **options)
+    return errors(gradient(model), gradient(build()))[0]
 
 
-CHANGES = NEW_LAYERS | {_new_module: MIXES, _new_forward: MIXES, _read_first_tokens: "index in the shard"}
+def test_embeddings_get_the_stock_gradient_on_every_rank(torch_ranks):
+    assert max(torch_ranks.run(2, _with_embeddings)) < 1e-4
 
 
-def _with_a_new_layer(_rank, size, change, after_a_call):
-    model = xk.SequenceParallel(pools.GROUPS[size]).enable(build()).train()
-    if after_a_call:
-        model(tokens())
-    change(model.model.layers[2])
-    for _ in range(2):
-        with pytest.raises(NotImplementedError, match=CHANGES[change]):
-            model(tokens())
-    return all(x.isfinite().all() for x in model.buffers()) and model.model.training
+def _dropout_masks(_rank, size, is_checkpointed):
+    """With only this bias left, the last hidden state shows each token's mask."""
+    model = build("gpt2", resid_pdrop=0.5, attn_pdrop=0.0, embd_pdrop=0.0, n_layer=1).train()
+    bias = model.transformer.h[0].mlp.c_proj.bias
+    with torch.no_grad():
+        for x in model.parameters():
+            x.fill_(x is bias or x is model.transformer.ln_f.weight)
+    model.transformer.ln_f = torch.nn.Identity()
+    enable(checkpointed(model) if is_checkpointed else model, size)
+    torch.manual_seed(0)
+    first, second = (model.transformer(tokens(length=64)[:1], use_cache=False)[0][0] for _ in range(2))
+    first.sum().backward()
+    torch.distributed.all_reduce(bias.grad, group=pools.GROUPS[size])
+    torch.testing.assert_close(bias.grad / size, first.detach().sum(0))  # so the backward pass had the same masks
+    return len(torch.cat([first, second]).unique(dim=0)), torch.rand(1, device=DEVICE).item()
 
 
-@pytest.mark.parametrize("after_a_call", [False, True])
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_model_that_no_list_names_is_refused(torch_ranks, change, after_a_call):
-    assert all(torch_ranks.run(2, _with_a_new_layer, change, after_a_call))
-
-
-@torch.no_grad()
-def _hooked_between_layers(_rank, size, steered):
-    def results(model):
-        read, ids = [], tokens(length=60)
-        model(ids)
-        model.model.layers[1].register_forward_hook(steer(steered))
-        model.model.layers[2].register_forward_pre_hook(lambda _, args: read.append(args[0]))
-        return model(ids).logits, read[-1]
-
-    return max(errors(results(xk.SequenceParallel(pools.GROUPS[size]).enable(build())), results(build())))
-
-
-@pytest.mark.parametrize("steered", [-1, slice(50, 55)], ids=["last", "past the probe"])
-def test_a_hook_on_a_layer_reads_and_edits_all_tokens(torch_ranks, steered):
-    assert max(torch_ranks.run(2, _hooked_between_layers, steered)) < 1e-5
-
-
-def _hooks_that_see_a_shard(rank, size):
-    model, means = xk.SequenceParallel(pools.GROUPS[size]).enable(build()), []
-    model.model.layers[1].mlp.register_forward_hook(lambda _module, _args, x: means.append(x[..., :5].mean()))
-    with pytest.warns(UserWarning, match="only this rank's tokens"):
-        model(tokens())
-    if rank:
-        model.model.layers[1].register_forward_hook(lambda *_: None)
-    with pytest.raises(ValueError, match="different hooks on their layers"):
-        model(tokens())
-    return True
-
-
-def test_a_hook_never_gets_a_shard_in_silence(torch_ranks):
-    assert all(torch_ranks.run(2, _hooks_that_see_a_shard))
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_each_token_has_its_own_dropout_and_the_ranks_still_sample_alike(torch_ranks, is_checkpointed):
+    ours, theirs = torch_ranks.run(2, _dropout_masks, is_checkpointed)
+    assert ours == theirs and ours[0] == 128
 
 
 def _with_a_late_loss(_rank, size):
-    stock, model, ids = build(), xk.SequenceParallel(pools.GROUPS[size]).enable(build()), tokens()
+    stock, model, ids = build(), enable(build(), size), tokens()
     model(ids, labels=ids)
     stock.loss_function = model.loss_function = lambda logits, **_: logits.logsumexp(-1).square().sum()
-    with pytest.warns(UserWarning, match="each rank holds all logits"):
-        return errors(*([x(ids, labels=ids).loss.detach()] for x in (model, stock)))[0]
+    return errors(*([x(ids, labels=ids).loss.detach()] for x in (model, stock)))[0]
 
 
 def test_a_loss_that_is_set_after_the_first_call_is_the_stock_one(torch_ranks):
@@ -292,22 +237,21 @@ def test_a_loss_that_is_set_after_the_first_call_is_the_stock_one(torch_ranks):
 
 
 def _changed_layers(_rank, size):
-    changes = lambda x: x.pop(0), lambda x: x.pop(-1)
-    for change in changes:
-        model = xk.SequenceParallel(pools.GROUPS[size]).enable(build())
-        model(tokens())
-        change(model.model.layers)
-        with pytest.raises(NotImplementedError, match="before enabling"):
-            model(tokens(), use_cache=False)
+    stock, model = build(), enable(build(), size)
+    model(tokens())
+    for index in (0, -1):
+        for x in (stock, model):
+            x.model.layers.pop(index)
+        torch.testing.assert_close(*(x(tokens(), use_cache=False).logits for x in (model, stock)), atol=1e-5, rtol=1e-4)
     return True
 
 
-def test_layers_that_change_later_never_leave_a_shard_as_the_result(torch_ranks):
+def test_layers_may_change_later(torch_ranks):
     assert all(torch_ranks.run(2, _changed_layers))
 
 
 def _different_inputs(rank, size):
-    model, batch = xk.SequenceParallel(pools.GROUPS[size]).enable(build()), padded(tokens())
+    model, batch = enable(build(), size), padded(tokens())
     for name in batch:
         changed = batch[name].clone()
         changed[0, 7] -= rank
@@ -343,6 +287,15 @@ def test_what_it_cannot_honour_raises():
         sp.enable(build("bart", head="AutoModelForSeq2SeqLM"))
     with pytest.raises(ValueError, match="threshold"):
         sp.enable(build(), sparse={"threshold": 2})
+    for name, value, error in [
+        ("mlp_tile", 0, ValueError),
+        ("mlp_tile", 1.5, TypeError),
+        ("keep_logits", "no", TypeError),
+    ]:
+        with pytest.raises(error, match=name):
+            sp.enable(build(), **{name: value})
+    with pytest.raises(NotImplementedError, match="no MLP module"):
+        sp.enable(build("opt"), mlp_tile=8)
     with pytest.raises(NotImplementedError, match="dropout"):
         sp.enable(build(attention_dropout=0.1)).train()(ids)
     model = sp.enable(build())

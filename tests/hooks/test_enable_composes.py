@@ -1,7 +1,7 @@
 """An enabled model under the wrappers that training puts around it."""
 
 import copy
-import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,19 +9,18 @@ import torch.distributed as dist
 
 import xkern.torch as xk
 from tests import pools
-from tests.hooks.test_enable import assert_stock, build, packed, padded
-from tests.hooks.test_models import BALANCED, tokens
+from tests.hooks.common import BALANCED, assert_stock, build, checkpointed, enable, packed, padded, tokens
 from tests.machine import DEVICE
 from tests.sweep_models import errors, loss_and_gradients
-
-
-def checkpointed(model, reentrant=False):
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    return model
+from torch_api.hooks.shards import Split
 
 
 def reentrant(model):
     return checkpointed(model, reentrant=True)
+
+
+def offloaded(model):
+    return checkpointed(model, offload=True)
 
 
 def wrapped_layers(model):
@@ -31,7 +30,7 @@ def wrapped_layers(model):
     return model
 
 
-def _recomputed(_rank, size, wrapper):
+def _recomputed(_rank, size, wrapper, options):
     class TwoCalls(torch.nn.Module):
         """The second has another length, and comes before the first is recomputed."""
 
@@ -46,12 +45,40 @@ def _recomputed(_rank, size, wrapper):
 
     model, batch = build("mistral").train(), padded(tokens()) | {"use_cache": False}
     stock = loss_and_gradients(TwoCalls(model), batch)
-    return assert_stock(model, batch, size, lambda x: TwoCalls(wrapper(x)), stock)
+    return assert_stock(model, batch, size, lambda x: TwoCalls(wrapper(x)), stock, options)
 
 
-@pytest.mark.parametrize("wrapper", [checkpointed, reentrant, wrapped_layers])
-def test_checkpointing(torch_ranks, wrapper):
-    assert all(torch_ranks.run(2, _recomputed, wrapper))
+WRAPPERS = [checkpointed, reentrant, offloaded, wrapped_layers]
+THRIFTY = {"keep_attention": True, "mlp_tile": 5}
+
+
+@pytest.mark.parametrize("options", [{}, THRIFTY], ids=["plain", "thrifty"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_checkpointing(torch_ranks, wrapper, options):
+    assert all(torch_ranks.run(2, _recomputed, wrapper, options))
+
+
+def _forward_passes(_rank, size, wrapper, keep_attention):
+    model = wrapper(enable(build(), size, keep_attention=keep_attention)).train()
+    with mock.patch.object(Split, "attention", autospec=True, side_effect=Split.attention) as attention:
+        model(**packed(tokens())).loss.backward()
+    return attention.call_count
+
+
+@pytest.mark.parametrize(("size", "wrapper"), [(1, checkpointed), *((2, x) for x in WRAPPERS)])
+def test_kept_attention_runs_once_in_each_of_the_4_layers(torch_ranks, size, wrapper):
+    assert [torch_ranks.run(size, _forward_passes, wrapper, keeps)[0] for keeps in (False, True)] == [8, 4]
+
+
+def _tiled(_rank, size, kind, changes):
+    return assert_stock(build(kind, **changes).train(), padded(tokens()), size, checkpointed, None, {"mlp_tile": 4})
+
+
+@pytest.mark.parametrize(
+    ("size", "kind", "changes"), [(1, "qwen3", {}), (2, "qwen2_moe", BALANCED), (2, "gemma4_text", {})]
+)
+def test_mlp_tile(torch_ranks, size, kind, changes):
+    assert all(torch_ranks.run(size, _tiled, kind, changes))
 
 
 def _lora(_rank, size, enable_first):
@@ -73,6 +100,51 @@ def _lora(_rank, size, enable_first):
 @pytest.mark.parametrize("enable_first", [False, True])
 def test_lora(torch_ranks, enable_first):
     assert all(torch_ranks.run(2, _lora, enable_first))
+
+
+def _other_adapters(_rank, size, name):
+    import peft
+
+    def adapted():
+        model, lora = build(), {"task_type": "CAUSAL_LM", "init_lora_weights": name == "fresh aLoRA"}
+        if "aLoRA" in name:
+            return peft.get_peft_model(model, peft.LoraConfig(alora_invocation_tokens=[3], **lora))
+        if name == "prompt":
+            return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+        model = peft.get_peft_model(model, peft.LoraConfig(**lora))
+        model.add_adapter("other", peft.LoraConfig(**lora))
+        return model.eval()
+
+    ids = tokens(length=4 if name == "fresh aLoRA" else 80)
+    ids[:, -2 if name == "fresh aLoRA" else -48] = 3
+    rows = {"adapter_names": ["other", "default"]} if name == "for each row" else {}
+    return assert_stock(adapted(), {"input_ids": ids, "labels": ids} | rows, size)
+
+
+@pytest.mark.parametrize("name", ["fresh aLoRA", "trained aLoRA", "for each row", "prompt"])
+def test_other_adapters(torch_ranks, name):
+    assert all(torch_ranks.run(2, _other_adapters, name))
+
+
+def test_prefix_tuning_is_refused_by_name():
+    import peft
+
+    model = peft.get_peft_model(build(), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.raises(NotImplementedError, match="prefix tuning"):
+        xk.SequenceParallel().enable(model)(tokens(), labels=tokens())
+
+
+def _samples(_rank, size):
+    sampler = xk.SequenceParallel(dist.new_subgroups(size // 2)[0]).sampler(range(10), seed=3)
+    sampler.set_epoch(1)
+    return list(sampler)
+
+
+def test_the_sampler_gives_each_group_its_samples(torch_ranks):
+    a, b, c, d = torch_ranks.run(4, _samples)
+    assert a == b and c == d and sorted(a + c) == list(range(10))
+    with pytest.raises(TypeError, match="rank"):
+        xk.SequenceParallel().sampler(range(10), rank=0)
 
 
 def _autocast(_rank, size):
@@ -99,8 +171,6 @@ def _on_a_mesh(_rank, _size, wrapper, quantized):
     stock = [loss_and_gradients(model, batch) for batch in batches]
     model.zero_grad()
     checkpointed(xk.SequenceParallel(mesh["sequence"]).enable(model))
-    calls = []
-    model.model.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(None))
     if wrapper == "fsdp":
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=init_device_mesh(DEVICE, (4,)))
@@ -111,9 +181,9 @@ def _on_a_mesh(_rank, _size, wrapper, quantized):
     mine = mesh["data"].get_local_rank()
     for _ in range(2):
         model.zero_grad()
-        calls.clear()
-        (loss := model(**batches[mine]).loss).backward()
-    assert len(calls) == 2, "the layer was not recomputed"
+        with mock.patch.object(Split, "attention", autospec=True, side_effect=Split.attention) as attention:
+            (loss := model(**batches[mine]).loss).backward()
+    assert attention.call_count == 8, "the layers were not recomputed"
     gradients = torch.cat(
         [(x.grad.full_tensor() if wrapper == "fsdp" else x.grad).flatten() for x in model.parameters()]
     )
@@ -127,48 +197,34 @@ def test_data_parallel_over_all_ranks_needs_no_factor(torch_ranks, wrapper, quan
         assert loss < 1e-5 and (1e-4 < gradients < 0.02 if quantized else gradients < 1e-4)
 
 
-def _hooked_when_sharded(rank, size):
-    from torch.distributed.device_mesh import DeviceMesh
+def _with_units(rank, _size, units):
+    """The two groups have batches of other lengths, and so would have other numbers of chunks."""
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    sp, model, ids = xk.SequenceParallel(pools.GROUPS[size]), build(), tokens()
-    stock = model(ids).logits.detach()
-    sp.enable(model)(ids)
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
-    model(ids)
-    handle = model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    with pytest.raises(NotImplementedError, match="call enable again"):
-        model(ids)
-    if rank:
-        handle.remove()
-    return errors([sp.enable(model)(ids).logits.detach()], [stock])[0]
+    model, batches = build().train(), [packed(tokens(length=length)) for length in (23, 50)]
+    stock = [loss_and_gradients(model, batch) for batch in batches]
+    model.zero_grad()
+    checkpointed(xk.SequenceParallel(dist.new_subgroups(2)[0]).enable(model, **THRIFTY))
+    body, mesh = model.model, init_device_mesh(DEVICE, (4,))
+    others = {"backbone": [body], "ends": [body.embed_tokens, model.lm_head], "joined": [[body.norm, model.lm_head]]}
+    for module in (*body.layers, *others[units], model):
+        fully_shard(module, mesh=mesh)
+    for is_hooked in (False, True):
+        model.zero_grad()
+        if is_hooked:
+            body.layers[0].mlp.register_forward_hook(lambda *_: None)
+        with mock.patch("torch_api.hooks.transformers.loss.CHUNK_LOGITS", 10 * 96):
+            (loss := model(**batches[rank // 2]).loss).backward()
+        gradients = torch.cat([x.grad.full_tensor().flatten() for x in model.parameters()])
+        found = errors((loss.detach(), gradients), (stock[rank // 2][0], (stock[0][1] + stock[1][1]) / 2))
+        assert max(found) < 1e-4, found
+    return True
 
 
-def test_a_late_hook_under_fsdp_waits_for_all_ranks_to_enable_again(torch_ranks):
-    assert max(torch_ranks.run(2, _hooked_when_sharded)) < 1e-5
-
-
-def _noisy_when_sharded(rank, size):
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
-
-    def flip_one_copy(_module, _args, x):
-        """As a last bit does to a router, on one rank only."""
-        if rank and torch.allclose(*x.unbind(1)[:2], atol=1e-6):
-            x.select(1, next(turns) % 7).add_(1)
-
-    model, turns = build(), itertools.count()
-    stock = model(tokens()).logits.detach()
-    xk.SequenceParallel(pools.GROUPS[size]).enable(model).model.layers[0].mlp.register_forward_hook(flip_one_copy)
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
-    return errors([model(tokens()).logits.detach()], [stock])[0], next(turns)
-
-
-def test_noise_in_one_ranks_probe_leaves_fsdp_in_step(torch_ranks):
-    (ours, _), (theirs, flips) = torch_ranks.run(2, _noisy_when_sharded)
-    assert max(ours, theirs) < 1e-5 and flips > 0
+@pytest.mark.parametrize("units", ["backbone", "ends", "joined"])
+def test_any_module_may_be_a_unit_of_fsdp(torch_ranks, units):
+    assert all(torch_ranks.run(4, _with_units, units))
 
 
 # Where the `kernels` package is installed, the stock attention sets a variable, which a checkpoint may not.

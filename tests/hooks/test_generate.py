@@ -1,6 +1,7 @@
 """An enabled model generates the stock tokens from a cache that is spread over the ranks."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,8 +9,7 @@ import torch
 import xkern
 import xkern.torch as xk
 from tests import pools
-from tests.hooks.test_enable import CHUNKED, build, gemma_with_an_image, qwen_with_an_image
-from tests.hooks.test_models import tokens
+from tests.hooks.common import CHUNKED, build, checkpointed, enable, gemma_with_an_image, qwen_with_an_image, tokens
 from tests.machine import DEVICE
 
 STEPS = {"max_new_tokens": 7, "min_new_tokens": 7, "output_logits": True, "return_dict_in_generate": True}
@@ -23,7 +23,7 @@ def left_padded(length=11):
 def assert_same_tokens(rank, size, model, inputs, **options):
     torch.manual_seed(0)
     stock = model.generate(**inputs, **STEPS | options)
-    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    enable(model, size)
     torch.manual_seed(rank)
     ours = model.generate(**inputs, **STEPS | options)
     assert torch.equal(ours.sequences, stock.sequences)
@@ -60,14 +60,61 @@ def test_after_an_image(torch_ranks, make):
     assert all(torch_ranks.run(2, _after_an_image, make))
 
 
-def _drafts(rank, size):
+def _drafts(rank, size, kind):
     """Prompt lookup proposes tokens, and crops the cache when they are wrong."""
     ids = tokens(length=5)[:1].repeat(1, 3)
-    return assert_same_tokens(rank, size, build(), {"input_ids": ids}, prompt_lookup_num_tokens=3) is not None
+    return assert_same_tokens(rank, size, build(kind), {"input_ids": ids}, prompt_lookup_num_tokens=3) is not None
 
 
-def test_drafts_that_are_taken_back(torch_ranks):
-    assert all(torch_ranks.run(3, _drafts))
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_drafts_that_are_taken_back(torch_ranks, kind):
+    assert all(torch_ranks.run(3, _drafts, kind))
+
+
+def _after_training(rank, size):
+    (model := checkpointed(build())).enable_input_require_grads()
+    return assert_same_tokens(rank, size, model, left_padded()) is not None
+
+
+def test_after_the_embeddings_were_made_to_need_gradients(torch_ranks):
+    assert all(torch_ranks.run(2, _after_training))
+
+
+def _stopped(rank, size):
+    from transformers import MaxTimeCriteria
+
+    def at_15(ids, _scores):
+        return torch.full((len(ids),), bool(rank) and ids.shape[1] == 15, device=DEVICE)
+
+    model, options = enable(build(), size), left_padded() | {"max_new_tokens": 9, "eos_token_id": None}
+    criteria = [MaxTimeCriteria(0.0 if rank else 99.0)], [at_15], [at_15] * rank
+    lengths = [model.generate(**options, stopping_criteria=x).shape[1] for x in criteria]
+    return [*lengths, model.generate(**options, max_time=99.0 * rank).shape[1]]
+
+
+def test_all_ranks_stop_when_one_would(torch_ranks):
+    assert torch_ranks.run(2, _stopped) == [[12, 15, 15, 12]] * 2
+
+
+def test_two_threads_on_one_rank():
+    def generate(length):
+        return model.generate(**left_padded(length), max_new_tokens=4).tolist()
+
+    model, lengths = build(), range(5, 25)
+    stock = list(map(generate, lengths))
+    xk.SequenceParallel().enable(model)
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(generate, lengths)) == stock
+    assert generate(5) == stock[0]
+
+
+def _sliding(rank, size):
+    ours = assert_same_tokens(rank, size, build("gemma2"), left_padded(200), max_new_tokens=40, min_new_tokens=40)
+    return [layer.keys.shape[2] for layer in ours.past_key_values.layers[:2]]
+
+
+def test_a_sliding_layer_keeps_only_its_window_of_7(torch_ranks):
+    assert all(sliding <= 2 * 7 and full >= 120 for sliding, full in torch_ranks.run(2, _sliding))
 
 
 @torch.no_grad()
@@ -76,7 +123,7 @@ def _by_hand(_rank, size):
 
     model, ids = build(), tokens(length=1600)
     stock, cache = model(ids).logits, transformers.DynamicCache()
-    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    enable(model, size)
     for start, end in [(0, 1000), (1000, 1001), (1001, 1510), (1510, 1600)]:  # the last outgrows the cache's room
         cache = copy.deepcopy(cache)
         logits = model(ids[:, start:end], None, None, cache).logits
@@ -85,14 +132,14 @@ def _by_hand(_rank, size):
 
 
 def test_a_rank_holds_its_share_of_a_cache(torch_ranks):
-    assert torch_ranks.run(2, _by_hand) == [(1600, 500 + 512)] * 2
+    assert all(length == 1600 and 800 <= slots <= 800 + 256 for length, slots in torch_ranks.run(2, _by_hand))
 
 
 @torch.no_grad()
 def _changed_by_hand(rank, size):
     from transformers import DynamicCache
 
-    stock, model, ids = build(), xk.SequenceParallel(pools.GROUPS[size]).enable(build()), tokens()
+    stock, model, ids = build(), enable(build(), size), tokens()
 
     def filled(model):
         return model(ids, None, None, DynamicCache())[-1]
@@ -147,7 +194,7 @@ def _read_between_compiled_calls(_rank, size, mode):
 
     torch.compiler.reset()
     stock, ids = build(num_hidden_layers=1), tokens()
-    model = xk.SequenceParallel(pools.GROUPS[size]).enable(build(num_hidden_layers=1))
+    model = enable(build(num_hidden_layers=1), size)
     compiled, cache = torch.compile(model, backend="aot_eager"), DynamicCache()
 
     def step(start, end):
@@ -219,10 +266,9 @@ def test_a_sparse_prefill_is_observed(torch_ranks):
 def _refusals(_rank, size):
     model, inputs = build(), left_padded()
     filled = model(**inputs)[-1]
-    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
-    for options, message in [({"max_time": 9.0}, "max_time"), ({"cache_implementation": "static"}, "[dD]ynamic")]:
-        with pytest.raises(NotImplementedError, match=message):
-            model.generate(**inputs, max_new_tokens=2, **options)
+    enable(model, size)
+    with pytest.raises(NotImplementedError, match=r"[dD]ynamic"):
+        model.generate(**inputs, max_new_tokens=2, cache_implementation="static")
     with pytest.raises(NotImplementedError, match="not enabled"), torch.no_grad():
         model(tokens(), None, None, filled)
     spread = model(tokens())[-1]
@@ -231,9 +277,7 @@ def _refusals(_rank, size):
     with pytest.raises(NotImplementedError, match="only an enabled model"):
         build()(tokens(), None, None, spread)
     with pytest.raises(NotImplementedError, match="relies on its cache to forget"):
-        xk.SequenceParallel(pools.GROUPS[size]).enable(build("llama", sliding_window=7)).generate(
-            **inputs, max_new_tokens=2
-        )
+        enable(build("llama", sliding_window=7), size).generate(**inputs, max_new_tokens=2)
     return spread.get_seq_length()
 
 

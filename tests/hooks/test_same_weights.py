@@ -5,14 +5,12 @@ import functools
 import pytest
 import torch
 
-import xkern.torch as xk
 from tests import pools, tiny_diffusers
-from tests.hooks.test_enable import build
-from tests.hooks.test_models import start, tokens
+from tests.hooks.common import build, enable, tokens
 
 
 def enabled(size):
-    model = xk.SequenceParallel(pools.GROUPS[size]).enable(build())
+    model = enable(build(), size)
     return model, lambda model: model(tokens(), labels=tokens()).loss
 
 
@@ -23,18 +21,13 @@ def with_lora(size):
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)), loss
 
 
-def registered(size):
-    model, shard = start(size, "llama")
-    return model, lambda model: model(**shard(tokens(), labels=tokens()), use_cache=False).loss
-
-
 def diffusion(size, frozen=False):
     model, inputs = tiny_diffusers.build("WanTransformer3DModel")
     model.proj_out.requires_grad_(not frozen)
-    return xk.SequenceParallel(pools.GROUPS[size]).enable(model), lambda model: model(**inputs).sample.square().mean()
+    return enable(model, size), lambda model: model(**inputs).sample.square().mean()
 
 
-SETUPS = [enabled, with_lora, registered, diffusion, functools.partial(diffusion, frozen=True)]
+SETUPS = [enabled, with_lora, diffusion, functools.partial(diffusion, frozen=True)]
 
 
 def _with_a_seed_for_each_rank(rank, size, setup):
@@ -48,9 +41,22 @@ def _with_a_seed_for_each_rank(rank, size, setup):
     return True
 
 
-@pytest.mark.parametrize("setup", [enabled, registered, diffusion])
+@pytest.mark.parametrize("setup", [enabled, diffusion])
 def test_a_seed_for_each_rank_is_refused(torch_ranks, setup):
     assert all(torch_ranks.run(2, _with_a_seed_for_each_rank, setup))
+
+
+def _with_a_new_head(rank, size):
+    model = enable(build(head="AutoModelForSequenceClassification", pad_token_id=0), size)
+    torch.manual_seed(rank)
+    model.score.reset_parameters()
+    with pytest.raises(ValueError, match="ranks 0 and 1 have different weights;"):
+        model(tokens())
+    return True
+
+
+def test_a_head_that_each_rank_drew_is_refused(torch_ranks):
+    assert all(torch_ranks.run(2, _with_a_new_head))
 
 
 def _train(_rank, size, setup):
@@ -63,7 +69,7 @@ def _train(_rank, size, setup):
             optimizer.zero_grad()
         return found.isfinite().item()
 
-    with pytest.raises(ValueError, match=r"different weights since an optimizer's step.*DDP or FSDP"):
+    with pytest.raises(ValueError, match=r"different weights;.*DDP or FSDP"):
         steps(lambda model: model)
     return steps(functools.partial(torch.nn.parallel.DistributedDataParallel, process_group=pools.GROUPS[size]))
 

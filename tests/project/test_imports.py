@@ -47,7 +47,6 @@ def test_the_broken_jax_pair_gets_a_plain_message(monkeypatch):
 @pytest.mark.parametrize(
     ("library", "call"),
     [
-        ("transformers", xkern.torch.register_transformers),
         ("diffusers", lambda: xkern.torch.enable_diffusers(None)),
         ("flax", lambda: xkern.jax.flax_attention_fn(mesh=None, axis_name="ring")),
     ],

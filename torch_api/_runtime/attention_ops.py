@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_api._runtime import communicator, recording
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.library import define, is_direct, needs_grad
+from torch_api._runtime.library import define, eager_function, is_direct, needs_grad
 from torch_api._runtime.replay import replayable
 from xkern.attention.block import ResultAndGrad
 from xkern.attention.spec import OPTIONS, ROLES, Operands, Spec
@@ -64,6 +64,11 @@ def attend(operands: Operands, spec: Spec, group: str | None, wants_lse: bool) -
     if group is None:
         return _attention(*_flat(operands, spec, group))
     return _ring(*_flat(operands, spec, group), needs_grad(*operands.differentiable().values()))
+
+
+def resume(operands: Operands, spec: Spec, group: str | None, known: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Attaches the backward pass to the output and LSE that an earlier forward pass gave."""
+    return _resume(*_flat(operands, spec, group), known)
 
 
 def _flat(operands: Operands, spec: Spec, group: str | None) -> list[Any]:
@@ -126,7 +131,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.switched_off = " ".join(TORCH.switched_off())  # `sdpa_kernel` usually surrounds the forward pass alone
 
 
-def _define(name: str, extra: str, compute: Any, ordered: bool) -> Any:
+def _define(name: str, extra: str, compute: Any, ordered: bool) -> tuple[Any, Any]:
+    """The op, and its gradient."""
     signature = f"{name}_gradients({_RESULT_AND_GRAD}, str switched_off, {_PARAMETERS}) -> Tensor[]"
     backward = define(signature, lambda *arguments: list(_backward(*arguments)), _fake_backward, ordered=ordered)
 
@@ -137,15 +143,15 @@ def _define(name: str, extra: str, compute: Any, ordered: bool) -> Any:
         by_name = dict(zip(operands.differentiable(), grads, strict=True))
         return tuple(map(by_name.get, (*_NAMES, "requires_grad")[: len(ctx.needs_input_grad)]))
 
-    return define(
-        f"{name}({_PARAMETERS}{extra}) -> (Tensor, Tensor)", compute, _fake, _save, gradients, ordered=ordered
-    )
+    signature = f"{name}({_PARAMETERS}{extra}) -> (Tensor, Tensor)"
+    return define(signature, compute, _fake, _save, gradients, ordered=ordered), gradients
 
 
 # Two ops, so that compilers stay free to drop or recompute attention on one rank.
 # A program that version 0.1 exported may hold the first with a group.
-_attention = _define("attention", "", _forward, ordered=False)
-_ring = _define("ring_attention", ", bool requires_grad=False", _forward, ordered=True)
+_attention, _ = _define("attention", "", _forward, ordered=False)
+_ring, _gradients = _define("ring_attention", ", bool requires_grad=False", _forward, ordered=True)
+_resume = eager_function("resumed_attention", lambda *given: tuple(x.detach() for x in given[-1]), _save, _gradients)
 
 # For programs that version 0.1 exported with their backward pass.
 define(

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 from unittest import mock
@@ -13,12 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
-from torch.utils import checkpoint
+from torch.utils import _pytree, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 assert_on_device = torch._assert_async
+tree_leaves = _pytree.tree_leaves
 
 # These skip the Python around the public calls. A build without CUDA lacks the first two.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -78,9 +80,58 @@ def around_checkpointed(wrapped: Callable[[Any], Any]) -> Iterator[None]:
         yield
 
 
-def forward_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    """By their handles' ids, which are never used again."""
-    return {**module._forward_pre_hooks, **module._forward_hooks}
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def hooks_around_checkpoint() -> tuple[bool, Any]:
+    """Whether a non-reentrant `checkpoint` is running, and the pack and unpack hooks that its inputs were saved by."""
+    hooks: Any = torch._C._autograd
+    own = []
+    while (top := hooks._top_saved_tensors_default_hooks(False)) and top[0].__module__ == checkpoint.__name__:
+        own.append(top)
+        hooks._pop_saved_tensors_default_hooks()
+    for pair in reversed(own):
+        hooks._push_saved_tensors_default_hooks(*pair)
+    return bool(own), top
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[Any, Any]:
+    """The live dicts of the hooks before and after `forward`."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def other_hooks(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """Their backward hooks, and the hooks that all modules of the process share."""
+    shared = torch.nn.modules.module
+    found = [shared._global_forward_pre_hooks, shared._global_forward_hooks]
+    found += [shared._global_backward_pre_hooks, shared._global_backward_hooks]
+    found += [hooks for x in modules for hooks in (x._backward_pre_hooks, x._backward_hooks)]
+    return [hook for hooks in found for hook in hooks.values()]
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Those of an ATen op, with their defaults."""
+    defaults = {x.name: x.default_value for x in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@contextlib.contextmanager
+def default_group_for(is_meant: Callable[[str], bool], group: Any) -> Iterator[None]:
+    """Meanwhile `torch.distributed` takes `group` for the world, in calls from the modules whose names are meant."""
+    world = dist.distributed_c10d._get_default_group
+
+    def default_group() -> Any:
+        frame: Any = inspect.currentframe()
+        frame = frame.f_back
+        while frame.f_globals["__name__"].startswith("torch.distributed."):
+            if frame.f_locals.get("group") not in (None, world(), group):
+                return world()
+            frame = frame.f_back
+        return group if is_meant(frame.f_globals["__name__"]) else world()
+
+    with mock.patch.object(dist.distributed_c10d, "_get_default_group", default_group):
+        yield
 
 
 def version(x: torch.Tensor) -> int:
@@ -137,6 +188,13 @@ def fsdp_bucket(module: Any) -> FsdpBucket:
     trained = [x for x in group.fsdp_params if x.sharded_param.requires_grad]
     size = sum(x.padded_sharded_param_size.numel() for x in trained) * group.mesh_info.shard_mesh_size
     return FsdpBucket([x.sharded_param for x in group.fsdp_params], size)
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """The groups that take part when an FSDP module is called."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return [module.process_group]
+    return [group for x in fsdp_bucket(module).parameters[:1] for group in x.device_mesh.get_all_groups()]
 
 
 def symmetric_backend(device: torch.device) -> str | None:

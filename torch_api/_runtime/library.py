@@ -62,7 +62,7 @@ def define(
         op.register_vmap(_one_by_one(op))
         transformable = _transformable(name, op, save, backward)
 
-    eager = op if backward is None else _eager(name, compute, save, backward)
+    eager = op if backward is None else eager_function(name, compute, save, backward)
 
     def call(*arguments: Any) -> Any:
         if is_direct(arguments):
@@ -100,7 +100,7 @@ def _one_by_one(op: Any) -> Callable[..., Any]:
     return rule
 
 
-def _eager(name: str, compute: Any, save: Any, gradients: Any) -> Any:
+def eager_function(name: str, compute: Any, save: Any, gradients: Any) -> Any:
     """Records the gradient in a fraction of the time that the op's own wrappers take."""
 
     def forward(ctx: Any, *arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """Makes sure that the ranks which split a model's tokens were all given the same ones, and the same weights."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from torch_api._runtime.library import define
 
 _ROUNDING = 2.0**-6  # ranks may have run an encoder each, with different kernels
 _SLOTS, _WIDTH = 32, 64  # the message has one size, so that it arrives whatever each rank was given
-_ROWS = 4  # of a matrix of weights
+_COLUMNS = 16  # of a matrix of weights
 _ADVICE = (
-    "all need the same inputs and weights, so one seed and one sampler for the whole group, "
+    "all need the same inputs and weights, so one seed and one sampler for the whole group, such as sp.sampler, "
     "and in training DDP or FSDP to average the gradients"
 )
 
@@ -29,25 +29,14 @@ def check_same(inputs: Mapping[str, Any], group: Group) -> None:
     _check([x.detach() for _, x in named], "\n".join(label for label, _ in named), name)
 
 
-def sample_weights(parts: Sequence[torch.nn.Module]) -> dict[str, Tensor | None]:
-    """For `check_same`. One matrix shows different seeds, and a trained one shows gradients that nobody averaged."""
-    first = next(_matrices(parts), None)
-    trained = next((x for x in _matrices(parts) if x.requires_grad), None) if torch.is_grad_enabled() else None
-    return {
-        "weights": None if first is None else first.detach()[:_ROWS].float(),
-        # As bytes, since one step changes them by less than rounding may.
-        "weights since an optimizer's step": (
-            None if trained is None else trained.detach()[:_ROWS].flatten().view(torch.uint8)
-        ),
-    }
+def sample_weights(model: torch.nn.Module) -> dict[str, Tensor | None]:
+    """For `check_same`: a little of each matrix's first row, and of its last, which a resized embedding has drawn anew.
 
-
-def _matrices(parts: Sequence[torch.nn.Module]) -> Iterator[Tensor]:
-    """Not a shard, as under FSDP, which is of another type. Nor an embedding, since few of its rows get a gradient."""
-    for module in (x for part in parts for x in part.modules() if not isinstance(x, torch.nn.Embedding)):
-        for x in module.parameters(recurse=False):
-            if type(x) is torch.nn.Parameter and x.ndim == 2 and not x.is_meta:
-                yield x
+    A shard, as under FSDP, is of another type. They go as bytes, since one step changes them by less than rounding may.
+    """
+    matrices = [x.detach() for x in model.parameters() if type(x) is torch.nn.Parameter and x.ndim > 1]
+    samples = [x[:: max(len(x) - 1, 1), :_COLUMNS].flatten() for x in matrices if x.device == matrices[0].device]
+    return {"weights": torch.cat(samples).view(torch.uint8) if samples and not samples[0].is_meta else None}
 
 
 def _compare(tensors: list[Tensor], labels: str, group: str) -> None:
@@ -91,11 +80,4 @@ def _sketch(x: Tensor) -> Tensor:
 
 _check = define(
     "check_same_inputs(Tensor[] tensors, str names, str group) -> ()", _compare, lambda *_: None, ordered=True
-)
-# For programs that were exported with a check of each tensor.
-define(
-    "check_same(Tensor x, str name, str group) -> ()",
-    lambda x, name, group: _compare([x], name, group),
-    lambda *_: None,
-    ordered=True,
 )

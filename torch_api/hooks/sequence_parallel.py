@@ -1,12 +1,13 @@
 """One object that splits a sequence over ranks, for a whole model or for your own code."""
 
 import contextlib
-import sys
+import dataclasses
 from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import Dataset, DistributedSampler
 
 from torch_api._runtime import compat
 from torch_api._runtime.communicator import Group
@@ -14,7 +15,8 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.block_mask import estimate_block_mask
 from torch_api.hooks import sdpa
-from torch_api.hooks.shards import Split
+from torch_api.hooks.shards import Split, own_replica
+from torch_api.hooks.wrappers import find_model
 from xkern import docstrings, validate
 from xkern.attention.spec import LAYOUTS, Sparse, Spec
 from xkern.extras import require
@@ -52,43 +54,81 @@ class SequenceParallel:
         )
         self._lengths = _NO_LENGTHS
 
-    def enable(self, model: Model, *, sparse: Sparse | None = None) -> Model:
-        """After this, every rank calls the model as before, with the same whole batch.
+    @docstrings.enable
+    @plain_scalars
+    def enable(
+        self,
+        model: Model,
+        *,
+        keep_logits: bool = False,
+        keep_attention: bool = False,
+        mlp_tile: int | None = None,
+        sparse: Sparse | None = None,
+    ) -> Model:
+        """After this, every rank calls the model as before, with the same whole batch. No output is ever a shard.
 
-        The mean of the ranks' gradients is the stock gradient. With labels, the logits are this rank's shard.
-        `sparse` makes a language model's prefills block-sparse. A model that cannot be right raises, here or at its
+        The mean of the ranks' gradients is the stock gradient. A model that cannot be right raises, here or at its
         first call. If a model is enabled again, the latest settings hold.
         """
-        if sparse is not None:
-            validate.one_of("strategy, when sparse is given,", self._split.strategy, ("auto", "ulysses"))
-            estimate_block_mask(*[torch.empty(1, 256, 1, 64, device="meta")] * 2, **sparse)  # checks the keywords
-        library, inner = _find(model)
+        library, inner = find_model(model)
         if library == "transformers":
-            from torch_api.hooks.transformers import enabled
+            from torch_api.hooks import transformers
 
-            enabled.enable(inner, self._split, self._layout or "zigzag", sparse)
+            transformers.enable(model, self._settings(keep_logits, keep_attention, mlp_tile, sparse))
             return model
         from torch_api.hooks.diffusers import plan
 
-        if sparse is not None:
-            raise NotImplementedError(
-                "sparse is for a language model's prefill; a diffusion model's shards have no order"
-            )
+        options = {"keep_logits": keep_logits, "keep_attention": keep_attention, "mlp_tile": mlp_tile}
+        for name in (name for name, x in (options | {"sparse": sparse}).items() if x is not None and x is not False):
+            raise NotImplementedError(f"{name} is for a language model, and this is a diffusion model")
         validate.one_of("layout", self._layout, (None, "contiguous"))
         plan.enable(inner, self._split)
         return model
 
-    def enable_trainer(self, trainer: Trainer) -> Trainer:
-        """Enables the model of a `transformers.Trainer`, and gives the ranks of a group the same samples.
+    @docstrings.enable
+    @plain_scalars
+    def enable_trainer(
+        self,
+        trainer: Trainer,
+        *,
+        keep_logits: bool = False,
+        keep_attention: bool = False,
+        mlp_tile: int | None = None,
+        sparse: Sparse | None = None,
+    ) -> Trainer:
+        """Enables a `transformers.Trainer`'s model and reference model, and gives a group's ranks the same samples.
 
-        Every rank of the world calls this. The trainer then acts as if each group were one process.
+        Every rank of the world calls this. The trainer then acts as if each group were one process, and gets whole
+        logits wherever it may read them. An option that is left out keeps the value that `enable` gave it.
         """
         require("accelerate", "transformers")
-        from torch_api.hooks.transformers.enabled import trainer as hook
+        from torch_api.hooks.transformers import trainer as hook
 
-        hook.check(trainer)
-        hook.enable(trainer, _find(trainer.model)[1], self._split, self._layout or "zigzag")  # type: ignore[attr-defined]
+        hook.enable(trainer, self._settings(keep_logits, keep_attention, mlp_tile, sparse))
         return trainer
+
+    def _settings(self, keep_logits: bool, keep_attention: bool, mlp_tile: int | None, sparse: Sparse | None) -> Any:
+        from torch_api.hooks.transformers.call import Settings
+
+        validate.flag("keep_logits", keep_logits)
+        validate.flag("keep_attention", keep_attention)
+        if mlp_tile is not None:
+            validate.integer("mlp_tile", mlp_tile, 1)
+        if sparse is not None:
+            validate.one_of("strategy, when sparse is given,", self._split.strategy, ("auto", "ulysses"))
+            estimate_block_mask(*[torch.empty(1, 256, 1, 64, device="meta")] * 2, **sparse)  # checks the keywords
+        split = dataclasses.replace(self._split, layout=self._layout or "zigzag")
+        return Settings(split, keep_logits, keep_attention, mlp_tile, sparse)
+
+    def sampler(self, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
+        """A `DistributedSampler` with these keywords, which gives the ranks of a group the same samples.
+
+        Every rank of the world calls this. Each group counts as one replica.
+        """
+        for name in options.keys() & {"num_replicas", "rank"}:
+            raise TypeError(f"{name} is given, but the groups decide it")
+        groups = self._split.replicas()
+        return DistributedSampler(dataset, len(groups), own_replica(groups), **options)
 
     @plain_scalars
     def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
@@ -152,13 +192,3 @@ class SequenceParallel:
             return bool(shows)
         compat.assert_on_device(~shows, "attention would see the padding of shard; pass seq_len")
         return False
-
-
-def _find(model: Any) -> tuple[str, Any]:
-    """The library's own model, also inside a wrapper such as peft's or DDP's."""
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-        for library, base in (("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")):
-            if library in sys.modules and isinstance(module, getattr(sys.modules[library], base)):
-                return library, module
-    must = "a transformers model or a diffusers transformer; for your own, use shard, sdpa and gather"
-    raise validate.wrong_type("model", model, must)

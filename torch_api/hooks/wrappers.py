@@ -1,9 +1,25 @@
-"""Puts code around a method of one object."""
+"""Puts code around a method of one object, and reads the arguments of its calls."""
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
+
+from xkern import validate
+
+
+def find_model(model: Any) -> tuple[str, Any]:
+    """The library's own model, also inside a wrapper such as peft's or DDP's."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        for library, base in (("transformers", "PreTrainedModel"), ("diffusers", "ModelMixin")):
+            if library in sys.modules and isinstance(module, getattr(sys.modules[library], base)):
+                return library, module
+    must = "a transformers model or a diffusers transformer; for your own, use shard, sdpa and gather"
+    raise validate.wrong_type("model", model, must)
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -14,6 +30,13 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     method = getattr(owner, name)
     stock = method if name in vars(owner) else functools.partial(_by_class, owner, name)
     setattr(owner, name, functools.update_wrapper(functools.partial(around, stock), method))
+
+
+def wrap_once(owner: Any, name: str, around: Callable[..., Any], *first: Any) -> None:
+    """`wrap` with `around(*first, the old method, ...)`, unless that is what the owner calls now."""
+    method = vars(owner).get(name)
+    if not (isinstance(method, functools.partial) and method.func is around):
+        wrap(owner, name, functools.partial(around, *first))
 
 
 def _by_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -29,6 +52,25 @@ def parameter_names(module: Any) -> tuple[str, ...]:
 
 def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {names[n]: x for n, x in enumerate(args)} | kwargs
+
+
+def map_tensors(function: Callable[[str, Tensor], Tensor], x: Any, name: str = "") -> Any:
+    """`function` also gets each tensor's name, such as "position_embeddings[0]". It does not look into a dict."""
+    if isinstance(x, Tensor):
+        return function(name, x)
+    if type(x) in (tuple, list):
+        return type(x)([map_tensors(function, item, f"{name}[{n}]") for n, item in enumerate(x)])
+    return x
+
+
+def map_values(function: Callable[[str, Tensor], Tensor], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: map_tensors(function, x, name) for name, x in given.items()}
+
+
+def tensors_among(given: Mapping[str, Any]) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    map_values(found.setdefault, given)
+    return found
 
 
 def as_given(given: dict[str, Any], count: int) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -42,7 +42,7 @@ def enable(model: Any, split: Split) -> None:
 
 class _Plan:
     def __init__(self, model: Any, split: Split) -> None:
-        self.model, self.streams, self.ends = model, Streams(split), []
+        self.model, self.streams = model, Streams(split)
         self.splits_text = "encoder_hidden_states" in str(model._cp_plan)
         self._connect()
         model.register_forward_pre_hook(functools.partial(self._start, parameter_names(model)), with_kwargs=True)
@@ -51,7 +51,6 @@ class _Plan:
             for module in _modules(model, path):
                 if not isinstance(entry, dict):
                     module.register_forward_hook(functools.partial(self._gather, entry))
-                    self.ends.append(module)
                     continue
                 rules = _rules(path, entry)
                 hook = functools.partial(self._split_arguments, rules, parameter_names(module))
@@ -75,7 +74,7 @@ class _Plan:
     def _start(self, names: tuple[str, ...], _model: Any, args: Any, kwargs: Any) -> None:
         given = by_name(names, args, kwargs)
         if self.streams.split.size > 1:
-            check_same(given | sample_weights([*self.ends, self.model]), self.streams.split.group)
+            check_same(given | sample_weights(self.model), self.streams.split.group)
         refusals.check_arguments(given)
         self._connect()
         self.streams.start()

@@ -1,29 +1,31 @@
-"""Ring attention for Hugging Face transformers."""
+"""`SequenceParallel.enable` for transformers: the model takes the whole batch, and computes on this rank's tokens.
 
-import functools
+Importing this needs transformers. docs/architecture.md follows one call through these files.
+"""
 
-from torch_api._runtime.communicator import Group, identify
-from torch_api.hooks.transformers import attention, guard, masks
-from torch_api.hooks.transformers.rings import RINGS, Ring
-from xkern import docstrings, validate
-from xkern.attention.spec import LAYOUTS
-from xkern.extras import require
+from typing import Any
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from torch_api.hooks.transformers import attention, generation, masks, parts
+from torch_api.hooks.transformers.call import Settings
+from torch_api.hooks.transformers.decoder import Decoder
+from torch_api.hooks.transformers.head import Head
+from torch_api.hooks.wrappers import find_model
+
+AttentionInterface.register(attention.NAME, attention.attend)
+AttentionMaskInterface.register(attention.NAME, masks.describe)
 
 
-@docstrings.model_hook
-def register_transformers(name: str = "xkern", *, group: Group = None, layout: str = "contiguous") -> None:
-    """After this, a model loaded with `attn_implementation=name` takes this rank's shard of a batch.
-
-    A model that would not give the stock result raises at its first call, and says why.
-    """
-    transformers = require("transformers", "transformers")
-    validate.one_of("layout", layout, LAYOUTS)
-    if not isinstance(name, str):
-        raise validate.wrong_type("name", name, "a string")
-    if not name or any(part in name for part in ("flash", "flex", "sdpa", "eager", "paged", "/", "|")):
-        raise validate.invalid("name", name, "unlike the names that transformers treats specially")
-    identify(group)
-    RINGS[name] = ring = Ring(group, layout)
-    transformers.AttentionInterface.register(name, functools.partial(attention.outside_graphs(attention.attend), ring))
-    transformers.AttentionMaskInterface.register(name, attention.outside_graphs(masks.describe))
-    guard.install(transformers.PreTrainedModel)
+def enable(wrapped: Any, settings: Settings) -> None:
+    """The latest call's settings hold."""
+    model = find_model(wrapped)[1]
+    stack = parts.find_decoder(model)
+    parts.check_settings(stack, settings)
+    if not hasattr(stack, "xkern_decoder"):
+        stack.xkern_decoder = Decoder(stack)
+    stack.xkern_decoder.configure(settings)
+    if model is not stack and not hasattr(model, "xkern_head"):
+        model.xkern_head = Head(model, stack.xkern_decoder)
+        if model.can_generate():
+            generation.keep_in_step(model, stack.xkern_decoder)

@@ -1,164 +1,224 @@
-"""Finds out by experiment whether a model gives the stock result when each rank sees only some of the tokens.
+"""Finds out by experiment where a decoder gives the stock result from a shard of the tokens.
 
-It does if, apart from attention, it treats each token alone, by its id and its position id. So the model runs on a
-short made-up row, with attention replaced by a step that mixes nothing. The row holds the same tokens twice, in two
-orders, with a spare one between them.
+It runs on a short made-up row, with attention replaced by a step that mixes nothing: whole, and then as one shard that
+holds all the tokens, shuffled. The values must agree, a NaN must stay in its token, and the watch must not object.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_api.hooks.transformers import rotary, user_hooks
-from torch_api.hooks.transformers.batch import IGNORED_LABEL
-from torch_api.hooks.transformers.trials import (
-    COUNTS,
-    FIRST_ID,
-    MIXES,
-    NO_ATTENTION,
-    NanForCounting,
-    differ,
-    refusal,
-    singles_out,
-    without_traces,
-)
+from torch_api.hooks.transformers import embeddings
+from torch_api.hooks.transformers.call import Call, Plan, generator_of, refusal, within
+from torch_api.hooks.transformers.masks import Mask
+from torch_api.hooks.transformers.tokens import Tokens
+from torch_api.hooks.transformers.watch import Watch, distinct_prime
+from torch_api.hooks.wrappers import tensors_among
 
-_HALF = 18
-_ORDER = [*range(_HALF), _HALF, *((7 * n + 5) % _HALF for n in range(_HALF))]
-_LENGTH, _SPARE = len(_ORDER), _HALF  # a prime length, so that the token axis can be told by its size
-
-attention_inputs: ContextVar[list[Tensor] | None] = ContextVar("attention_inputs", default=None)  # set in a probe
+LOCK = threading.RLock()  # a probe changes the model's mode for a moment
+LENGTH, _SPOILT = 41, 20  # a prime, so that the axis of tokens can be told by its size
+_FIRST_ID = 4  # past the usual special tokens
+_SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
+_MIXES = "something other than attention mixes its tokens, such as a convolution or a scan"
 
 
-class _Run(NamedTuple):
-    by_token: list[Tensor]  # each [tokens, ...]: q, k and v of every layer, and then the outputs
-    others: dict[str, Any]  # the outputs without a token axis
-    first: str  # the name of the main output
+class Trial(Tokens):
+    """Keeps, in the row's order and with the tokens first, what goes into the embeddings and into attention."""
+
+    rows, length, is_distinct = 1, LENGTH, True
+
+    def __init__(self, device: torch.device, count: int = LENGTH, is_spoilt: bool = False) -> None:
+        self.is_split, self.is_spoilt = count != LENGTH, is_spoilt
+        order = [(7 * n + 5) % LENGTH for n in range(LENGTH)] if self.is_split else list(range(LENGTH))
+        self.index = torch.tensor(order + [0] * (count - LENGTH), device=device)
+        self.inverse, self.is_real = self.index[:LENGTH].argsort(), torch.arange(count, device=device) < LENGTH
+        self.seen: dict[Any, Tensor] = {}
+        self.masks: list[Any] = []
+        self.axes: dict[int, dict[str, int | None]] = {}
+        self.objections: dict[Any, str] = {}
+        self.has_nan = self.has_drawn = False
+        self.error: Exception | None = None
+
+    def shard(self, x: Tensor, axis: int) -> Tensor:
+        x = super().shard(x, axis)
+        is_spoilt = self.is_spoilt and x.is_floating_point()
+        return x.index_fill(axis, self.inverse[_SPOILT].to(x.device), torch.nan) if is_spoilt else x
+
+    def gather(self, x: Tensor, axis: int) -> Tensor:
+        x = x.index_select(axis, self.inverse.to(x.device))
+        if self.is_spoilt and x.is_floating_point():
+            x.select(axis, _SPOILT).zero_()
+        self.has_nan |= bool(x.isnan().any())
+        return x
+
+    def note(self, name: Any, x: Tensor, axis: int) -> None:
+        whole = self.gather(x, axis) if x.shape[axis] == self.count else x
+        self.seen[name] = whole.movedim(axis, 0).reshape(LENGTH, -1).clone()
+
+    def note_layer(self, layer: int, given: dict[str, Any]) -> None:
+        for name, x in tensors_among(given).items():
+            if x.shape.count(self.count) > 1:
+                raise NotImplementedError(
+                    f"its layers have {name} for each pair of tokens, so they do their own attention"
+                )
+            self.axes.setdefault(layer, {})[name] = x.shape.index(self.count) if self.count in x.shape else None
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **_: Any) -> Tensor:
+        if q.shape[1] != k.shape[1]:
+            raise NotImplementedError("the model attends to keys that are not its tokens")
+        for owner in filter(None, [getattr(x, "xkern_role", None) for x in mask.call.watch.owners]):
+            owner.attends = True
+        for name, x in zip("qkv", (q, k, v), strict=True):
+            self.note((len(self.masks), name), x, 1)
+        self.masks.append([mask.causal, mask.window, *(x is None or x.tolist() for x in (mask.real, mask.documents))])
+        return v.repeat_interleave(q.shape[2] // v.shape[2], 2)
+
+    def agrees_with(self, plain: "Trial") -> bool:
+        """Floats by the median token, since a last bit may send a few tokens to other experts."""
+        if self.error or self.objections or self.masks != plain.masks:
+            return False
+        tolerance = 0.03 if any(x.element_size() < 4 for x in plain.seen.values()) else 1e-3
+        for name, theirs in plain.seen.items():
+            if (ours := self.seen.get(name)) is None or ours.shape != theirs.shape:
+                return False
+            a, b = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs))
+            distances = (a - b).norm(dim=1) / b.norm(dim=1)
+            if distances.nanmedian() > tolerance if ours.is_floating_point() else not torch.equal(a, b):
+                return False
+        return True
 
 
-class Probe:
-    """Each check raises `NotImplementedError` with the reason."""
+def row_for(model: Any, device: torch.device) -> Tensor:
+    ids = torch.arange(LENGTH, device=device)[None] + _FIRST_ID
+    return ids % getattr(model.config.get_text_config(), "vocab_size", LENGTH)
 
-    def __init__(
-        self, model: Any, forward: Callable[..., Any], flags: Mapping[str, Any], like: Tensor, last_position: int
-    ) -> None:
-        """`like` is the real call's `input_ids` or `inputs_embeds`, and `flags` are its other plain arguments."""
-        self.model, self.forward, self.flags, self.like, self.last = model, forward, flags, like, last_position
-        order = torch.tensor([_ORDER], device=like.device)
-        self.ids = (order + FIRST_ID) % getattr(model.config.get_text_config(), "vocab_size", _LENGTH)
-        self.positions = order % (last_position + 1)
-        self.rest = [n for n in range(_LENGTH) if n != _SPARE]
 
-    def check_tokens(self) -> list[str]:
-        """Returns the names of the side outputs that sum up a row, such as `pooler_output`."""
-        # The caller made the shard, so a hook that reads it gets what the model was given.
-        with user_hooks.refusing_picks([*self.model.modules()][1:], _LENGTH, may_read=True):
-            plain = self._run()
-        if plain.first in plain.others:
-            raise self._refusal(
-                f"its {plain.first} are not one for each token, so each rank would sum up its own shard"
-            )
-        # A NaN also gets through a gate that is still zero, whose gradient would be wrong all the same.
-        if self._spoils(self._run(poisoned=True, training=True), plain):
-            raise self._refusal(MIXES)
-        second = [_SPARE + 1 + _ORDER[_SPARE + 1 :].index(n) for n in range(_HALF)]
-        halves = ([x[half] for x in plain.by_token] for half in (slice(_HALF), second))
-        if differ(*halves) or singles_out(self.model, self._run_copies):
-            raise self._refusal("a token's result depends on its index in the shard, and not on position_ids alone")
-        with NanForCounting(_LENGTH):
-            if self._spoils(self._run(), plain):
-                raise self._refusal(COUNTS)
-        for name, x in plain.others.items():
-            if x.ndim == 0:
-                raise self._refusal(f"its {name} would come from one rank's tokens alone")
-        return list(plain.others)
+def result_of(decoder: Any, device: torch.device) -> Tensor:
+    """The decoder's, for its shape and type. It goes through the module's hooks, in which FSDP brings the weights."""
+    call = Call(decoder, is_probe=True)
+    call.watch = Watch(_SMALL_BUFFER + 1, lambda *_: None)
+    return within(call, decoder.module, input_ids=row_for(decoder.module, device), use_cache=False, return_dict=True)[0]
 
-    def check_last_position(self) -> None:
-        far = self.positions.clone()
-        far[0, _SPARE] = self.last
-        if differ(*([x[self.rest] for x in self._run(position_ids=p).by_token] for p in (self.positions, far))):
-            raise self._refusal("a token's result depends on the last position in the shard")
 
-    def check_default_positions(self, gaps: bool) -> None:
-        ids = self.ids[:, : min(self.last + 1, _LENGTH)]
-        counted = torch.arange(ids.shape[1], device=ids.device)[None]
-        row: dict[str, Any] = {"ids": ids, "attention_mask": (counted >= gaps).long()}
-        if differ(*([x[gaps:] for x in self._run(**row, position_ids=p).by_token] for p in (None, counted))):
-            raise self._refusal(
-                "its own positions do not simply count from 0; give them to shard_batch as position_ids"
-            )
+def make_plan(
+    decoder: Any, flags: Mapping[str, Any], is_embedded: bool, may_be_flat: bool, device: torch.device
+) -> Plan:
+    """Raises `NotImplementedError` with the reason if there is none."""
+    probe = _Probe(decoder, flags, device)
+    plan = probe.check_layers()
+    if may_be_flat and (flat := probe.flat_plan(plan, is_embedded)) is not None:
+        return flat
+    if may_be_flat:
+        decoder.say("the decoder's code before or after its layers needs them")
+    chain = plan._replace(gathered=plan.gathered[-1:])
+    return chain if decoder.settings.split.size > 1 and probe.run(chain).agrees_with(probe.plain) else plan
 
-    def check_loss(self) -> None:
-        shifted = torch.nn.functional.pad(self.ids, (-1, 1), value=IGNORED_LABEL)
-        twice_as_many = shifted.new_tensor(2 * (_LENGTH - 1))
 
-        def loss(**arguments: Any) -> Tensor:
-            return self._run(labels=self.ids, **arguments).others["loss"].float()
+class _Probe:
+    def __init__(self, decoder: Any, flags: Mapping[str, Any], device: torch.device) -> None:
+        self.decoder, self.device, self.count = decoder, device, distinct_prime(0, decoder.sizes)
+        self.given = {"input_ids": row_for(decoder.module, device), "use_cache": False, "return_dict": True, **flags}
+        self.plain = self.run(None)
 
-        nothing = torch.full_like(shifted, IGNORED_LABEL)
-        if loss(shift_labels=nothing, num_items_in_batch=twice_as_many, training=True) != 0:
-            raise self._refusal("its loss is not a sum over the tokens of shift_labels, as with a balancing loss")
-        if not torch.allclose(2 * loss(shift_labels=shifted, num_items_in_batch=twice_as_many), loss(), rtol=0.02):
-            raise self._refusal("its loss is not a sum over tokens divided by num_items_in_batch")
-
-    def _refusal(self, reason: str) -> NotImplementedError:
-        return refusal(self.model, reason)
-
-    def _spoils(self, run: _Run, plain: _Run) -> bool:
-        spoilt = [torch.stack([x[self.rest].isnan().any() for x in side.by_token]).any() for side in (run, plain)]
-        return bool(spoilt[0] & ~spoilt[1])
-
-    def _run_copies(self, token: int) -> list[Tensor]:
-        copies = [token] * _LENGTH
-        return self._run(self.ids[:, copies], position_ids=self.positions[:, copies]).by_token
-
-    def _run(self, ids: Tensor | None = None, poisoned: bool = False, training: bool = False, **arguments: Any) -> _Run:
-        """`training` leaves the model in its mode; otherwise it runs without dropout."""
-        ids, seen = self.ids if ids is None else ids, list[Tensor]()
-        arguments = {**self.flags, "position_ids": self.positions, "use_cache": False, "return_dict": True, **arguments}
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(without_traces(self.model, self.like.device, training))
-            stack.callback(attention_inputs.reset, attention_inputs.set(seen))
-            stack.callback(rotary.known_last.reset, rotary.known_last.set(self.last))
+    def run(self, plan: Plan | None, is_spoilt: bool = False, **changes: Any) -> Trial:
+        """Without a plan the row stays whole. A spoilt row leaves the model in its mode; any other has no dropout."""
+        trial, call = Trial(self.device, LENGTH if plan is None else self.count, is_spoilt), Call(self.decoder, True)
+        call.watch = Watch(self.count, trial.objections.setdefault)
+        with without_traces(self.decoder.module, self.device, is_spoilt):
+            state = generator_of(self.device).get_state()
             try:
-                if self.like.is_floating_point():
-                    rows = torch.randn(
-                        FIRST_ID + _LENGTH, self.like.shape[-1], generator=torch.Generator().manual_seed(0)
-                    )
-                    embedded = rows.to(self.like)[ids]
-                    arguments["inputs_embeds"] = _with_nan(embedded) if poisoned else embedded
-                else:
-                    arguments["input_ids"] = ids
-                    if poisoned:
-                        embedding = self.model.get_input_embeddings()
-                        stack.enter_context(embedding.register_forward_hook(lambda _module, _ids, x: _with_nan(x)))
-                outputs = self.forward(self.model, **arguments)
-            except (NotImplementedError, torch.OutOfMemoryError):
+                outputs = within(call, self.decoder.run, call, trial, plan or Plan({}), self.given | changes)
+                for name, x in tensors_among(outputs).items():
+                    if LENGTH in x.shape:
+                        trial.note(name, x, x.shape.index(LENGTH))
+                    else:
+                        trial.seen[name] = x.reshape(1, -1)
+            except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                raise self._refusal(f"it fails on a row of text with position_ids: {error!r}") from error
-        if not seen:
-            raise self._refusal(NO_ATTENTION)
-        return _sorted(outputs, [x.movedim(2, 0) for x in seen], ids.shape[1])
+                trial.error = error
+            trial.has_drawn = not torch.equal(state, generator_of(self.device).get_state())
+        return trial
+
+    def check_layers(self) -> Plan:
+        """Returns the plan that splits nothing but the layers."""
+        self._raise_if(
+            self.plain.error, not self.plain.masks and "it has no layer that uses transformers' attention interface"
+        )
+        plan = Plan(self.plain.axes, gathered=tuple(self.plain.axes))
+        while True:
+            # A NaN also gets through a gate that is still zero, whose gradient would be wrong all the same.
+            spoilt = self.run(plan, is_spoilt=True)
+            objections = {x: deed for x, deed in spoilt.objections.items() if x.xkern_role.in_layer}
+            movable = [x for x in objections if not (x.xkern_role.attends or x in self.decoder.layers)]
+            for module in movable:
+                module.xkern_role.needs_all = True
+                self.decoder.say(f"{type(module).__name__} {objections[module]}")
+            if not movable:
+                break
+        deeds = (f"{type(module).__name__} {deed}" for module, deed in objections.items())
+        self._raise_if(spoilt.has_nan and not self.plain.has_nan and _MIXES, next(deeds, None), spoilt.error)
+        shuffled = self.run(plan)
+        shuffled.objections = {x: deed for x, deed in shuffled.objections.items() if x.xkern_role.in_layer}
+        self._raise_if(not shuffled.agrees_with(self.plain) and "a token's result depends on its index in the shard")
+        return plan._replace(is_random=spoilt.has_drawn)
+
+    def _raise_if(self, *faults: Any) -> None:
+        for fault in filter(None, faults):
+            reason = (
+                str(fault) if isinstance(fault, str | NotImplementedError) else f"it fails on a row of text: {fault!r}"
+            )
+            raise refusal(self.decoder.module, reason) from (None if isinstance(fault, str) else fault)
+
+    def flat_plan(self, plan: Plan, is_embedded: bool) -> Plan | None:
+        """Models make their default positions from the ids, the padding or the embeddings, so it tries each input."""
+        index, stream = torch.arange(LENGTH, device=self.device)[None], {}
+        if (embedding := embeddings.of_tokens(self.decoder.module)) is None:
+            return None
+        if is_embedded:
+            with without_traces(self.decoder.module, self.device, False):
+                rows = within(Call(self.decoder, True), embedding, self.given["input_ids"])
+            stream = {"input_ids": None, "inputs_embeds": rows}
+        batches = [stream, stream | {"attention_mask": (index > 9).long()}, stream | {"position_ids": index % 25}]
+        plain = [self.run(None, **batch) if batch else self.plain for batch in batches]
+        if any(x.error for x in plain):
+            return None
+        for embeds_first, counts_positions in ((False, True), (False, False), (True, True)):
+            flat = plan._replace(
+                gathered=(), is_flat=True, embeds_first=embeds_first, counts_positions=counts_positions
+            )
+            if all(self.run(flat, **batch).agrees_with(x) for batch, x in zip(batches, plain, strict=True)):
+                return flat
+        return None
 
 
-def _sorted(outputs: Any, by_token: list[Tensor], length: int) -> _Run:
-    named = (
-        outputs
-        if isinstance(outputs, Mapping)
-        else dict(enumerate(outputs if isinstance(outputs, tuple) else [outputs]))
-    )
-    floats = {str(name): x for name, x in named.items() if isinstance(x, Tensor) and x.is_floating_point()}
-    by_token += [x.movedim(x.shape.index(length, 1), 0) for x in floats.values() if length in x.shape[1:]]
-    others = {name: x for name, x in floats.items() if length not in x.shape[1:]}
-    return _Run(by_token, others, next((name for name, x in floats.items() if x.ndim), ""))
-
-
-def _with_nan(embedded: Tensor) -> Tensor:
-    spoilt = embedded.clone()
-    spoilt[:, _SPARE] = torch.nan
-    return spoilt
+@contextlib.contextmanager
+def without_traces(model: torch.nn.Module, device: torch.device, training: bool) -> Iterator[None]:
+    """Leaves the random state, the modes and the running statistics as they were, and compiles nothing."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [(x, x.clone()) for x in model.buffers() if training and model.training and x.numel() < _SMALL_BUFFER]
+    rotaries = [
+        (x, dict(vars(x)), dict(x.named_buffers(recurse=False))) for x in model.modules() if hasattr(x, "rope_type")
+    ]
+    same_random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    try:
+        for module, mode in modes:
+            module.training = mode and training
+        with torch.no_grad(), same_random_state, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        torch.clear_autocast_cache()  # it would hand the real call weights that have no gradient
+        for module, mode in modes:
+            module.training = mode
+        for x, saved in buffers:
+            x.data.copy_(saved)
+        for module, attributes, tables in rotaries:  # a dynamic one remembers the longest row
+            vars(module).update(attributes)
+            for name, table in tables.items():
+                setattr(module, name, table)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -13,11 +14,12 @@ from accelerate.utils import gather_object, recursively_apply
 from transformers import Trainer
 from transformers.trainer_utils import seed_worker
 
-from torch_api.hooks.shards import Split
-from torch_api.hooks.transformers import enabled
-from torch_api.hooks.transformers.enabled import decoder
-from torch_api.hooks.transformers.enabled.head import Head
-from torch_api.hooks.wrappers import wrap
+from torch_api._runtime import compat
+from torch_api.hooks import transformers as hook
+from torch_api.hooks.shards import own_replica
+from torch_api.hooks.transformers import parts, user_code
+from torch_api.hooks.transformers.call import Settings
+from torch_api.hooks.wrappers import find_model, wrap
 from xkern import validate
 
 # These count tokens over the processes, or multiply a loss by their number, balancing loss and all.
@@ -25,9 +27,10 @@ _COUNT_PROCESSES = (
     *("training_step", "prediction_step", "_get_num_items_in_batch"),
     *("get_total_train_batch_size", "_track_num_input_tokens"),
 )
+_MODELS = ("model", "ref_model", "teacher_model")
 
 
-def check(trainer: Any) -> None:
+def _check(trainer: Any) -> None:
     if not isinstance(trainer, Trainer):
         raise validate.wrong_type("trainer", trainer, "a transformers.Trainer")
     args, parallelism = trainer.args, getattr(trainer.accelerator, "parallelism_config", None)
@@ -45,25 +48,21 @@ def check(trainer: Any) -> None:
             raise NotImplementedError(f"xkern cannot split the sequence in a Trainer with {what}")
 
 
-def enable(trainer: Any, model: Any, split: Split, layout: str) -> None:
-    groups = _groups(trainer.accelerator, split)
-    earlier = getattr(decoder.find(model), "xkern_decoder", None)
-    enabled.enable(model, split, layout, earlier and earlier.sparse)
+def enable(trainer: Any, settings: Settings) -> None:
+    _check(trainer)
+    groups = settings.split.replicas()
+    for model in _models(trainer):
+        earlier = getattr(parts.find_decoder(find_model(model)[1]), "xkern_decoder", None)
+        hook.enable(
+            model, Settings(*(x or y for x, y in zip(settings, earlier.settings if earlier else settings, strict=True)))
+        )
     if not hasattr(trainer, "xkern_replicas"):
-        trainer.xkern_replicas = _Replicas(trainer, getattr(model, "xkern_head", None))
+        trainer.xkern_replicas = _Replicas(trainer)
     replicas = trainer.xkern_replicas
-    replicas.size, replicas.firsts = split.size, sorted({group[0] for group in groups})
-    replicas.index = replicas.firsts.index(groups[trainer.accelerator.process_index][0])
-
-
-def _groups(accelerator: Any, split: Split) -> list[list[int]]:
-    """The members of each rank's group."""
-    world, rank = accelerator.num_processes, accelerator.process_index
-    members = sorted(dist.get_process_group_ranks(split.group or dist.group.WORLD)) if split.size > 1 else [rank]
-    groups = gather_object([members])
-    if len({group[0] for group in groups}) * split.size != world:
-        raise ValueError(f"the groups are {groups}; they must divide Trainer's {world} processes evenly")
-    return groups
+    replicas.size, replicas.firsts = settings.split.size, [group[0] for group in groups]
+    replicas.index = own_replica(groups)
+    across = [list(ranks) for ranks in zip(*groups, strict=True)]
+    replicas.across = dist.new_subgroups_by_enumeration(across)[0] if replicas.size > 1 else None
 
 
 class _Except:
@@ -80,9 +79,10 @@ class _Replicas:
     size: int  # of a group
     firsts: list[int]  # the first rank of each group
     index: int  # of this rank's group
+    across: Any  # this rank, and the one in its place in each other group
 
-    def __init__(self, trainer: Any, head: Head | None) -> None:
-        self.trainer, self.accelerator, self.head = trainer, trainer.accelerator, head
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.accelerator = trainer, trainer.accelerator
         accelerator = self.accelerator
         self.world, self.gather_all, self.reduce_all = accelerator.num_processes, accelerator.gather, accelerator.reduce
         wrap(accelerator, "prepare_data_loader", self._prepare_data_loader)
@@ -92,6 +92,7 @@ class _Replicas:
         )
         wrap(trainer, "floating_point_ops", lambda stock, inputs: stock(inputs) / self.size)
         wrap(trainer, "prediction_step", self._prediction_step)
+        wrap(trainer, "training_step", functools.partial(self._with_logits_if, False))
         for name in _COUNT_PROCESSES:
             wrap(trainer, name, self._with_groups_as_processes)
 
@@ -102,6 +103,7 @@ class _Replicas:
         with (
             mock.patch.multiple(self.accelerator, state=state, gather=self._gather, reduce=self._reduce),
             mock.patch.object(arguments, "distributed_state", _Except(arguments.distributed_state, **groups)),
+            compat.default_group_for(user_code.is_users_name, self.across) if self.across else contextlib.nullcontext(),
         ):
             return stock(*args, **kwargs)
 
@@ -150,16 +152,31 @@ class _Replicas:
         if not use_gather_object:
             with contextlib.suppress(TypeError):  # it holds something other than tensors
                 return self._gather(input_data, count)
+        if len(self.firsts) == 1:  # one process gets its object back, and not a list of the items
+            return input_data if count is None else input_data[:count]
         copies = gather_object([input_data])
         return [x for rank in self.firsts for x in copies[rank]][:count]
 
     def _prediction_step(
         self, stock: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        if self.head is None:
-            return stock(model, inputs, prediction_loss_only, *args, **kwargs)
-        self.head.whole_logits = not prediction_loss_only
-        try:
-            return stock(model, inputs, prediction_loss_only, *args, **kwargs)
-        finally:
-            self.head.whole_logits = False
+        return self._with_logits_if(
+            not prediction_loss_only, stock, model, inputs, prediction_loss_only, *args, **kwargs
+        )
+
+    def _with_logits_if(self, are_wanted: bool, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Only `Trainer`'s own steps are known not to read them. TRL's fused head makes none in any case."""
+        trainer = self.trainer
+        steps = [
+            inspect.unwrap(getattr(trainer, name)) for name in ("compute_loss", "training_step", "prediction_step")
+        ]
+        are_wanted |= any(getattr(x, "__module__", None) != Trainer.__module__ for x in steps)
+        heads = [getattr(find_model(x)[1], "xkern_head", None) for x in _models(trainer)]
+        with contextlib.ExitStack() as stack:
+            for head in filter(None, heads):
+                stack.enter_context(mock.patch.object(head, "needs_logits", are_wanted))
+            return stock(*args, **kwargs)
+
+
+def _models(trainer: Any) -> list[Any]:
+    return [model for name in _MODELS if (model := getattr(trainer, name, None)) is not None]

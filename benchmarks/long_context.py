@@ -1,0 +1,138 @@
+"""One rank's memory and time in a training step of millions of tokens, in bf16 with checkpointing.
+
+python -m benchmarks.long_context [WORD ...]    renews the rows whose name holds one of the words, or all
+
+The group is PyTorch's fake one. What a rank sends comes back to it through NCCL, so allocations, kernels and the host's
+work are real, and only the time on a link is missing.
+"""
+
+import argparse
+import contextlib
+import gc
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import xkern.torch as xk
+from benchmarks import results
+from torch_api._runtime.communicator import GroupCommunicator
+from xkern.check.processes import keep_to_loopback
+from xkern.parallel.communicator import PendingTransfer, Route
+
+_HEADS = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+_MODELS = {
+    "Llama-8B": {"model_type": "llama", "vocab_size": 128256, "intermediate_size": 14336, **_HEADS},
+    "Qwen3-8B": {"model_type": "qwen3", "vocab_size": 151936, "intermediate_size": 12288, **_HEADS},
+}
+_DOCUMENT, _TILE = 2048, 16384
+
+
+class Step(NamedTuple):
+    model: str
+    layers: int
+    tokens: int
+    ranks: int
+    options: tuple[str, ...] = ()  # "packed" documents take the same memory as one sequence, in far less time
+
+    @property
+    def name(self) -> str:
+        return ", ".join((self.model, f"{self.layers} layers, {self.tokens} tokens, {self.ranks} ranks", *self.options))
+
+
+_THRIFTY = ("offload", "mlp_tile")
+STEPS = [
+    *(Step("Llama-8B", 2, 16384 * ranks, ranks) for ranks in (1, 8, 32, 64, 128)),
+    Step("Llama-8B", 2, 16384 * 1280, 1280, ("packed",)),
+    Step("Qwen3-8B", 2, 2**20, 8, ("packed",)),
+    *(Step("Qwen3-8B", layers, 2**20, 8, (*_THRIFTY, "packed")) for layers in (2, 36)),
+    *(Step("Qwen3-8B", layers, 2**20, 8, (*_THRIFTY, "keep_attention")) for layers in (1, 2)),
+    *(Step("Llama-8B", layers, 2**22, 8, (*_THRIFTY, "packed")) for layers in (2, 4)),
+]
+
+
+@contextlib.contextmanager
+def _among(ranks: int, device: str) -> Iterator[None]:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    alone = GroupCommunicator(dist.new_group([0], backend="nccl" if device == "cuda" else "gloo"))
+    start = GroupCommunicator.start
+
+    def to_itself(_comm: Any, route: Route, arrays: Sequence[torch.Tensor]) -> PendingTransfer:
+        if route.kind != "all_to_all":
+            raise NotImplementedError(f"a rank cannot stand in for the others in {route.kind}")
+        transfer = start(alone, route, arrays)
+        return lambda work: [_from_others(x, torch.arange(len(x), device=x.device)) for x in transfer(work)]
+
+    def shift(_comm: Any, arrays: Sequence[torch.Tensor], _hops: int) -> PendingTransfer:
+        transfer = start(alone, Route("all_to_all", 1, True), [x[None] for x in arrays])
+        return lambda work: [_from_others(x[0], torch.ones(1, device=x.device)) for x in transfer(work)]
+
+    try:
+        with mock.patch.multiple(GroupCommunicator, start=to_itself, shift=shift):
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+def _from_others(x: torch.Tensor, senders: torch.Tensor) -> torch.Tensor:
+    """Other ranks hold other documents."""
+    return x.add_(senders.int().view(-1, *[1] * (x.ndim - 1)) * 2**14) if x.dtype == torch.int32 else x
+
+
+def _model(step: Step, device: str) -> Any:
+    sizes = {"num_hidden_layers": step.layers, "max_position_embeddings": step.tokens, **_MODELS[step.model]}
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**sizes), dtype=torch.bfloat16
+        )
+    model.train().gradient_checkpointing_enable(offload="offload" in step.options)
+    for x in model.parameters():
+        x.grad = torch.zeros_like(x)
+    tile = _TILE if "mlp_tile" in step.options else None
+    return xk.SequenceParallel().enable(model, keep_attention="keep_attention" in step.options, mlp_tile=tile)
+
+
+def _run(model: Any, step: Step, is_packed: bool) -> float:
+    ids = torch.randint(model.config.vocab_size, (1, step.tokens), device=model.device)
+    positions = torch.arange(step.tokens, device=model.device)[None] % (_DOCUMENT if is_packed else step.tokens)
+    start = time.perf_counter()
+    (loss := model(ids, position_ids=positions, labels=ids, use_cache=False).loss).backward()
+    if not loss.isfinite() or not model.lm_head.weight.grad.isfinite().all():  # which waits for the backward pass
+        raise ArithmeticError(f"{step.name} is not finite")
+    return time.perf_counter() - start
+
+
+def measure(step: Step, device: str = "cuda") -> dict[str, Any]:
+    """The first step compiles, probes and pins the host's memory. The second is measured."""
+    with _among(step.ranks, device):
+        model = _model(step, device)
+        _run(model, step, "packed" in step.options)
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        seconds = _run(model, step, "packed" in step.options)
+        return step._asdict() | {"seconds": round(seconds, 3), "bytes": torch.cuda.max_memory_allocated() - before}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--out", type=Path, default=results.LONG_CONTEXT)
+    arguments = parser.parse_args()
+    keep_to_loopback(0)
+    rows = results.load(arguments.out) if arguments.out.exists() and arguments.words else {}
+    for chosen in (x for x in STEPS if not arguments.words or any(word in x.name for word in arguments.words)):
+        rows[chosen.name] = measure(chosen) | {"gpu": torch.cuda.get_device_name()}
+        print(
+            f"{chosen.name}: {rows[chosen.name]['bytes'] / 2**30:.2f} GiB, {rows[chosen.name]['seconds']} s", flush=True
+        )
+        results.save({x.name: rows[x.name] for x in STEPS if x.name in rows}, arguments.out)
+        gc.collect()
+        torch.cuda.empty_cache()

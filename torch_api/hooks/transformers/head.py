@@ -1,0 +1,170 @@
+"""The model around the decoder. Where it needs only a loss or the last logits, the decoder's result is not gathered."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torch_api._runtime import compat
+from torch_api.hooks.transformers import cache, embeddings, loss, probe, user_code
+from torch_api.hooks.transformers.attention import BYSTANDERS
+from torch_api.hooks.transformers.call import Call, current, next_seed, refusal, seeded
+from torch_api.hooks.transformers.decoder import Decoder
+from torch_api.hooks.wrappers import as_given, by_name, parameter_names, wrap_once
+
+_PER_CALL = ("num_items_in_batch", "logits_to_keep", "use_cache", "return_dict", "output_hidden_states")
+
+
+class Head:
+    needs_logits = False  # while a trainer may read them
+
+    def __init__(self, model: Any, decoder: Decoder) -> None:
+        self.model, self.decoder, self.names = model, decoder, parameter_names(model)
+        self.makeup: list[Any] = []
+        self.rules: dict[Any, Any] = {}
+        stock = type(model)
+
+        def set_attribute(model: Any, name: str, value: Any) -> None:
+            """TRL and Liger put their loss in by setting `forward`, and xkern has to stay outside that."""
+            stock.__setattr__(model, name, value)
+            if name == "forward" and not _is_ours(inspect.unwrap(value, stop=_is_ours)):
+                wrap_once(model, "forward", Head._call, model.xkern_head)
+
+        known_by = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+        model.__class__ = type(stock.__name__, (stock,), known_by | {"__setattr__": set_attribute})
+        wrap_once(model, "forward", Head._call, self)
+
+    def _call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = current()
+        if loss.STAND_IN in kwargs or (call is not None and call.decoder is self.decoder and call.tokens is None):
+            return forward(*args, **kwargs)
+
+        def run(call: Call, given: dict[str, Any]) -> Any:
+            return self._run(call, forward, given, len(args))
+
+        return self.decoder.start(self.model, run, by_name(self.names, args, kwargs))
+
+    def _run(self, call: Call, forward: Callable[..., Any], given: dict[str, Any], positional: int) -> Any:
+        def run(**changes: Any) -> Any:
+            args, kwargs = as_given(given | changes, positional)
+            return forward(*args, **kwargs)
+
+        ids, labels, last = given.get("input_ids"), given.get("labels"), given.get("logits_to_keep")
+        stream = given.get("inputs_embeds") if ids is None else ids
+        if stream is None or stream.ndim < 2 or cache.length_of(cache.among(given)):
+            return run()
+        self._refresh()
+        is_split = call.settings.split.size > 1
+        if (
+            is_split
+            and ids is not None
+            and not (self.is_hooked or self.decoder.is_hooked_outside or torch.compiler.is_compiling())
+        ):
+            call.early = self.decoder.deal(len(ids), ids.shape[1], ids.device)
+        if self.is_hooked or isinstance(last, Tensor) or (last and labels is not None):
+            return run()
+        if last and is_split:
+            self._find_rule((), None, stream.device)
+            call.wanted = last if self.rules[(), None] else 0
+        # Labels that are not one for each token mean something that the model knows.
+        tensors = [x for name, x in given.items() if isinstance(x, Tensor) and name not in self.for_backbone]
+        if labels is None or any(
+            x.shape != stream.shape[:2] for x in (labels, given.get("shift_labels")) if x is not None
+        ):
+            return run()
+        if any(x.shape[:2] == stream.shape[:2] for x in tensors):
+            return run()
+
+        scalars = {
+            name: x for name, x in given.items() if isinstance(x, bool | int | float | str) and name not in _PER_CALL
+        }
+        if scalars.get("output_router_logits", getattr(self.model.config.get_text_config(), "output_router_logits", 0)):
+            scalars["output_router_logits"] = True
+        key = tuple(scalars.items()), given.get("shift_labels") is not None
+        self._find_rule(*key, stream.device)
+        rule = self.rules[key]
+        if rule is None or (rule.has_logits and (call.settings.keep_logits or self.needs_logits)):
+            return run()
+
+        # The model runs as it was called, but its head gets two tokens. That gives all outputs but the head's.
+        call.wanted, call.to_backbone = None, {"return_dict": True}
+        if scalars.get("output_router_logits"):
+            call.to_backbone["output_router_logits"] = True
+        outputs = run(**loss.for_two_tokens(given, scalars))
+        shards, call.shards = call.shards, None
+        if call.tokens.length != labels.shape[1]:
+            raise refusal(self.model, "it has other tokens than labels; pass keep_logits=True")
+        with seeded(
+            stream.device, None if call.seed is None else next_seed(stream.device), f"rank {call.settings.split.rank}"
+        ):
+            found = loss.in_chunks(self.model, forward, rule, call.tokens, *shards, given, scalars)
+        outputs = type(outputs)(**{**outputs, **found})
+        if rule.has_logits:
+            outputs["logits"] = None
+        wants_dict = self.model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
+        return outputs if wants_dict else tuple(outputs.values())
+
+    @torch.compiler.assume_constant_result
+    def _refresh(self) -> None:
+        """Follows changes of the head and its loss. The compiler runs this as it traces."""
+        model, stack = self.model, self.decoder.module
+        with probe.LOCK:
+            around = list(_around(model, stack))
+            code = [getattr(model, "_loss_function", None), getattr(model, "loss_type", None)]
+            if [*code, *((x, type(x).forward, vars(x).get("forward")) for x in around)] != self.makeup:
+                head = model.get_output_embeddings()
+                path = [x for x in around[1:] if stack in x.modules() and head not in x.modules()]
+                self.for_backbone = {*BYSTANDERS, *(name for x in path for name in parameter_names(x))}
+                for module in path:
+                    wrap_once(module, "forward", _call_backbone, module)
+                self.rules, self.makeup = {}, [*code, *((x, type(x).forward, vars(x).get("forward")) for x in around)]
+            hooked = [x for x in around[1:] if user_code.adopt_hooks(x)]
+            self.is_hooked = bool(hooked)
+            if hooked:
+                self.decoder.say(f"{type(hooked[0]).__name__} has a hook")
+            if (embedding := embeddings.of_tokens(stack)) is not None:
+                hooks = compat.forward_hooks(embedding)[1]
+                key = next((key for key, hook in hooks.items() if hook is embeddings.disguise), None)
+                hooks.move_to_end(embedding.register_forward_hook(embeddings.disguise).id if key is None else key)
+
+    @torch.compiler.assume_constant_result
+    def _find_rule(self, scalars: tuple[Any, ...], is_shifted: bool | None, device: torch.device) -> None:
+        """Without labels, the rule is whether the last tokens' logits need no other token."""
+        with probe.LOCK:
+            if (scalars, is_shifted) not in self.rules:
+                rule = loss.find_rule(self.model, self.decoder, dict(scalars), is_shifted, device)
+                self.rules[scalars, is_shifted] = rule
+                if not rule:
+                    self.decoder.say("its head or its loss does not treat each token alone")
+
+
+def _is_ours(forward: Any) -> bool:
+    return getattr(forward, "func", None) is Head._call
+
+
+def _around(module: Any, stack: Any) -> Any:
+    """The modules that lead to the decoder or use its result, without other models, such as an encoder of images."""
+    yield module
+    for child in module.children() if module is not stack else ():
+        if not isinstance(child, PreTrainedModel) or stack in child.modules():
+            yield from _around(child, stack)
+
+
+def _call_backbone(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For each module between the model and its decoder. The outermost one that is called acts."""
+    if (stand_in := kwargs.get(loss.STAND_IN)) is not None and stand_in.replaces in (None, module):
+        return stand_in.use()
+    if (call := current()) is None or not call.to_backbone:
+        return forward(*args, **kwargs)
+    changes, call.to_backbone = call.to_backbone, {}
+    outputs = forward(*args, **kwargs | changes)
+    first = next(iter(outputs.keys()))
+    call.shards = outputs[first], outputs.get("router_logits")
+    others = {name: x for name, x in outputs.items() if name != "router_logits"}
+    outputs = type(outputs)(**others | {first: outputs[first][:, :1].repeat(1, 2, 1)})
+    if not torch.compiler.is_compiling():
+        outputs["xkern_shard"] = call.shards[0]  # FSDP gathers this module's weights when an output gets its gradient
+    return outputs
