@@ -167,9 +167,12 @@ def test_kept_logits_have_their_gradient(torch_ranks):
 
 
 def _in_chunks(_rank, size, kind, changes, name):
-    model, batch, ids = build(kind, "eager", **changes), padded(tokens()), tokens()
+    model, batch = build(kind, "eager", **changes), padded(tokens())
     batch["labels"][:, 8:17] = -100  # so that some chunks have no label
-    batch |= {"shift_labels": {"shift_labels": ids}, "count": {"num_items_in_batch": torch.tensor(70)}}.get(name, {})
+    batch |= {
+        "shift_labels": {"shift_labels": batch["labels"].clone()},
+        "count": {"num_items_in_batch": torch.tensor(70)},
+    }.get(name, {})
     with mock.patch("torch_api.hooks.transformers.loss.CHUNK_LOGITS", 4 * 96):
         return assert_stock(model, batch, size) and model(**batch).logits is None
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import xkern.torch as xk
 from tests import pools
 from tests.hooks.common import BALANCED, assert_stock, build, checkpointed, enable, packed, padded, tokens
-from tests.machine import DEVICE
+from tests.machine import DEVICE, GPU
 from tests.sweep_models import errors, loss_and_gradients
 from torch_api.hooks.shards import Split
 
@@ -20,6 +20,8 @@ def reentrant(model):
 
 
 def offloaded(model):
+    if not GPU:  # nothing can be pinned
+        mock.patch("transformers.modeling_utils.save_on_cpu", lambda **_: torch.autograd.graph.save_on_cpu()).start()
     return checkpointed(model, offload=True)
 
 
@@ -202,15 +204,19 @@ def _with_units(rank, _size, units):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model, batches = build().train(), [packed(tokens(length=length)) for length in (23, 50)]
+    model, batches = (
+        build(tie_word_embeddings=units == "tied").train(),
+        [packed(tokens(length=length)) for length in (23, 50)],
+    )
     stock = [loss_and_gradients(model, batch) for batch in batches]
     model.zero_grad()
     checkpointed(xk.SequenceParallel(dist.new_subgroups(2)[0]).enable(model, **THRIFTY))
     body, mesh = model.model, init_device_mesh(DEVICE, (4,))
     others = {"backbone": [body], "ends": [body.embed_tokens, model.lm_head], "joined": [[body.norm, model.lm_head]]}
+    others["tied"] = [[body.norm, body.embed_tokens, model.lm_head]]  # this and "joined" are accelerate's
     for module in (*body.layers, *others[units], model):
         fully_shard(module, mesh=mesh)
-    for is_hooked in (False, True):
+    for is_hooked in (False, False, True):
         model.zero_grad()
         if is_hooked:
             body.layers[0].mlp.register_forward_hook(lambda *_: None)
@@ -222,7 +228,7 @@ def _with_units(rank, _size, units):
     return True
 
 
-@pytest.mark.parametrize("units", ["backbone", "ends", "joined"])
+@pytest.mark.parametrize("units", ["backbone", "ends", "joined", "tied"])
 def test_any_module_may_be_a_unit_of_fsdp(torch_ranks, units):
     assert all(torch_ranks.run(4, _with_units, units))
 

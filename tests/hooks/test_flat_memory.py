@@ -26,7 +26,7 @@ class Peak(TorchDispatchMode):
     def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
         result = op(*args, **(kwargs or {}))
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and not x.is_meta):
             if id(storage) not in given and id(storage) not in self.live:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage))

@@ -109,7 +109,9 @@ def test_two_threads_on_one_rank():
 
 
 def _sliding(rank, size):
-    ours = assert_same_tokens(rank, size, build("gemma2"), left_padded(200), max_new_tokens=40, min_new_tokens=40)
+    ours = assert_same_tokens(
+        rank, size, build("gemma2", "eager"), left_padded(200), max_new_tokens=40, min_new_tokens=40
+    )
     return [layer.keys.shape[2] for layer in ours.past_key_values.layers[:2]]
 
 

@@ -26,11 +26,14 @@ def assert_follows(ours, stock, tolerance):
 @pytest.mark.slow
 @pytest.mark.parametrize("groups", [2, pytest.param(1, marks=pytest.mark.sweep)])
 def test_training_evaluating_and_resuming(tmp_path, groups):
-    runs = "plain", "resumed", "streamed", "sft", "experts", "local_counts", "own_loss"
+    runs = "plain", "resumed", "streamed", "experts", "local_counts", "own_loss", "z_loss", "objects"
+    runs += (with_trl := () if GPU else ("sft", "dpo"))
     stock, *_ = results(tmp_path / "stock", groups, 0, *runs)
     for ours in results(tmp_path / "ours", 2 * groups, 2, *runs):
         for run in runs:
             assert_follows(ours[run], stock[run], 1e-4)
+        for run in with_trl:
+            assert ours[run]["enabled"] and stock[run]["whole"] and not ours[run]["whole"], ours[run]["whole"]
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import xkern.torch as xk
 from examples.common import MODEL, PROSE, start_torch_rank
 from tests import tiny_models
 from tests.machine import GPU
+from tests.sweep_models import WholeFloats
 
 _KEPT = ("loss", "grad_norm", "eval_loss", "eval_accuracy", "eval_samples", "num_input_tokens_seen", "epoch")
 _KEPT += ("mean_token_accuracy", "num_tokens", "eval_mean_token_accuracy")
@@ -52,7 +53,23 @@ class OwnLoss(transformers.Trainer):
             1 / accelerator.gather(count).sum(),
             1 / accelerator.gather(count[None])[accelerator.process_index],
         )
+        dist.all_reduce(everyones := count.clone())
+        shares += dist.get_world_size() / num_items_in_batch, 1 / everyones
         return total * sum(shares) / len(shares)
+
+
+class ZLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, num_items_in_batch=None):
+        outputs = model(**inputs, num_items_in_batch=num_items_in_batch)
+        return outputs.loss + 0.1 * outputs.logits[:, 5].logsumexp(-1).square().mean()
+
+
+def _tokenizer():
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, unk_token="3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
 
 
 class Run:
@@ -98,6 +115,19 @@ class Run:
     def own_loss(self):
         return self._short(OwnLoss, tiny_models.build("llama", "sdpa"))
 
+    def z_loss(self):
+        return self._short(ZLoss, tiny_models.build("llama", "sdpa"))
+
+    def objects(self):
+        arguments = transformers.TrainingArguments(
+            **self.settings("objects"), remove_unused_columns=False, eval_use_gather_object=bool(self.sp)
+        )
+        models = [tiny_models.build("llama", "sdpa") for _ in range(2)]
+        trainer, fresh = (transformers.Trainer(x, arguments, _collate, _samples(16, 0)) for x in models)
+        first = (self.sp.enable_trainer(trainer) if self.sp else trainer).evaluate(_samples(3, 1))
+        found = self.train(trainer if self.sp else fresh)  # a stock one that has evaluated trains without DDP
+        return found | {"logs": [{"first": first["eval_loss"]}, *found["logs"]]}
+
     def streamed(self):
         class Stream(torch.utils.data.IterableDataset):
             def __iter__(self):
@@ -106,18 +136,39 @@ class Run:
         arguments = transformers.TrainingArguments(**self.settings("streamed"), remove_unused_columns=False)
         return self.train(transformers.Trainer(tiny_models.build("llama", "sdpa"), arguments, _collate, Stream()))
 
+    def _trl(self, trainer, *models):
+        """Also gives the ops that made floats for all tokens of a row, in one more step."""
+        found, batch = self.train(trainer), next(iter(trainer.get_train_dataloader()))
+        with WholeFloats(*batch["input_ids"].shape) as whole:
+            trainer.current_gradient_accumulation_steps = 1
+            trainer.training_step(trainer.model_wrapped, batch)
+        return found | {"whole": whole.ops, "enabled": all("xkern" in x.config._attn_implementation for x in models)}
+
     def sft(self):
         import datasets
         import peft
-        import tokenizers
         import trl
 
-        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, unk_token="3"))
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
         data = {f"{x}_dataset": datasets.Dataset.from_list(_samples(n, 0)) for x, n in [("train", 16), ("eval", 4)]}
         arguments = trl.SFTConfig(**self.settings("sft", padding_free=True, max_length=None))
         model, lora = tiny_models.build("llama", "sdpa"), peft.LoraConfig(task_type="CAUSAL_LM")
-        return self.train(trl.SFTTrainer(model, arguments, processing_class=tokenizer, peft_config=lora, **data))
+        return self._trl(
+            trl.SFTTrainer(model, arguments, processing_class=_tokenizer(), peft_config=lora, **data), model
+        )
+
+    def dpo(self):
+        import datasets
+        import trl
+
+        texts = [" " + " ".join(map(str, x["input_ids"])) for x in _samples(48, 0)]
+        pairs = datasets.Dataset.from_dict({"prompt": texts[::3], "chosen": texts[1::3], "rejected": texts[2::3]})
+        models, arguments = (
+            [tiny_models.build("llama", "sdpa") for _ in range(2)],
+            trl.DPOConfig(**self.settings("dpo")),
+        )
+        return self._trl(
+            trl.DPOTrainer(*models, arguments, train_dataset=pairs, processing_class=_tokenizer()), *models
+        )
 
     def smollm(self):
         """On a GPU, a random model of that shape runs in bf16, so that nothing has to be downloaded."""
@@ -130,8 +181,19 @@ class Run:
             ids = transformers.AutoTokenizer.from_pretrained(MODEL)(PROSE).input_ids
         rows = torch.tensor(ids[: 20 * 97]).view(20, 97)
         changes = {"max_steps": 20, "gradient_accumulation_steps": 1, "learning_rate": 5e-5, "optim": "adamw_torch"}
-        arguments = transformers.TrainingArguments(**self.settings("smollm", 1, bf16=GPU, **changes))
-        found = self.train(transformers.Trainer(model, arguments, None, [{"input_ids": x, "labels": x} for x in rows]))
+        settings, samples = (
+            self.settings("smollm", 1, bf16=GPU, **changes),
+            [{"input_ids": x, "labels": x} for x in rows],
+        )
+        if GPU:
+            trainer = transformers.Trainer(model, transformers.TrainingArguments(**settings), None, samples)
+        else:
+            import datasets
+            import trl
+
+            data = datasets.Dataset.from_dict({"input_ids": rows.tolist()})
+            trainer = trl.SFTTrainer(model, trl.SFTConfig(**settings), train_dataset=data)
+        found = self.train(trainer)
         tokens = model.eval().generate(
             rows[:1, :40].to(model.device), max_new_tokens=20, do_sample=False, use_cache=True
         )

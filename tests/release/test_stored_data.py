@@ -59,6 +59,12 @@ def with_feedback(kind, group):
     return feedback, step
 
 
+@pytest.fixture(scope="module")
+def world_of_two():
+    yield (pool := pools.Pool("torch", 2))
+    pool.close()
+
+
 def _error_feedback(rank, size, kind):
     saved = torch.load(STORED / f"rank{rank}.pt", DEVICE)[kind]
     feedback, step = with_feedback(kind, pools.GROUPS[size])
@@ -74,5 +80,5 @@ def _error_feedback(rank, size, kind):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_error_feedback(torch_ranks, kind):
-    assert all(torch_ranks.run(2, _error_feedback, kind))
+def test_error_feedback(world_of_two, kind):
+    assert all(world_of_two.run(2, _error_feedback, kind))

@@ -21,6 +21,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 assert_on_device = torch._assert_async
 tree_leaves = _pytree.tree_leaves
+CALL_WITH_HOOKS = "_call_impl"  # the method of a module that runs its hooks and `forward`
 
 # These skip the Python around the public calls. A build without CUDA lacks the first two.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -188,13 +189,6 @@ def fsdp_bucket(module: Any) -> FsdpBucket:
     trained = [x for x in group.fsdp_params if x.sharded_param.requires_grad]
     size = sum(x.padded_sharded_param_size.numel() for x in trained) * group.mesh_info.shard_mesh_size
     return FsdpBucket([x.sharded_param for x in group.fsdp_params], size)
-
-
-def fsdp_groups(module: Any) -> list[Any]:
-    """The groups that take part when an FSDP module is called."""
-    if not hasattr(module, "_get_fsdp_state"):
-        return [module.process_group]
-    return [group for x in fsdp_bucket(module).parameters[:1] for group in x.device_mesh.get_all_groups()]
 
 
 def symmetric_backend(device: torch.device) -> str | None:

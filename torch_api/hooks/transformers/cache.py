@@ -65,7 +65,7 @@ def _after_prefill(tokens: Any, window: int | None) -> Slots:
         for token in (oldest, length)
     )
     shard = tokens.index[start:end]
-    return Slots(split, split.rank, split.size, shard, length, length, length, end - start, oldest, start)
+    return Slots(split, split.rank, split.size, shard, length, length, length, max(end - start, 1), oldest, start)
 
 
 class SpreadLayer(DynamicLayer):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_api._runtime.communicator import identify
 from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import MeanGradient, Split
-from torch_api.hooks.transformers import attention, cache, embeddings, layers, masks, parts, probe, tiles, user_code
+from torch_api.hooks.transformers import attention, cache, embeddings, fsdp, layers, masks, parts, probe, user_code
 from torch_api.hooks.transformers.call import Call, Plan, Settings, current, next_seed, refusal, seeded, within
 from torch_api.hooks.transformers.tokens import Shard, Step, Tokens
 from torch_api.hooks.transformers.watch import Watch, distinct_prime, watched
@@ -180,7 +180,7 @@ class Decoder:
             )
 
     def _holds_all(self, mlp: Any) -> bool:
-        if any(x is not mlp for x in tiles.fsdp_units(mlp)):
+        if any(x is not mlp for x in fsdp.units(mlp)):
             raise NotImplementedError("mlp_tile is given, but FSDP shards a part of an MLP; shard whole layers")
         return any(x.xkern_role.needs_all or (x in self.hooked and x is not mlp) for x in mlp.modules())
 

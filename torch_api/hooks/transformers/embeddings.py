@@ -1,4 +1,4 @@
-"""Makes the stream a shard from its start. Ids, positions and masks stay whole, and are sharded as they are embedded."""
+"""Makes the stream a shard from its start. Ids and positions stay whole until they are embedded."""
 
 import contextlib
 from collections.abc import Callable

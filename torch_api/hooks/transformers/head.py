@@ -1,5 +1,6 @@
 """The model around the decoder. Where it needs only a loss or the last logits, the decoder's result is not gathered."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torch_api._runtime import compat
-from torch_api.hooks.transformers import cache, embeddings, loss, probe, user_code
+from torch_api.hooks.transformers import cache, embeddings, fsdp, loss, parts, probe, user_code
 from torch_api.hooks.transformers.attention import BYSTANDERS
-from torch_api.hooks.transformers.call import Call, current, next_seed, refusal, seeded
+from torch_api.hooks.transformers.call import Call, current, refusal, seeded
 from torch_api.hooks.transformers.decoder import Decoder
 from torch_api.hooks.wrappers import as_given, by_name, parameter_names, wrap_once
 
@@ -36,6 +37,7 @@ class Head:
         known_by = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
         model.__class__ = type(stock.__name__, (stock,), known_by | {"__setattr__": set_attribute})
         wrap_once(model, "forward", Head._call, self)
+        self._refresh()
 
     def _call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call = current()
@@ -93,14 +95,14 @@ class Head:
         call.wanted, call.to_backbone = None, {"return_dict": True}
         if scalars.get("output_router_logits"):
             call.to_backbone["output_router_logits"] = True
-        outputs = run(**loss.for_two_tokens(given, scalars))
-        shards, call.shards = call.shards, None
+        head = self.model.get_output_embeddings() if rule.has_logits else None  # a fused loss only reads its weights
+        outputs = fsdp.without_weights(head, run)(**loss.for_two_tokens(given, scalars))
+        (hidden, routed), call.shards = call.shards, None
         if call.tokens.length != labels.shape[1]:
             raise refusal(self.model, "it has other tokens than labels; pass keep_logits=True")
-        with seeded(
-            stream.device, None if call.seed is None else next_seed(stream.device), f"rank {call.settings.split.rank}"
-        ):
-            found = loss.in_chunks(self.model, forward, rule, call.tokens, *shards, given, scalars)
+        chunks = functools.partial(loss.in_chunks, self.model, rule, call.tokens, routed, given, scalars, self.chunks)
+        with seeded(hidden.device, call.seed, f"head of rank {call.settings.split.rank}"):
+            found = fsdp.in_one_call(head, chunks, forward, hidden)
         outputs = type(outputs)(**{**outputs, **found})
         if rule.has_logits:
             outputs["logits"] = None
@@ -113,14 +115,18 @@ class Head:
         model, stack = self.model, self.decoder.module
         with probe.LOCK:
             around = list(_around(model, stack))
-            code = [getattr(model, "_loss_function", None), getattr(model, "loss_type", None)]
-            if [*code, *((x, type(x).forward, vars(x).get("forward")) for x in around)] != self.makeup:
+            losses = [getattr(model, "_loss_function", None), getattr(model, "loss_type", None)]
+            if losses + parts.makeup(around) != self.makeup:
                 head = model.get_output_embeddings()
                 path = [x for x in around[1:] if stack in x.modules() and head not in x.modules()]
                 self.for_backbone = {*BYSTANDERS, *(name for x in path for name in parameter_names(x))}
+                related = [x for x in fsdp.units(model) if head and (head in x.modules() or x in head.modules())]
+                self.chunks = 1 if set(related) - {model, head} else None  # as many on all of FSDP's ranks
                 for module in path:
                     wrap_once(module, "forward", _call_backbone, module)
-                self.rules, self.makeup = {}, [*code, *((x, type(x).forward, vars(x).get("forward")) for x in around)]
+                    if module in fsdp.units(module):  # its hooks are to see the real call and result
+                        wrap_once(module, compat.CALL_WITH_HOOKS, _call_backbone, module)
+                self.rules, self.makeup = {}, losses + parts.makeup(around)
             hooked = [x for x in around[1:] if user_code.adopt_hooks(x)]
             self.is_hooked = bool(hooked)
             if hooked:
@@ -164,7 +170,4 @@ def _call_backbone(module: Any, forward: Callable[..., Any], /, *args: Any, **kw
     first = next(iter(outputs.keys()))
     call.shards = outputs[first], outputs.get("router_logits")
     others = {name: x for name, x in outputs.items() if name != "router_logits"}
-    outputs = type(outputs)(**others | {first: outputs[first][:, :1].repeat(1, 2, 1)})
-    if not torch.compiler.is_compiling():
-        outputs["xkern_shard"] = call.shards[0]  # FSDP gathers this module's weights when an output gets its gradient
-    return outputs
+    return type(outputs)(**others | {first: outputs[first][:, :1].repeat(1, 2, 1)})

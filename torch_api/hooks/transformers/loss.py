@@ -4,16 +4,16 @@ Each chunk is a call of the model's own `forward`, whose backbone hands back the
 adapters, its softcap and its loss are the model's, or those of TRL or Liger.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_api._runtime import compat
-from torch_api.hooks.transformers import probe, tiles
+from torch_api.hooks.transformers import fsdp, probe, tiles
 from torch_api.hooks.transformers.call import Call, within
 from torch_api.hooks.transformers.tokens import Tokens
 from torch_api.hooks.wrappers import tensors_among
@@ -64,14 +64,14 @@ def for_two_tokens(given: Mapping[str, Any], scalars: Mapping[str, Any]) -> dict
 
 def in_chunks(
     model: Any,
-    forward: Callable[..., Any],
     rule: Rule,
     tokens: Tokens,
-    hidden: Tensor,
     router_logits: Sequence[Tensor] | None,
     given: Mapping[str, Any],
     scalars: Mapping[str, Any],
-    count: int | None = None,
+    count: int | None,
+    forward: Callable[..., Any],
+    hidden: Tensor,
 ) -> dict[str, Tensor]:
     """The outputs of the model's head but for its logits, whole. `count` overrides the number of chunks."""
     ignored, is_shifted = scalars.get("ignore_index", _IGNORED), given.get("shift_labels") is not None
@@ -92,21 +92,15 @@ def in_chunks(
             name: x.float() * labelled if x.ndim == 0 else x[:, :length] * (labelled > 0) for name, x in found.items()
         }
 
-    head = model.get_output_embeddings()
-    count = count or _chunk_count(model, rule, tokens.rows * tokens.count, hidden.device)
-    if count > tokens.count:  # only where FSDP's ranks have other lengths, or a row of logits is over a chunk
-        count = count if tiles.fsdp_units(head) else tokens.count
-        hidden, targets = (
-            pad(hidden, (0, 0, 0, count - tokens.count)),
-            pad(targets, (0, count - tokens.count), value=ignored),
-        )
+    vocabulary = model.config.get_text_config().vocab_size if rule.has_logits else 0
+    count = min(count or max(cdiv(tokens.rows * tokens.count * vocabulary, CHUNK_LOGITS), 1), tokens.count)
     chunks = list(zip(hidden.tensor_split(count, 1), targets.tensor_split(count, 1), strict=True))
-    results = tiles.in_tiles(chunk, chunks, () if _fsdp_units(model) else head.parameters())
+    results = tiles.in_tiles(chunk, chunks, model.get_output_embeddings().parameters())
 
     labelled, whole = (labels != ignored).sum().clamp(min=rule.least_count), {}
     for name, first in results[0].items():
         if first.ndim:  # TRL's have none for the last token
-            joined = torch.cat([x[name] for x in results], 1)[:, : tokens.count]
+            joined = torch.cat([x[name] for x in results], 1)
             whole[name] = tokens.gather(joined, 1)[:, : tokens.length - (0 if rule.has_logits else rule.shift)]
             continue
         items = given.get("num_items_in_batch") if rule.follows_count and "loss" in name else None
@@ -116,20 +110,6 @@ def in_chunks(
         whole["aux_loss"] = _balancing_loss(model, tokens, router_logits, given.get("attention_mask"))
         whole["loss"] = whole["loss"] + _setting(model, scalars, "router_aux_loss_coef") * whole["aux_loss"]
     return whole
-
-
-def _fsdp_units(model: Any) -> list[Any]:
-    return [] if torch.compiler.is_compiling() else tiles.fsdp_units(model.get_output_embeddings())
-
-
-def _chunk_count(model: Any, rule: Rule, tokens: int, device: torch.device) -> int:
-    count = cdiv(tokens * model.config.get_text_config().vocab_size, CHUNK_LOGITS) if rule.has_logits else 1
-    for unit in _fsdp_units(model):
-        most = torch.tensor(count, device=device)
-        for group in compat.fsdp_groups(unit):
-            dist.all_reduce(most, dist.ReduceOp.MAX, group)
-        count = int(most)
-    return count
 
 
 def _setting(model: Any, scalars: Mapping[str, Any], name: str) -> Any:
@@ -152,24 +132,26 @@ def _balancing_loss(model: Any, tokens: Tokens, router_logits: Sequence[Tensor],
 
 def find_rule(model: Any, decoder: Any, scalars: dict[str, Any], is_shifted: bool | None, device: torch.device) -> Any:
     """Tries the head on made-up hidden states. Without labels: whether the last tokens' logits need no others."""
-    head = model.get_output_embeddings()
-    if head is None:
+    if (head := model.get_output_embeddings()) is None:
         return None
     try:
         with probe.without_traces(model, device, training=True):
             for module in head.modules():
                 module.training = False  # the model keeps its mode, by which Liger chooses its loss
-            return within(Call(decoder, True), _find_rule, model, decoder, scalars, is_shifted, device)
+            find = functools.partial(within, Call(decoder, True), _find_rule, model, decoder, scalars, is_shifted)
+            return fsdp.in_one_call(head, find, model.forward, probe.result_of(decoder, device))
     except torch.OutOfMemoryError:
         raise
     except Exception:
         return None  # the real call says why, if it fails too
 
 
-def _find_rule(model: Any, decoder: Any, scalars: dict[str, Any], is_shifted: bool | None, device: torch.device) -> Any:
+def _find_rule(
+    model: Any, decoder: Any, scalars: dict[str, Any], is_shifted: bool | None, forward: Any, like: Tensor
+) -> Any:
+    device = like.device
     ids, ignored = probe.row_for(model, device), scalars.get("ignore_index", _IGNORED)
     index, generator = torch.arange(probe.LENGTH, device=device)[None], torch.Generator().manual_seed(0)
-    like = probe.result_of(decoder, device)
     hidden = torch.randn(like.shape, generator=generator).to(like)
     experts = _setting(model, {}, "num_experts") or 8
     routed = (
@@ -182,7 +164,7 @@ def _find_rule(model: Any, decoder: Any, scalars: dict[str, Any], is_shifted: bo
     def whole(hidden: Tensor, routed: Any = None, **changes: Any) -> Any:
         stand_in = StandIn(hidden, routed, decoder.module)
         plain = {"output_router_logits": False} if routed is None and scalars.get("output_router_logits") else {}
-        outputs = model.forward(**row | plain | changes | {STAND_IN: stand_in})
+        outputs = forward(**row | plain | changes | {STAND_IN: stand_in})
         if stand_in.uses != 1:
             raise NotImplementedError("the model does not call its decoder once")
         return outputs
@@ -218,6 +200,6 @@ def _find_rule(model: Any, decoder: Any, scalars: dict[str, Any], is_shifted: bo
     whole(hidden[:, :2], **for_two_tokens(given, scalars))
     trial = probe.Trial(device, probe.LENGTH + 2)
     shards = trial.shard(hidden, 1), routed and [trial.shard(x, 0) for x in routed]
-    ours = in_chunks(model, model.forward, rule, trial, *shards, given, scalars, count=5)
+    ours = in_chunks(model, rule, trial, shards[1], given, scalars, 5, forward, shards[0])
     stock = {name: x for name, x in stock.items() if name not in ("logits", "router_logits")}
     return rule if agree(ours, stock) and whole(spoilt, **labelled(index != 18))["loss"].isfinite() else None

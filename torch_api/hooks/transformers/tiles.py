@@ -6,17 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from torch_api.hooks.transformers.call import Call
 from torch_api.hooks.transformers.watch import distinct_prime, unwatched
-
-
-def fsdp_units(module: Any) -> list[Any]:
-    """They communicate at each call, so all their ranks must call them as often."""
-    return [x for x in module.modules() if isinstance(x, FSDPModule | FullyShardedDataParallel)]
 
 
 def in_tiles(function: Callable[..., Any], tiles: Sequence[Sequence[Tensor]], weights: Iterable[Tensor]) -> list[Any]:

@@ -86,6 +86,7 @@ class _Replicas:
         accelerator = self.accelerator
         self.world, self.gather_all, self.reduce_all = accelerator.num_processes, accelerator.gather, accelerator.reduce
         wrap(accelerator, "prepare_data_loader", self._prepare_data_loader)
+        wrap(accelerator, "prepare_model", _prepare_model)
         accelerator.gather_for_metrics = self._gather_for_metrics
         trainer.gather_function = functools.partial(
             self._gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
@@ -149,7 +150,8 @@ class _Replicas:
         """Without the samples that filled up the last batch."""
         state = self.accelerator.gradient_state
         count = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
-        if not use_gather_object:
+        is_loss = isinstance(input_data, torch.Tensor) and input_data.ndim == 1 and input_data.is_floating_point()
+        if is_loss or not use_gather_object:  # of lists of losses, `Trainer` would keep only as many as the last has
             with contextlib.suppress(TypeError):  # it holds something other than tensors
                 return self._gather(input_data, count)
         if len(self.firsts) == 1:  # one process gets its object back, and not a list of the items
@@ -176,6 +178,13 @@ class _Replicas:
             for head in filter(None, heads):
                 stack.enter_context(mock.patch.object(head, "needs_logits", are_wanted))
             return stock(*args, **kwargs)
+
+
+def _prepare_model(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """After an `evaluate`, accelerate would take the model for prepared, and `train` would run without DDP."""
+    model = stock(*args, **kwargs)
+    model._is_accelerate_prepared = not kwargs.get("evaluation_mode")
+    return model
 
 
 def _models(trainer: Any) -> list[Any]:

@@ -52,7 +52,7 @@ def refuse(call: Call, module: Any, deed: str) -> None:
 def refuse_recomputation() -> None:
     if not torch.compiler.is_compiling() and compat.in_backward():
         raise NotImplementedError(
-            "a checkpoint that is not transformers' own holds code of yours that needs all tokens; use the model's gradient_checkpointing_enable"
+            "code of yours that needs all tokens is in a checkpoint of PyTorch's; use gradient_checkpointing_enable"
         )
 
 

@@ -92,7 +92,7 @@ class Watch(compat.DispatchMode):
             return torch.Tag.nondeterministic_seeded not in op.tags
         if name.startswith(_FACTORIES):
             return max(counts, default=0) <= 1
-        if not inputs or set(counts) != {1}:
+        if not inputs or set(counts) - {1} or not (counts or isinstance(result, Tensor)):
             return False
         if torch.Tag.pointwise in op.tags or name in _SAFE:
             return True
