@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import transformers
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
 import xkern.torch as xk
 from benchmarks import results
@@ -59,7 +59,7 @@ STEPS = [
 
 @contextlib.contextmanager
 def _among(ranks: int, device: str) -> Iterator[None]:
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     alone = GroupCommunicator(dist.new_group([0], backend="nccl" if device == "cuda" else "gloo"))
     start = GroupCommunicator.start
 
@@ -118,7 +118,8 @@ def measure(step: Step, device: str = "cuda") -> dict[str, Any]:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         seconds = _run(model, step, "packed" in step.options)
-        return step._asdict() | {"seconds": round(seconds, 3), "bytes": torch.cuda.max_memory_allocated() - before}
+        found = step._asdict() | {"bytes": torch.cuda.max_memory_allocated() - before}
+        return found | {"seconds": round(seconds, 3)} if "keep_attention" in step.options else found
 
 
 if __name__ == "__main__":
@@ -130,9 +131,7 @@ if __name__ == "__main__":
     rows = results.load(arguments.out) if arguments.out.exists() and arguments.words else {}
     for chosen in (x for x in STEPS if not arguments.words or any(word in x.name for word in arguments.words)):
         rows[chosen.name] = measure(chosen) | {"gpu": torch.cuda.get_device_name()}
-        print(
-            f"{chosen.name}: {rows[chosen.name]['bytes'] / 2**30:.2f} GiB, {rows[chosen.name]['seconds']} s", flush=True
-        )
+        print(rows[chosen.name], flush=True)
         results.save({x.name: rows[x.name] for x in STEPS if x.name in rows}, arguments.out)
         gc.collect()
         torch.cuda.empty_cache()

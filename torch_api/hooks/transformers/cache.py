@@ -33,7 +33,7 @@ class Slots(NamedTuple):
     oldest: int  # a sliding layer may have dropped the tokens before this one
     dropped: int  # how many of the first slots the latest call has given up
 
-    def count(self, start: int, end: int) -> int:
+    def share(self, start: int, end: int) -> int:
         """How many of these later tokens are this rank's."""
         return cdiv(end - self.rank, self.size) - cdiv(start - self.rank, self.size)
 
@@ -47,11 +47,11 @@ class Slots(NamedTuple):
     def extended(self, count: int, window: int | None) -> "Slots":
         oldest = max(self.oldest, self.length - window + 1) if window else 0
         slots = self._replace(length=self.length + count, oldest=oldest, dropped=0)
-        if len(self.shard) + self.count(self.later, slots.length) <= self.capacity:
+        if len(self.shard) + self.share(self.later, slots.length) <= self.capacity:
             return slots
         shard, later = self.shard if oldest < self.prompt else self.shard[:0], max(self.later, oldest)
-        dropped = len(self.shard) - len(shard) + self.count(self.later, later)
-        capacity = len(shard) + self.count(later, slots.length) + min(window or _GROWTH, _GROWTH)
+        dropped = len(self.shard) - len(shard) + self.share(self.later, later)
+        capacity = len(shard) + self.share(later, slots.length) + min(window or _GROWTH, _GROWTH)
         return slots._replace(shard=shard, later=later, capacity=capacity, dropped=dropped)
 
 
@@ -93,10 +93,10 @@ class SpreadLayer(DynamicLayer):
             self.kept = Kept(*(unwatched(current(), _resized, x, now) for x in (key_states, value_states)))
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
             return key_states, value_states
-        first, start = (now.rank - before.length) % now.size, len(now.shard) + now.count(now.later, before.length)
+        first, start = (now.rank - before.length) % now.size, len(now.shard) + now.share(now.later, before.length)
         keys, values = (_resized(x, now) for x in self.kept.own())
         for cached, new in ((keys, key_states), (values, value_states)):
-            cached[:, :, start : start + now.count(before.length, now.length)] = new[:, :, first :: now.size]
+            cached[:, :, start : start + now.share(before.length, now.length)] = new[:, :, first :: now.size]
         self.kept = Kept(keys, values)
         return self.kept.own()
 

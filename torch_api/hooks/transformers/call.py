@@ -52,7 +52,6 @@ class Call:
         # Attention's outputs and LSEs, from the forward pass until it is recomputed.
         self.kept: dict[Any, list[Any]] = {}
         self.visited: list[int] = []
-        self.untiled: list[Any] = []  # MLPs with code inside that needs all tokens
         self.is_over = False
 
     @property

@@ -22,6 +22,7 @@ from torch_api.hooks.wrappers import by_name, map_values, parameter_names, tenso
 from xkern.launch.plan import cdiv
 
 _USUAL = attention.BYSTANDERS | {"input_ids", "inputs_embeds", "attention_mask"}
+_FLAGS = ("output_router_logits", "output_hidden_states")
 _log = logging.getLogger("xkern")
 _groups_in_use: dict[str | None, Any] = collections.defaultdict(threading.RLock)
 
@@ -50,9 +51,10 @@ class Decoder:
         wrap(module, "forward", self._call)
 
     def configure(self, settings: Settings) -> None:
-        self.settings, self.makeup = settings, list[Any]()
+        self.settings, self.code = settings, list[Any]()
         self.refresh()
 
+    @torch.compiler.assume_constant_result
     def say(self, reason: str) -> None:
         if reason not in self.said and self.settings.split.size > 1:
             self.said.add(reason)
@@ -63,14 +65,14 @@ class Decoder:
         """Follows changes of the modules and their hooks. The compiler runs this as it traces."""
         with probe.LOCK:
             modules = list(self.module.modules())
-            if parts.makeup(modules) != self.makeup:
+            if parts.code_of(modules) != self.code:
                 self.layers, self.plans = parts.layers_of(self.module), dict[tuple[Any, ...], Plan]()
                 parts.assign_roles(self)
                 attention.take_over(self.module, [x for x in modules if x.xkern_role.in_layer or x is self.module])
                 layers.take_over(self.layers)
                 self.sizes = {size for x in self.module.parameters() for size in x.shape}
                 self.has_user_code = any(x.xkern_role.is_users for x in modules)
-                self.makeup = parts.makeup(modules)
+                self.tiled, self.code = [x for x in modules if x.xkern_role.is_tiled], parts.code_of(modules)
             layers.follow_checkpoints(self.layers)
             counts = {x: user_code.adopt_hooks(x) for x in modules}
             self.hooked, self.hooks = [x for x in modules if counts[x]], sum(counts.values())
@@ -136,9 +138,7 @@ class Decoder:
         if past:
             return self.run(call, Step(split, rows, length, past, stream.device), Plan({}), given)
 
-        flags = tuple(
-            x for x in ("output_router_logits", "output_hidden_states") if given.get(x) or getattr(config, x, 0)
-        )
+        flags = tuple(name for name in _FLAGS if given.get(name) or getattr(config, name, False))
         has_types = "token_type_ids" in tensors and "token_type_ids" in self.names
         key = (self.is_training, "inputs_embeds" in tensors, self.is_hooked_outside, flags)
         self._make_plan(key, stream.device)
@@ -146,23 +146,17 @@ class Decoder:
         known = _USUAL | embeddings.SHARDED if plan.is_flat else _USUAL
         unknown = [name for name in tensors if name.partition("[")[0] not in known]
         if unknown or (has_types and plan.is_flat and (plan.embeds_first or key[1])):
-            self._say_of(unknown[0] if unknown else "token_type_ids")
+            self.say(f"the decoder gets {unknown[0] if unknown else 'token_type_ids'}")
             plan = Plan(plan.axes, tuple(plan.axes), is_random=plan.is_random)
         tokens = self.deal(rows, length, stream.device)
         if tokens.is_distinct and self.has_user_code:
             call.watch = Watch(tokens.count, functools.partial(_refuse_change, call))
         if split.size > 1 and (plan.is_random if torch.compiler.is_compiling() else self.is_training):
             call.seed = next_seed(stream.device)
-        if self.settings.mlp_tile:
-            call.untiled = self.untiled
         if self.settings.keep_attention and split.size == 1 and torch.compiler.is_compiling():
             raise NotImplementedError("on one rank the compiler decides what to recompute; drop keep_attention")
         with seeded(stream.device, call.seed, f"rank {split.rank}"):
             return self.run(call, tokens, plan, given)
-
-    @torch.compiler.assume_constant_result
-    def _say_of(self, name: str) -> None:
-        self.say(f"the decoder gets {name}")
 
     @torch.compiler.assume_constant_result
     def _make_plan(self, key: tuple[Any, ...], device: torch.device) -> None:
@@ -173,13 +167,10 @@ class Decoder:
                 _, is_embedded, is_hooked, flags = key
                 may_be_flat = self.settings.split.size > 1 and not is_hooked
                 self.plans[key] = probe.make_plan(self, dict.fromkeys(flags, True), is_embedded, may_be_flat, device)
-            self.untiled = (
-                [x for x in self.module.modules() if x.xkern_role.is_tiled and self._holds_all(x)]
-                if self.settings.mlp_tile
-                else []
-            )
+            self.untiled = [x for x in self.tiled if self._holds_all(x)]
 
     def _holds_all(self, mlp: Any) -> bool:
+        """Whether it has code inside that needs all tokens."""
         if any(x is not mlp for x in fsdp.units(mlp)):
             raise NotImplementedError("mlp_tile is given, but FSDP shards a part of an MLP; shard whole layers")
         return any(x.xkern_role.needs_all or (x in self.hooked and x is not mlp) for x in mlp.modules())

@@ -14,6 +14,7 @@ from torch_api.hooks.wrappers import map_tensors, map_values
 
 # Arguments of a decoder, beside `inputs_embeds`, that `shard_arguments` knows.
 SHARDED = frozenset({"per_layer_inputs", "visual_pos_masks", "deepstack_visual_embeds"})
+_FACTS = ("shape", "size", "ndim", "dim", "dtype", "device", "is_floating_point", "requires_grad")
 
 
 def of_tokens(stack: Any) -> Any:
@@ -22,9 +23,8 @@ def of_tokens(stack: Any) -> Any:
 
 
 def takes_integers(module: Any) -> bool:
-    return (
-        isinstance(module, torch.nn.Embedding) or _is_rotary(module) or "PositionalEmbedding" in type(module).__name__
-    )
+    name = type(module).__name__
+    return isinstance(module, torch.nn.Embedding) or _is_rotary(module) or "PositionalEmbedding" in name
 
 
 def _is_rotary(module: Any) -> bool:
@@ -34,12 +34,8 @@ def _is_rotary(module: Any) -> bool:
 def run(call: Call, module: Any, forward: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     """An embedding's `forward(args, kwargs)`."""
     if call.tokens is None:
-        if (
-            call.early is not None
-            and module is of_tokens(call.decoder.module)
-            and args
-            and args[0].shape == (call.early.rows, call.early.length)
-        ):
+        is_first = call.early is not None and module is of_tokens(call.decoder.module)
+        if is_first and args and args[0].shape == (call.early.rows, call.early.length):
             call.embedded = True
             return forward((call.early.shard(args[0], 1), *args[1:]), kwargs)
         return forward(args, kwargs)
@@ -125,20 +121,9 @@ class Embedded(Tensor):
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         x, kwargs = args[0] if args else None, kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in (
-            "shape",
-            "size",
-            "ndim",
-            "dim",
-            "dtype",
-            "device",
-            "is_floating_point",
-            "requires_grad",
-            "expand_as",
-        ):
-            if name != "expand_as" or not isinstance(x, cls):
-                return Tensor.__torch_function__(func, (), args, kwargs)
-        elif isinstance(x, cls) and x.whole is None:
+        if name in _FACTS or (name == "expand_as" and not isinstance(x, cls)):
+            return Tensor.__torch_function__(func, (), args, kwargs)
+        if isinstance(x, cls) and x.whole is None:
             if name in ("to", "clone", "mul") and not any(map(torch.is_tensor, (*args[1:], *kwargs.values()))):
                 return cls.of(func(x.shard, *args[1:], **kwargs), x.tokens, x.decoder)
             if name == "masked_scatter" and len(args) == 3 and (places := args[1].expand(x.shape)).stride(2) == 0:

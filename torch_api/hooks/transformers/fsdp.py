@@ -15,9 +15,13 @@ def units(module: Any) -> list[Any]:
     return [x for x in module.modules() if isinstance(x, FSDPModule | FullyShardedDataParallel)]
 
 
+def _is_unit(head: Any) -> bool:
+    return isinstance(head, FSDPModule)
+
+
 def in_one_call(head: Any, function: Callable[..., Any], forward: Callable[..., Any], hidden: Tensor) -> Any:
     """`function(forward, hidden)`, where the model's `forward` calls the head."""
-    if not isinstance(head, FSDPModule):
+    if not _is_unit(head):
         return function(forward, hidden)
     inner = mock.patch.object(head, compat.CALL_WITH_HOOKS, head.forward)(forward)
     with mock.patch.object(head, "forward", functools.partial(function, inner)):
@@ -26,7 +30,7 @@ def in_one_call(head: Any, function: Callable[..., Any], forward: Callable[..., 
 
 def without_weights(head: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
     """For a call whose logits nobody reads."""
-    if not isinstance(head, FSDPModule):
+    if not _is_unit(head):
         return forward
     return mock.patch.object(head, compat.CALL_WITH_HOOKS, lambda x: x.new_zeros(*x.shape[:-1], len(head.weight)))(
         forward

@@ -16,6 +16,7 @@ from torch_api.hooks.transformers.call import Call, current, refusal, seeded
 from torch_api.hooks.transformers.decoder import Decoder
 from torch_api.hooks.wrappers import as_given, by_name, parameter_names, wrap_once
 
+_SCALARS = (bool, int, float, str)
 _PER_CALL = ("num_items_in_batch", "logits_to_keep", "use_cache", "return_dict", "output_hidden_states")
 
 
@@ -24,9 +25,9 @@ class Head:
 
     def __init__(self, model: Any, decoder: Decoder) -> None:
         self.model, self.decoder, self.names = model, decoder, parameter_names(model)
-        self.makeup: list[Any] = []
+        self.code: list[Any] = []
         self.rules: dict[Any, Any] = {}
-        stock = type(model)
+        stock: Any = type(model)
 
         def set_attribute(model: Any, name: str, value: Any) -> None:
             """TRL and Liger put their loss in by setting `forward`, and xkern has to stay outside that."""
@@ -59,37 +60,28 @@ class Head:
         if stream is None or stream.ndim < 2 or cache.length_of(cache.among(given)):
             return run()
         self._refresh()
-        is_split = call.settings.split.size > 1
-        if (
-            is_split
-            and ids is not None
-            and not (self.is_hooked or self.decoder.is_hooked_outside or torch.compiler.is_compiling())
-        ):
+        is_split, is_hooked = call.settings.split.size > 1, self.is_hooked or self.decoder.is_hooked_outside
+        if is_split and ids is not None and not (is_hooked or torch.compiler.is_compiling()):
             call.early = self.decoder.deal(len(ids), ids.shape[1], ids.device)
         if self.is_hooked or isinstance(last, Tensor) or (last and labels is not None):
             return run()
         if last and is_split:
             self._find_rule((), None, stream.device)
             call.wanted = last if self.rules[(), None] else 0
-        # Labels that are not one for each token mean something that the model knows.
-        tensors = [x for name, x in given.items() if isinstance(x, Tensor) and name not in self.for_backbone]
-        if labels is None or any(
-            x.shape != stream.shape[:2] for x in (labels, given.get("shift_labels")) if x is not None
-        ):
-            return run()
-        if any(x.shape[:2] == stream.shape[:2] for x in tensors):
+        if labels is None or not self._has_plain_labels(given, stream.shape[:2]):
             return run()
 
-        scalars = {
-            name: x for name, x in given.items() if isinstance(x, bool | int | float | str) and name not in _PER_CALL
-        }
+        scalars = {name: x for name, x in given.items() if isinstance(x, _SCALARS) and name not in _PER_CALL}
         if scalars.get("output_router_logits", getattr(self.model.config.get_text_config(), "output_router_logits", 0)):
             scalars["output_router_logits"] = True
         key = tuple(scalars.items()), given.get("shift_labels") is not None
         self._find_rule(*key, stream.device)
         rule = self.rules[key]
         if rule is None or (rule.has_logits and (call.settings.keep_logits or self.needs_logits)):
-            return run()
+            outputs = run()
+            if rule is None:  # only now, since the model may have been refused
+                self.decoder.say("its head or its loss does not treat each token alone")
+            return outputs
 
         # The model runs as it was called, but its head gets two tokens. That gives all outputs but the head's.
         call.wanted, call.to_backbone = None, {"return_dict": True}
@@ -109,6 +101,12 @@ class Head:
         wants_dict = self.model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
         return outputs if wants_dict else tuple(outputs.values())
 
+    def _has_plain_labels(self, given: dict[str, Any], shape: torch.Size) -> bool:
+        """One for each token. Any other, or another tensor for the head, means something that only the model knows."""
+        labels = [x for x in (given["labels"], given.get("shift_labels")) if x is not None]
+        others = [x for name, x in given.items() if isinstance(x, Tensor) and name not in self.for_backbone]
+        return all(x.shape == shape for x in labels) and not any(x.shape[:2] == shape for x in others)
+
     @torch.compiler.assume_constant_result
     def _refresh(self) -> None:
         """Follows changes of the head and its loss. The compiler runs this as it traces."""
@@ -116,7 +114,7 @@ class Head:
         with probe.LOCK:
             around = list(_around(model, stack))
             losses = [getattr(model, "_loss_function", None), getattr(model, "loss_type", None)]
-            if losses + parts.makeup(around) != self.makeup:
+            if losses + parts.code_of(around) != self.code:
                 head = model.get_output_embeddings()
                 path = [x for x in around[1:] if stack in x.modules() and head not in x.modules()]
                 self.for_backbone = {*BYSTANDERS, *(name for x in path for name in parameter_names(x))}
@@ -126,7 +124,7 @@ class Head:
                     wrap_once(module, "forward", _call_backbone, module)
                     if module in fsdp.units(module):  # its hooks are to see the real call and result
                         wrap_once(module, compat.CALL_WITH_HOOKS, _call_backbone, module)
-                self.rules, self.makeup = {}, losses + parts.makeup(around)
+                self.rules, self.code = {}, losses + parts.code_of(around)
             hooked = [x for x in around[1:] if user_code.adopt_hooks(x)]
             self.is_hooked = bool(hooked)
             if hooked:
@@ -143,8 +141,6 @@ class Head:
             if (scalars, is_shifted) not in self.rules:
                 rule = loss.find_rule(self.model, self.decoder, dict(scalars), is_shifted, device)
                 self.rules[scalars, is_shifted] = rule
-                if not rule:
-                    self.decoder.say("its head or its loss does not treat each token alone")
 
 
 def _is_ours(forward: Any) -> bool:

@@ -88,9 +88,8 @@ def in_chunks(
         arguments = {"labels": targets, "shift_labels": targets} if is_shifted else {"labels": targets}
         outputs = forward(inputs_embeds=hidden, return_dict=True, **arguments, **options, **{STAND_IN: StandIn(hidden)})
         found = {name: x for name, x in outputs.items() if isinstance(x, Tensor) and name != "logits"}
-        return {
-            name: x.float() * labelled if x.ndim == 0 else x[:, :length] * (labelled > 0) for name, x in found.items()
-        }
+        sums = {name: x.float() * labelled for name, x in found.items() if x.ndim == 0}
+        return sums | {name: x[:, :length] * (labelled > 0) for name, x in found.items() if x.ndim}
 
     vocabulary = model.config.get_text_config().vocab_size if rule.has_logits else 0
     count = min(count or max(cdiv(tokens.rows * tokens.count * vocabulary, CHUNK_LOGITS), 1), tokens.count)
@@ -122,9 +121,8 @@ def _balancing_loss(model: Any, tokens: Tokens, router_logits: Sequence[Tensor],
     weights, sums = real.reshape(-1, 1).float(), []
     for logits in router_logits:
         chances = logits.to(weights.device).softmax(-1)
-        chosen = torch.zeros_like(chances).scatter(
-            1, chances.topk(_setting(model, {}, "num_experts_per_tok")).indices, 1
-        )
+        best = chances.topk(_setting(model, {}, "num_experts_per_tok")).indices
+        chosen = torch.zeros_like(chances).scatter(1, best, 1)
         sums.append(torch.stack([(x.float() * weights).sum(0) for x in (chosen, chances, torch.ones_like(chosen))]))
     counts, chances, rows = tokens.total(torch.stack(sums).sum(0))
     return (counts * chances / rows**2).sum() * len(rows)
@@ -154,16 +152,13 @@ def _find_rule(
     index, generator = torch.arange(probe.LENGTH, device=device)[None], torch.Generator().manual_seed(0)
     hidden = torch.randn(like.shape, generator=generator).to(like)
     experts = _setting(model, {}, "num_experts") or 8
-    routed = (
-        tuple(torch.randn(2, probe.LENGTH, experts, generator=generator).to(device))
-        if scalars.get("output_router_logits")
-        else None
-    )
+    has_router = scalars.get("output_router_logits")
+    routed = tuple(torch.randn(2, probe.LENGTH, experts, generator=generator).to(device)) if has_router else None
     row = {"input_ids": ids, "attention_mask": (index > 5).long(), "use_cache": False, "return_dict": True, **scalars}
 
     def whole(hidden: Tensor, routed: Any = None, **changes: Any) -> Any:
         stand_in = StandIn(hidden, routed, decoder.module)
-        plain = {"output_router_logits": False} if routed is None and scalars.get("output_router_logits") else {}
+        plain = {"output_router_logits": False} if routed is None and has_router else {}
         outputs = forward(**row | plain | changes | {STAND_IN: stand_in})
         if stand_in.uses != 1:
             raise NotImplementedError("the model does not call its decoder once")
@@ -185,16 +180,11 @@ def _find_rule(
 
     only_first = whole(hidden, **labelled(index == 0))["loss"]
     least_count, shift = int(whole(hidden, **labelled(index < 0))["loss"] == 0), int(not only_first > 0)
-    given = row | labelled((index % 3 != 1) & ((index < 12) | (index > 24))) | {"num_items_in_batch": 100}
-    stock = whole(hidden, routed, **{name: x for name, x in given.items() if name not in row})
-    mean = whole(hidden, routed, **labelled((index % 3 != 1) & ((index < 12) | (index > 24))))["loss"]
-    rule = Rule(
-        shift,
-        not torch.allclose(stock["loss"], mean),
-        least_count,
-        stock.get("logits") is not None,
-        stock.get("aux_loss") is not None,
-    )
+    some = labelled((index % 3 != 1) & ((index < 12) | (index > 24)))
+    stock, mean = whole(hidden, routed, **some, num_items_in_batch=100), whole(hidden, routed, **some)["loss"]
+    has_logits, balances = (stock.get(name) is not None for name in ("logits", "aux_loss"))
+    rule = Rule(shift, not torch.allclose(stock["loss"], mean), least_count, has_logits, balances)
+    given = row | some | {"num_items_in_batch": 100}
     # However small its factor, a term for the tokens without a label would carry their NaN.
     spoilt = torch.where((index + shift == 18)[..., None], torch.nan, hidden)
     whole(hidden[:, :2], **for_two_tokens(given, scalars))

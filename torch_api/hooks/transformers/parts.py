@@ -76,7 +76,7 @@ def _is_tiled(module: Any) -> bool:
     return _is_mlp(module) or type(module).__name__.endswith("Norm")
 
 
-def makeup(modules: list[Any]) -> list[Any]:
+def code_of(modules: list[Any]) -> list[Any]:
     """It changes when any module's code does."""
     return [(x, type(x), type(x).forward, vars(x).get("forward")) for x in modules]
 
@@ -115,7 +115,7 @@ def _run(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return embeddings.run(call, module, run, args, kwargs)
     if role.needs_all and call.is_split:
         return unwatched(call, user_code.on_all_tokens, call, module, run, (args, kwargs), (args, kwargs))
-    if role.is_tiled and call.tokens is not None and not call.is_probe and module not in call.untiled:
+    if role.is_tiled and call.tokens is not None and not call.is_probe and module not in role.decoder.untiled:
         return tiles.run(call, module, run, args, kwargs)
     return run(args, kwargs)
 

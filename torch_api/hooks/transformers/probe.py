@@ -24,6 +24,7 @@ LOCK = threading.RLock()  # a probe changes the model's mode for a moment
 LENGTH, _SPOILT = 41, 20  # a prime, so that the axis of tokens can be told by its size
 _FIRST_ID = 4  # past the usual special tokens
 _SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
+_NO_ATTENTION = "it has no layer that uses transformers' attention interface"
 _MIXES = "something other than attention mixes its tokens, such as a convolution or a scan"
 
 
@@ -147,9 +148,7 @@ class _Probe:
 
     def check_layers(self) -> Plan:
         """Returns the plan that splits nothing but the layers."""
-        self._raise_if(
-            self.plain.error, not self.plain.masks and "it has no layer that uses transformers' attention interface"
-        )
+        self._raise_if(self.plain.error, not self.plain.masks and _NO_ATTENTION)
         plan = Plan(self.plain.axes, gathered=tuple(self.plain.axes))
         while True:
             # A NaN also gets through a gate that is still zero, whose gradient would be wrong all the same.
@@ -170,9 +169,8 @@ class _Probe:
 
     def _raise_if(self, *faults: Any) -> None:
         for fault in filter(None, faults):
-            reason = (
-                str(fault) if isinstance(fault, str | NotImplementedError) else f"it fails on a row of text: {fault!r}"
-            )
+            is_clear = isinstance(fault, str | NotImplementedError)
+            reason = str(fault) if is_clear else f"it fails on a row of text: {fault!r}"
             raise refusal(self.decoder.module, reason) from (None if isinstance(fault, str) else fault)
 
     def flat_plan(self, plan: Plan, is_embedded: bool) -> Plan | None:
@@ -184,14 +182,14 @@ class _Probe:
             with without_traces(self.decoder.module, self.device, False):
                 rows = within(Call(self.decoder, True), embedding, self.given["input_ids"])
             stream = {"input_ids": None, "inputs_embeds": rows}
-        batches = [stream, stream | {"attention_mask": (index > 9).long()}, stream | {"position_ids": index % 25}]
+        batches: list[Any] = [stream]
+        batches += [stream | {"attention_mask": (index > 9).long()}, stream | {"position_ids": index % 25}]
         plain = [self.run(None, **batch) if batch else self.plain for batch in batches]
         if any(x.error for x in plain):
             return None
+        plan = plan._replace(gathered=(), is_flat=True)
         for embeds_first, counts_positions in ((False, True), (False, False), (True, True)):
-            flat = plan._replace(
-                gathered=(), is_flat=True, embeds_first=embeds_first, counts_positions=counts_positions
-            )
+            flat = plan._replace(embeds_first=embeds_first, counts_positions=counts_positions)
             if all(self.run(flat, **batch).agrees_with(x) for batch, x in zip(batches, plain, strict=True)):
                 return flat
         return None
@@ -202,9 +200,8 @@ def without_traces(model: torch.nn.Module, device: torch.device, training: bool)
     """Leaves the random state, the modes and the running statistics as they were, and compiles nothing."""
     modes = [(module, module.training) for module in model.modules()]
     buffers = [(x, x.clone()) for x in model.buffers() if training and model.training and x.numel() < _SMALL_BUFFER]
-    rotaries = [
-        (x, dict(vars(x)), dict(x.named_buffers(recurse=False))) for x in model.modules() if hasattr(x, "rope_type")
-    ]
+    rotary = (x for x in model.modules() if hasattr(x, "rope_type"))
+    rotaries = [(x, dict(vars(x)), dict(x.named_buffers(recurse=False))) for x in rotary]
     same_random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
     try:
         for module, mode in modes:

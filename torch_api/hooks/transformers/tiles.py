@@ -77,9 +77,8 @@ def run(call: Call, module: Any, forward: Callable[[Any, Any], Any], args: Any, 
             return tuple(map(join, zip(*results, strict=True)))
         return None if results[0] is None else torch.cat(list(results), next(iter(split.values())))
 
-    tiles = unwatched(
-        call, lambda: list(zip(*(given[name].split(size, axis) for name, axis in split.items()), strict=True))
-    )
+    pieces = unwatched(call, lambda: [given[name].split(size, axis) for name, axis in split.items()])
+    tiles = list(zip(*pieces, strict=True))
     if (watch := call.watch) is not None:
         watch.count = size
     results = in_tiles(one, tiles, module.parameters())

@@ -27,6 +27,7 @@ _COUNT_PROCESSES = (
     *("training_step", "prediction_step", "_get_num_items_in_batch"),
     *("get_total_train_batch_size", "_track_num_input_tokens"),
 )
+_STEPS = ("compute_loss", "training_step", "prediction_step")
 _MODELS = ("model", "ref_model", "teacher_model")
 
 
@@ -53,9 +54,8 @@ def enable(trainer: Any, settings: Settings) -> None:
     groups = settings.split.replicas()
     for model in _models(trainer):
         earlier = getattr(parts.find_decoder(find_model(model)[1]), "xkern_decoder", None)
-        hook.enable(
-            model, Settings(*(x or y for x, y in zip(settings, earlier.settings if earlier else settings, strict=True)))
-        )
+        pairs: Any = zip(settings, earlier.settings if earlier else settings, strict=True)
+        hook.enable(model, Settings(*(now or before for now, before in pairs)))
     if not hasattr(trainer, "xkern_replicas"):
         trainer.xkern_replicas = _Replicas(trainer)
     replicas = trainer.xkern_replicas
@@ -159,19 +159,14 @@ class _Replicas:
         copies = gather_object([input_data])
         return [x for rank in self.firsts for x in copies[rank]][:count]
 
-    def _prediction_step(
-        self, stock: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        return self._with_logits_if(
-            not prediction_loss_only, stock, model, inputs, prediction_loss_only, *args, **kwargs
-        )
+    def _prediction_step(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_loss_only = args[2] if len(args) > 2 else kwargs["prediction_loss_only"]
+        return self._with_logits_if(not is_loss_only, stock, *args, **kwargs)
 
     def _with_logits_if(self, are_wanted: bool, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Only `Trainer`'s own steps are known not to read them. TRL's fused head makes none in any case."""
         trainer = self.trainer
-        steps = [
-            inspect.unwrap(getattr(trainer, name)) for name in ("compute_loss", "training_step", "prediction_step")
-        ]
+        steps = [inspect.unwrap(getattr(trainer, name)) for name in _STEPS]
         are_wanted |= any(getattr(x, "__module__", None) != Trainer.__module__ for x in steps)
         heads = [getattr(find_model(x)[1], "xkern_head", None) for x in _models(trainer)]
         with contextlib.ExitStack() as stack:

@@ -13,8 +13,8 @@ from torch_api.hooks.transformers.call import Call, current, refusal, seeded
 from torch_api.hooks.transformers.watch import unwatched
 from torch_api.hooks.wrappers import map_tensors, map_values
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl", "liger_kernel", "bitsandbytes", "torch_api")
-_LIBRARIES += ("builtins", "abc", "typing", "contextlib", "kernels")
+_LIBRARIES = {"torch", "transformers", "accelerate", "peft", "trl", "liger_kernel", "bitsandbytes", "torch_api"}
+_LIBRARIES |= {"builtins", "abc", "typing", "contextlib", "kernels"}
 
 
 def is_users_name(module_name: str) -> bool:

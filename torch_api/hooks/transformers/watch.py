@@ -55,7 +55,7 @@ def unwatched(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 class Watch(compat.DispatchMode):
-    def __init__(self, count: int, report: Callable[[Any, str], None]) -> None:
+    def __init__(self, count: int, report: Callable[[Any, str], Any]) -> None:
         """`report` gets the module at fault, and what it does."""
         super().__init__()
         self.count, self.report = count, report
@@ -98,10 +98,9 @@ class Watch(compat.DispatchMode):
             return True
         x = next(x for x in compat.tree_leaves(given) if isinstance(x, Tensor))
         if "indices" in given:
-            spans = [
-                [False] if i is None else [True] * (i.ndim if i.dtype == torch.bool else 1) for i in given["indices"]
-            ]
-            touched = [axis for axis, is_indexed in enumerate(itertools.chain(*spans)) if is_indexed]
+            spans = [1 if i is None or i.dtype != torch.bool else i.ndim for i in given["indices"]]
+            indices = [i for i, span in zip(given["indices"], spans, strict=True) for _ in range(span)]
+            touched = [axis for axis, i in enumerate(indices) if i is not None]
         elif "pad" in given:
             touched = [-1 - n // 2 for n, width in enumerate(given["pad"]) if width]
         elif (dims := given.get("dim", given.get("dims"))) not in (None, []):
