@@ -39,7 +39,7 @@ class Step(NamedTuple):
     layers: int
     tokens: int
     ranks: int
-    options: tuple[str, ...] = ()  # "packed" documents take the same memory as one sequence, in far less time
+    options: tuple[str, ...] = ()  # "packed" documents take far less time than one sequence, and no less memory
 
     @property
     def name(self) -> str:
@@ -51,7 +51,7 @@ STEPS = [
     *(Step("Llama-8B", 2, 16384 * ranks, ranks) for ranks in (1, 8, 32, 64, 128)),
     Step("Llama-8B", 2, 16384 * 1280, 1280, ("packed",)),
     Step("Qwen3-8B", 2, 2**20, 8, ("packed",)),
-    *(Step("Qwen3-8B", layers, 2**20, 8, (*_THRIFTY, "packed")) for layers in (2, 36)),
+    *(Step("Qwen3-8B", layers, 2**20, 8, (*_THRIFTY, "packed")) for layers in (2, 8)),
     *(Step("Qwen3-8B", layers, 2**20, 8, (*_THRIFTY, "keep_attention")) for layers in (1, 2)),
     *(Step("Llama-8B", layers, 2**22, 8, (*_THRIFTY, "packed")) for layers in (2, 4)),
 ]
@@ -99,7 +99,8 @@ def _model(step: Step, device: str) -> Any:
     return xk.SequenceParallel().enable(model, keep_attention="keep_attention" in step.options, mlp_tile=tile)
 
 
-def _run(model: Any, step: Step, is_packed: bool) -> float:
+def _run(model: Any, step: Step) -> float:
+    is_packed = "packed" in step.options
     ids = torch.randint(model.config.vocab_size, (1, step.tokens), device=model.device)
     positions = torch.arange(step.tokens, device=model.device)[None] % (_DOCUMENT if is_packed else step.tokens)
     start = time.perf_counter()
@@ -110,16 +111,17 @@ def _run(model: Any, step: Step, is_packed: bool) -> float:
 
 
 def measure(step: Step, device: str = "cuda") -> dict[str, Any]:
-    """The first step compiles, probes and pins the host's memory. The second is measured."""
+    """A step that is timed comes after one that compiles, probes and pins the host's memory."""
     with _among(step.ranks, device):
-        model = _model(step, device)
-        _run(model, step, "packed" in step.options)
+        model, is_timed = _model(step, device), "keep_attention" in step.options
+        if is_timed:
+            _run(model, step)
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        seconds = _run(model, step, "packed" in step.options)
+        seconds = _run(model, step)
         found = step._asdict() | {"bytes": torch.cuda.max_memory_allocated() - before}
-        return found | {"seconds": round(seconds, 3)} if "keep_attention" in step.options else found
+        return found | {"seconds": round(seconds, 3)} if is_timed else found
 
 
 if __name__ == "__main__":

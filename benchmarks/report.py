@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import features, models
-from benchmarks.results import CEILINGS, Report, rate
+from benchmarks.results import CEILINGS, LONG_CONTEXT, Report, load, rate
 
 ROOT = Path(__file__).parent.parent
 OURS = ("xkern, PyTorch", "xkern, JAX")
@@ -206,12 +206,33 @@ def generated(report: Report) -> dict[str, str]:
         parts["memory of the strategies"] = _grid("work", peaks, lambda x: f"{x / 2**20:.0f} MiB")
     if errors := report.get("wire_errors"):
         parts["wire errors"] = _grid("`wire`", errors, "{:.2%}".format)
+    parts["long context"] = _long_context(list(load(LONG_CONTEXT).values()))
     parts["features"] = table(*features.matrix())
     parts["worked example"] = table(*models.worked_example())
     for name, model in (("ring model", models.ring), ("link model", models.quantized)):
         with contextlib.suppress(KeyError):  # one of the model's rows is not stored
             parts[name] = table(*model(by_name))
     return parts
+
+
+def _long_context(steps: Sequence[dict[str, Any]]) -> str:
+    rows = [
+        [
+            x["model"],
+            x["layers"],
+            f"{x['tokens']:,}",
+            x["ranks"],
+            ", ".join(x["options"]),
+            f"{x['bytes'] / 2**30:.1f} GiB",
+        ]
+        for x in steps
+    ]
+    one, two = (x["seconds"] for x in steps if "seconds" in x)
+    return (
+        f"{table(['shapes', 'layers', 'tokens', 'ranks', 'options', 'peak'], rows)}\n\n"
+        f"On one {' and one '.join(sorted({x['gpu'] for x in steps}))}. With `keep_attention`, a step takes {one:.1f} s "
+        f"with 1 layer and {two:.1f} s with 2.\nExtrapolated to 36 layers, that is {one + 35 * (two - one):.0f} s."
+    )
 
 
 def filled(text: str, parts: dict[str, str]) -> str:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests import pools
-from tests.hooks.common import BALANCED, build, checkpointed, enable, qwen_with_an_image
+from tests.hooks.common import BALANCED, build, checkpointed, enable, qwen_with_an_image, tokens
 from tests.machine import DEVICE
 from tests.sweep_models import WholeFloats
 
@@ -55,6 +55,20 @@ def test_tiles_lower_the_peak(torch_ranks):
     changes = {"intermediate_size": 4096}
     whole, tiled = (torch_ranks.run(2, _peak, "train", "llama", changes, x)[0] for x in ({}, {"mlp_tile": 32}))
     assert tiled < 0.6 * whole
+
+
+def _kept_after_the_forward_pass(_rank, size, layers):
+    model = enable(build(**WIDE | {"num_hidden_layers": layers}), size, mlp_tile=64, keep_attention=True)
+    ids, elsewhere = tokens(length=512), (lambda x: x.detach().cpu().numpy().copy(), torch.from_numpy)
+    checkpointed(model).train()(ids, labels=ids)
+    with torch.autograd.graph.saved_tensors_hooks(*elsewhere), Peak() as peak:
+        loss = model(ids, labels=ids, use_cache=False).loss
+    return loss.requires_grad and sum(peak.live.values())
+
+
+def test_with_offloading_the_depth_costs_nothing(torch_ranks):
+    shallow, deep = (torch_ranks.run(2, _kept_after_the_forward_pass, layers)[0] for layers in (1, 4))
+    assert 0 < deep < shallow + 512 * 256 * 4 / 4
 
 
 def _whole_floats(_rank, size, name):

@@ -25,6 +25,13 @@ def test_trainer(tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.slow
+def test_long_context():
+    output = torchrun("-m", "examples.long_context", "--tokens=40", "--steps=2", "--mlp-tile=8")
+    assert [1 < x < 7 for x in losses(output)] == [True] * 2
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
 def test_generate():
     output = torchrun("-m", "examples.generate", "--tokens=400", "--new-tokens=6", "--threshold=0.9")
     assert "7391" in output and 0.5 < float(re.search(r"density ([\d.]+)", output)[1]) < 1

@@ -14,6 +14,8 @@ _KERNEL, _COLLECTIVE, _SHIFT = 25e-6, 25e-6, 100e-6  # seconds of host time
 _HOST_RANKS = 8
 _FULL_SUMS = 2**24  # bytes of dK and dV in fp32, from which their tiles fill the GPU
 _MARGIN = 1.05  # on the memory of the strategies that are held to the ring's
+_SPARE = 2**32  # bytes beyond the ring's that speed is ever worth
+_LISTED = 4 / (128 * 64)  # bytes of tile lists for each query and key
 # Segment ids are data, so these are assumed, from exact counts for documents of lognormal lengths.
 _DOCUMENT_DENSITY, _DOCUMENT_IMBALANCE = 0.2, 0.4
 
@@ -71,7 +73,8 @@ def choose(work: Work) -> Choice:
     """The fastest of the choices that the options leave."""
     costs = {choice: cost(work, choice) for choice in choices(work)}
     if work.spec.strategy == "auto":
-        costs = {choice: x for choice, x in costs.items() if x.memory <= 2 * costs[Choice("ring", 1)].memory}
+        least = costs[Choice("ring", 1)].memory
+        costs = {choice: x for choice, x in costs.items() if x.memory <= least + min(least, _SPARE)}
     return min(costs, key=lambda choice: costs[choice].seconds)
 
 
@@ -127,6 +130,7 @@ def _ring(work: Work, own: _Bytes, ranks: int, padding: float) -> Cost:
         # The fp32 result grows in place. The last step receives nothing, and writes the output beside it.
         running = own.out * own.widening * (1 if hops > chunks else min(hops, 1) / chunks)
         memory = held + running + max(own.out / (chunks if hops else 1) - (hops > 1) * travelling, 0)
+    memory += work.segmented * work.batch * work.queries * work.keys * (work.ranks / ranks / chunks) ** 2 * _LISTED
     host = (hops + 1) * 2 * _KERNEL + hops * _SHIFT * (1 + work.backward)
     compute = _products(work, ranks) * padding + passes / _MEMORY_RATE
     return Cost(compute, host, sent / _link(work, work.ranks), 0, memory)

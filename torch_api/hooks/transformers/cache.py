@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ _NAMES = ("cache", "past_key_values", "layer_past")
 _GROWTH = 256  # slots, so that few steps copy the cache
 
 
-class Slots(NamedTuple):
+@dataclass
+class Slots:
     """Where a rank keeps which token: first its shard of the prompt, and then every `size`-th later token."""
 
     split: Split
@@ -46,13 +48,13 @@ class Slots(NamedTuple):
 
     def extended(self, count: int, window: int | None) -> "Slots":
         oldest = max(self.oldest, self.length - window + 1) if window else 0
-        slots = self._replace(length=self.length + count, oldest=oldest, dropped=0)
+        slots = replace(self, length=self.length + count, oldest=oldest, dropped=0)
         if len(self.shard) + self.share(self.later, slots.length) <= self.capacity:
             return slots
         shard, later = self.shard if oldest < self.prompt else self.shard[:0], max(self.later, oldest)
         dropped = len(self.shard) - len(shard) + self.share(self.later, later)
         capacity = len(shard) + self.share(later, slots.length) + min(window or _GROWTH, _GROWTH)
-        return slots._replace(shard=shard, later=later, capacity=capacity, dropped=dropped)
+        return replace(slots, shard=shard, later=later, capacity=capacity, dropped=dropped)
 
 
 def _after_prefill(tokens: Any, window: int | None) -> Slots:
@@ -131,7 +133,7 @@ class SpreadLayer(DynamicLayer):
                 "a sliding layer has dropped tokens that this crop needs; take back only the last call's"
             )
         else:
-            self.slots = slots._replace(prompt=min(slots.prompt, length), later=min(slots.later, length), length=length)
+            self.slots = replace(slots, prompt=min(slots.prompt, length), later=min(slots.later, length), length=length)
 
     def reset(self) -> None:
         self.slots, self.kept, self.is_initialized = None, Kept(), False

@@ -45,7 +45,9 @@ def run(call: Call, module: Any, forward: Callable[[Any, Any], Any], args: Any, 
         if x.is_floating_point() or not x.ndim or x.shape[-1] not in (tokens.length, tokens.count):
             return x
         if is_flat and x.shape[-1] == tokens.count:  # the model has counted its embeddings
-            compat.assert_on_device((x.diff() == 1).all(), "the model makes positions from a shard's embeddings")
+            counts = (x.diff() == 1).all()
+            # On the host in a probe, since a failed assertion would end all work on a GPU.
+            compat.assert_on_device(counts.cpu() if call.is_probe else counts, "the model's positions are a shard's")
             x = x[..., :1] + torch.arange(tokens.length, device=x.device)
         shard = tokens.shard(x, -1) if is_flat else x
         tokens.note((module.xkern_role.index, name), shard, -1)

@@ -68,9 +68,12 @@ def run(call: Call, module: Any, forward: Callable[[Any, Any], Any], args: Any, 
     if not split or tokens.count <= size:
         return forward(args, kwargs)
 
+    # The checkpoints keep `one`, so it must not refer to the whole inputs.
+    others, count, names = {name: x for name, x in given.items() if name not in split}, len(args), list(kwargs)
+
     def one(*tile: Tensor) -> Any:
-        mine = given | dict(zip(split, tile, strict=True))
-        return forward([mine[n] for n in range(len(args))], {name: mine[name] for name in kwargs})
+        mine = others | dict(zip(split, tile, strict=True))
+        return forward([mine[n] for n in range(count)], {name: mine[name] for name in names})
 
     def join(results: Sequence[Any]) -> Any:
         if isinstance(results[0], tuple):
