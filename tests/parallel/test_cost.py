@@ -87,7 +87,7 @@ def test_auto_stays_within_twice_the_memory_of_the_ring():
         ((32768, 9, 9), 8, {}, ("ring", 1)),
         ((32768, 32, 8), 8, {"causal": True, "left": 1024}, ("ring", 1)),
         ((2048, 40, 40), 32, {}, ("hybrid", 8)),
-        ((2**19, 32, 8, True), 8, {"causal": True, "layout": "zigzag"}, ("hybrid", 4)),  # Ulysses would take 27 GiB
+        ((2**19, 32, 8, True), 8, {"causal": True, "layout": "zigzag"}, ("hybrid", 4)),  # Ulysses would take 19 GiB
         ((2048, 40, 40), 32, {"ulysses_size": 4}, ("hybrid", 4)),
     ],
 )
