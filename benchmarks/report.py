@@ -230,8 +230,9 @@ def _long_context(steps: Sequence[dict[str, Any]]) -> str:
     one, two = (x["seconds"] for x in steps if "seconds" in x)
     return (
         f"{table(['shapes', 'layers', 'tokens', 'ranks', 'options', 'peak'], rows)}\n\n"
-        f"On one {' and one '.join(sorted({x['gpu'] for x in steps}))}. With `keep_attention`, a step takes {one:.1f} s "
-        f"with 1 layer and {two:.1f} s with 2.\nExtrapolated to 36 layers, that is {one + 35 * (two - one):.0f} s."
+        f"On one {' and one '.join(sorted({x['gpu'] for x in steps}))}. With `keep_attention`, a step takes "
+        f"{one:.1f} s with 1 layer and {two:.1f} s with 2.\n"
+        f"Extrapolated to 36 layers, that is {one + 35 * (two - one):.0f} s."
     )
 
 

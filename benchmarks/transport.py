@@ -32,8 +32,8 @@ class _ToItself(Communicator):
         """Segment ids differ between shards, so `ids` stands for the message that holds them."""
         self.alone, self.rank, self.ids = alone, rank, ids
 
-    def agree(self, call: Any) -> None:
-        self.alone.agree(call)
+    def agree(self, call: Any, same: Any = None) -> None:
+        self.alone.agree(call, same)
 
     def shift(self, arrays: Sequence[Any], _hops: int) -> PendingTransfer:
         return self.alone.shift(arrays, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_api._runtime import compat
+from jax_api._runtime import compat, gluon
 from xkern.check.cases import Case
 from xkern.check.processes import keep_to_loopback
 
@@ -31,6 +31,11 @@ def leave() -> None:
 def device() -> str:
     kind = jax.local_devices()[0].device_kind
     return "the CPU, over gloo" if kind == "cpu" else f"{kind}, over NCCL"
+
+
+def version_obstacle() -> str | None:
+    """Why these versions could not run the Gluon kernels on a Hopper GPU."""
+    return gluon.obstacle(90)
 
 
 def run(api: Any, case: Case, _rank: int) -> np.ndarray:

@@ -295,7 +295,9 @@ def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tup
     operands, (out, lse) = saved
     grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads.out, SymbolicZero) else grads.out
     result = ResultAndGrad(out, lse, grad, None if isinstance(grads.lse, SymbolicZero) else grads.lse)
-    return (Operands(**mappable(call.backward, operands)(operands, result)),)
+    gradients = mappable(call.backward, operands)(operands, result)
+    # A sum over an empty array is a constant, which varies over no axis.
+    return (Operands(**{name: vary_like(x, getattr(operands, name)) for name, x in gradients.items()}),)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -48,23 +48,23 @@ def estimate_block_mask(
 @docstrings.density
 @plain_scalars
 def block_density(
-    mask: Array, *, causal: bool = True, q_offset: int = 0, backend: str | None = None
+    mask: Array, *, causal: bool = True, q_offset: int | None = None, backend: str | None = None
 ) -> tuple[Array, Array]:
     """How many blocks are selected and how many count, both [B, H]."""
     fw = framework_for(mask)
-    density.check(fw, mask, causal, q_offset, backend)
+    q_offset = density.check(fw, mask, causal, q_offset, backend)
     return _density(fw, mask, causal, q_offset, requested(backend))
 
 
 @docstrings.density
 @plain_scalars
-def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, q_offset: int = 0) -> None:
+def observe_density(layer_id: int | Array, mask: Array, *, causal: bool = True, q_offset: int | None = None) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait.
 
     In JAX `layer_id` may be traced, as in a `scan` over layers.
     """
     if DensityObserver.is_enabled():
-        density.check(fw := framework_for(mask), mask, causal, q_offset)
+        q_offset = density.check(fw := framework_for(mask), mask, causal, q_offset)
         _record(layer_id, density.mask_counts(fw, jax.numpy.asarray(mask), causal, q_offset))
 
 

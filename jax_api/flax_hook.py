@@ -107,7 +107,7 @@ def flax_attention_fn(
         }
         for name in filter(asked.__getitem__, asked):
             raise NotImplementedError(f"xkern's Flax attention cannot honour {name}: {_ALTERNATIVES[name]}")
-        if (is_causal or (causal and not decodes)) and query.shape[-3] != key.shape[-3]:
+        if (is_causal or causal) and not decodes and query.shape[-3] != key.shape[-3]:
             raise validate.wrong_shape("key", key, "as long as query under a causal mask, which Flax aligns top-left")
         q, k, v = (x.astype(dtype).reshape(math.prod(x.shape[:-3]), *x.shape[-3:]) for x in (query, key, value))
         if decodes and mask is not None:

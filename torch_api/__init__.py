@@ -23,7 +23,6 @@ from torch_api.dropins.ring_flash_attn import (
     zigzag_ring_flash_attn_varlen_kvpacked_func,
     zigzag_ring_flash_attn_varlen_qkvpacked_func,
 )
-from torch_api.hooks.diffusers import enable_diffusers
 from torch_api.hooks.sequence_parallel import SequenceParallel
 from torch_api.hooks.training import enable_quantized_ddp, enable_quantized_fsdp
 from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
@@ -42,7 +41,6 @@ __all__ = [
     "block_density",
     "cached_attention",
     "dequantize",
-    "enable_diffusers",
     "enable_quantized_ddp",
     "enable_quantized_fsdp",
     "estimate_block_mask",

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from xkern.check.cases import Case
 from xkern.check.processes import keep_to_loopback
+from xkern.launch.signature import gluon_obstacle
 
 
 def join(rank: int, size: int, _port: int, folder: Path, timeout: float = 300) -> None:
@@ -28,6 +29,11 @@ def leave() -> None:
 
 def device() -> str:
     return f"{torch.cuda.get_device_name()}, over NCCL" if torch.cuda.device_count() else "the CPU, over gloo"
+
+
+def version_obstacle() -> str | None:
+    """Why these versions could not run the Gluon kernels on a Hopper GPU."""
+    return gluon_obstacle(90)
 
 
 def run(api: Any, case: Case, rank: int) -> np.ndarray:

@@ -37,26 +37,26 @@ def estimate_block_mask(
         parse_segments(segment_ids),
     )
     estimate.check(TORCH, q, k, q_ids, k_ids, options)
-    return _estimate(q.detach(), k.detach(), *options, q_ids, k_ids)
+    return _estimate(q.detach(), k.detach(), q_ids, k_ids, *options)
 
 
 @docstrings.density
 @plain_scalars
 def block_density(
-    mask: Tensor, *, causal: bool = True, q_offset: int = 0, backend: str | None = None
+    mask: Tensor, *, causal: bool = True, q_offset: int | None = None, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     """How many blocks are selected and how many count, both [B, H]."""
-    density.check(TORCH, mask, causal, q_offset, backend)
+    q_offset = density.check(TORCH, mask, causal, q_offset, backend)
     return _density(mask, causal, q_offset, backend)
 
 
 @docstrings.density
 @plain_scalars
-def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offset: int = 0) -> None:
+def observe_density(layer_id: int, mask: Tensor, *, causal: bool = True, q_offset: int | None = None) -> None:
     """Hands the mask's density to `DensityObserver`, without making the host wait."""
     if DensityObserver.is_enabled():
         validate.integer("layer_id", layer_id)
-        density.check(TORCH, mask, causal, q_offset)
+        q_offset = density.check(TORCH, mask, causal, q_offset)
         _observe(mask, layer_id, causal, q_offset)
 
 
@@ -89,17 +89,13 @@ def _record(count: Callable[..., density.Counts], x: Tensor, layer_id: int, *opt
     submit(Observation(int(layer_id), shape, total, fetch, copied.query))
 
 
-def _estimate_by_position(q: Tensor, k: Tensor, *rest: Any) -> Tensor:
-    """The dispatcher drops last arguments that have their defaults."""
-    q_ids, k_ids = rest[6:] or (None, None)
-    return estimate.estimate(TORCH, q, k, q_ids, k_ids, estimate.Options(*rest[:6]))
-
-
 _estimate = define(
-    "estimate_block_mask(Tensor q, Tensor k, str method, float threshold, SymInt stride, SymInt block_size, "
-    "bool causal, str? backend, Tensor? q_ids=None, Tensor? k_ids=None) -> Tensor",
-    _estimate_by_position,
-    lambda q, k, *options: q.new_empty(estimate.mask_shape(q, k, options[3]), dtype=torch.bool),
+    "estimate_block_mask(Tensor q, Tensor k, Tensor? q_ids, Tensor? k_ids, str method, float threshold, "
+    "SymInt stride, SymInt block_size, bool causal, str? backend) -> Tensor",
+    lambda q, k, q_ids, k_ids, *options: estimate.estimate(TORCH, q, k, q_ids, k_ids, estimate.Options(*options)),
+    lambda q, k, *rest: q.new_empty(
+        estimate.mask_shape(q, k, estimate.Options(*rest[2:]).block_size), dtype=torch.bool
+    ),
 )
 _density = define(
     "block_density(Tensor mask, bool causal, SymInt q_offset, str? backend) -> (Tensor, Tensor)",

@@ -132,7 +132,7 @@ mean_pool = _describe(
     x="The sequences, packed one after the other: [N, ...].",
     cis_score="The sequences' scores, packed one after the other: [N, H].",
     cu_seqlens="Integer [B + 1]: where each sequence starts, and where the last one ends.",
-    max_seqlen="No sequence is longer than this.",
+    max_seqlen="No sequence is longer than this. It is under 2^31, and the result has at most 2^36 elements.",
     kernel_size="The tokens in a window.",
     stride="The tokens from one window's start to the next one's.",
     keep_tail="Adds one short window for the tokens that remain, divided by their count.",
@@ -179,7 +179,8 @@ density = _describe(
     "",
     mask="Bool or integer [B, H, Qb, Kb], with an entry for each block of queries and of keys.",
     causal="Block (i, j) counts only where `j <= i + q_offset`.",
-    q_offset="The blocks that come before the first query, as in a chunk of a prefill.",
+    q_offset="The blocks that come before the first query, as in a chunk of a prefill. Left out, it is "
+    "Kb - Qb, as in `attention`; only `DensityObserver.record` then takes 0, as nano-vllm does.",
     layer_id="The layer that the record belongs to.",
     block_indices="Integer [B, Hkv, Sq, top_k], as `nosa_select_blocks` returns them.",
     k_length="The number of keys.",
@@ -219,7 +220,6 @@ enable = _describe(
 )
 model_hook = _describe(
     "",
-    transformer="A diffusers transformer that has a `_cp_plan`.",
     model="The model, after it has been sharded or wrapped.",
     format=_QUANTIZED["format"],
     error_feedback="Adds what one step's quantization lost to the next step's gradients. The call then returns that "

@@ -1,6 +1,6 @@
-"""Starts a Gluon kernel. jax-triton cannot, so this hands the PTX and the descriptors to jaxlib's own Triton call.
+"""Starts a Gluon kernel. This hands the PTX and the descriptors to jaxlib's own Triton call, which is not public.
 
-That call is not a public API, and only this file uses it.
+jax-triton can do the same from 0.4.1, but that needs a newer Triton than the one the kernels are tuned with.
 """
 
 import math
@@ -16,8 +16,9 @@ from xkern.launch.signature import TRITON_TYPES, bind, gluon_obstacle, scalar_dt
 
 
 def obstacle(arch: int) -> str | None:
-    if not (0, 11, 1) <= version.__version_info__ < (0, 12):
-        return gluon_obstacle(arch) or f"it needs jaxlib 0.11.1 or a later 0.11, and this is {version.__version__}"
+    if version.__version_info__ < (0, 11, 1):
+        needs = f"it needs jaxlib 0.11.1 or later, and so Python 3.12, and this is jaxlib {version.__version__}"
+        return gluon_obstacle(arch) or needs
     return gluon_obstacle(arch)
 
 

@@ -32,11 +32,10 @@ def jax_triton_obstacle() -> str | None:
 
 @functools.cache
 def _import_jax_triton() -> Any:
-    if _version("jax") >= (0, 12) and _version("jax-triton") <= (0, 4):
-        raise ImportError(
-            f"jax-triton {importlib.metadata.version('jax-triton')} does not work with jax "
-            f"{importlib.metadata.version('jax')}. Install an earlier jax: pip install 'jax<0.12'"
-        )
+    from jaxlib import gpu_triton
+
+    if not hasattr(gpu_triton, "TritonKernel"):
+        raise ImportError("JAX's CUDA plugin is missing, or of another version than jaxlib; pip install 'jax[cuda13]'")
     # Its import empties or deletes this variable, which breaks PyTorch's Triton in the same process.
     cache = os.environ.get("TRITON_CACHE_DIR")
     try:

@@ -150,6 +150,25 @@ def test_flash_is_pytorchs_own_unless_version_2_imports(broken, monkeypatch, tmp
         assert_attention([to_numpy(out)], *qkv, visibility(out.shape, 20))
 
 
+@pytest.mark.usefixtures("flash_attn_anew")
+@pytest.mark.parametrize(
+    ("source", "is_version_4"),
+    [
+        ("def _flash_attn_fwd(q, k, v, return_lse=False): ...", True),
+        ("def _flash_attn_fwd(q, k, v, m_block_size=128): ...", False),
+        ("raise AttributeError('another cutlass')", False),
+    ],
+)
+def test_the_draft_in_flash_attn_2_8_is_not_version_4(source, is_version_4, monkeypatch, tmp_path):
+    (folder := tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    (folder / "__init__.py").touch()
+    (folder / "interface.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    assert isinstance(vendors._flash.__wrapped__(), vendors.Flash4) == is_version_4
+
+
 def test_deterministic_on_a_gpu_that_triton_does_not_serve(monkeypatch):
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 75, "too old"))
     out = xk.ring_flash_attn_func(*map(to_torch, QKV), deterministic=True)

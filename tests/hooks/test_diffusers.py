@@ -56,8 +56,8 @@ def test_a_call_is_recomputed_after_one_with_another_number_of_tokens(torch_rank
 def _tokens_of_a_block(_rank, size, name):
     model, inputs = tiny_diffusers.build(name)
     stock, lengths = model(**inputs).sample, set()
-    xk.enable_diffusers(model, group=pools.GROUPS[size])
-    xk.enable_diffusers(model, group=pools.GROUPS[size])
+    xk.SequenceParallel(pools.GROUPS[size], strategy="ring").enable(model)
+    xk.SequenceParallel(pools.GROUPS[size], strategy="ring").enable(model)
     model = copy.deepcopy(model)
     model.fuse_qkv_projections()
     model.norm_out.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
@@ -66,7 +66,7 @@ def _tokens_of_a_block(_rank, size, name):
 
 
 @pytest.mark.parametrize("name", [WAN, FLUX])
-def test_enable_diffusers_twice_and_then_a_fused_copy(torch_ranks, name):
+def test_enabled_twice_and_then_a_fused_copy(torch_ranks, name):
     assert torch_ranks.run(2, _tokens_of_a_block, name) == [{18}, {17}]
 
 
@@ -95,7 +95,7 @@ def test_what_it_cannot_honour_raises():
 
     sp = xk.SequenceParallel()
     with pytest.raises(TypeError, match="a diffusers transformer"):
-        xk.enable_diffusers(torch.nn.Linear(1, 1))
+        xk.SequenceParallel().enable(torch.nn.Linear(1, 1))
     with pytest.raises(NotImplementedError, match="no _cp_plan"):
         sp.enable(diffusers.DiTTransformer2DModel(1, 8, num_layers=1, norm_num_groups=1))
     model, inputs = tiny_diffusers.build(FLUX)

@@ -1,6 +1,7 @@
 """`SequenceParallel` for a model of one's own."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,10 +122,15 @@ def _padding(_rank, size):
         scaled_dot_product_attention(*[mine.transpose(1, 2)] * 3, attn_mask=sp.shard(documents) != 2)
     with pytest.raises(ValueError, match=refused):
         xk.SequenceParallel(pools.GROUPS[size]).attention(mine, mine, mine)
-    for length in (LENGTH + 1, 8, 8, 8, 8):
+    for length in (LENGTH + 1, *range(2, 9)):
         sp.shard(torch.zeros(1, length))
-        with pytest.raises(ValueError, match=refused):
-            sp.attention(mine, mine, mine)
+        for keys in (mine, mine * 2):
+            with pytest.raises(ValueError, match=refused):
+                sp.attention(mine, keys, mine)
+    even = torch.randn(1, 2, LENGTH + 1, 16).to(DEVICE)
+    with sp.sdpa():  # its shards have the same shape, and no padding
+        out = scaled_dot_product_attention(*[sp.shard(even, 2) * 2] * 3)
+    torch.testing.assert_close(sp.gather(out, 2), scaled_dot_product_attention(*[even * 2] * 3), atol=1e-4, rtol=1e-4)
 
     stock = scaled_dot_product_attention(*[heads_first] * 3, attn_mask=documents == documents.T).transpose(1, 2)
     for pad_value, seq_len in ((-1, None), (0, LENGTH)):
@@ -153,6 +159,74 @@ def _cross_attention(_rank, size, sharded):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_seq_len_leaves_the_keys_of_cross_attention_alone(torch_ranks, sharded):
     assert max(torch_ranks.run(2, _cross_attention, sharded)) < 1e-5
+
+
+def _equal_shards(_rank, size, run):
+    """77 queries, and 80 or 79 keys, all give shards of 40."""
+    torch.manual_seed(0)
+    sp = xk.SequenceParallel(pools.GROUPS[size], layout="zigzag")
+    x, text = (torch.randn(1, 2, n, 16).to(DEVICE).requires_grad_() for n in (77, 80))
+
+    def model(x, text, real=None):
+        for _ in range(2):
+            x = x + scaled_dot_product_attention(x, x * 2, x)
+            x = x + scaled_dot_product_attention(x, text.type_as(x) * 2, text, attn_mask=real)
+        return x
+
+    def split(*inputs):
+        with sp.sdpa(seq_len=77):
+            return sp.gather(run(model, *inputs), 2, 77)
+
+    ours, stock = split(sp.shard(x, 2), sp.shard(text, 2)), model(x, text)
+    gradients = [torch.autograd.grad(out.square().sum(), text)[0] for out in (ours, stock)]
+    dist.all_reduce(gradients[0], group=pools.GROUPS[size])
+    shorter, real = text[:, :, :79], torch.ones(1, 79, dtype=torch.bool, device=DEVICE)
+    masked = split(sp.shard(x, 2), sp.shard(shorter, 2), sp.shard(real))
+    with pytest.raises(ValueError, match="would see the padding"):
+        split(sp.shard(x, 2), sp.shard(shorter, 2))
+    for unknown in (sp.shard(text, 2) * 2, text[:, :, :40]):  # computed out of sight, and not a shard at all
+        with pytest.raises(ValueError, match="cannot tell"):
+            split(sp.shard(x, 2), unknown)
+    with pytest.raises(ValueError, match="cannot tell"), sp.sdpa(seq_len=77):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(sp.shard(x, 2), sp.shard(text, 2))
+    with torch.no_grad():
+        return max(errors((ours, gradients[0] / size, masked), (stock, gradients[1], model(x, shorter))))
+
+
+def _directly(model, *inputs):
+    return model(*inputs)
+
+
+@pytest.mark.parametrize("run", [_directly, functools.partial(checkpoint, use_reentrant=False)], ids=["plain", "again"])
+def test_two_sequences_with_shards_of_one_shape(torch_ranks, run):
+    assert max(torch_ranks.run(2, _equal_shards, run)) < 1e-4
+
+
+def _out_of_reach(_rank, size):
+    (block, x), sp = start(), xk.SequenceParallel(pools.GROUPS[size])
+    x = x[:, :20].detach()
+    mine, traced = sp.shard(x), torch.jit.trace(block, sp.shard(x))
+
+    def by_hand(x):
+        return (x @ x.mT).softmax(-1) @ x
+
+    def as_one_graph(x):
+        with sp.sdpa():
+            return by_hand(x)
+
+    for model in (traced, by_hand, lambda x: ThreadPoolExecutor(1).submit(block, x).result()):
+        with pytest.raises(NotImplementedError, match="no attention crossed the ranks"), sp.sdpa():
+            model(mine)
+    with pytest.raises(NotImplementedError, match="no attention crossed the ranks"):
+        torch.compile(as_one_graph, backend="aot_eager", fullgraph=True)(mine)
+    exported = torch.export.export(block, (mine,)).module()
+    with sp.sdpa():
+        out = exported(mine)
+    return errors([sp.gather(out).detach()], [block(x).detach()])[0]
+
+
+def test_attention_that_it_cannot_reach_is_refused(torch_ranks):
+    assert max(torch_ranks.run(2, _out_of_reach)) < 1e-5
 
 
 def _refusals(_rank, size):

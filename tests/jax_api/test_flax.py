@@ -77,7 +77,7 @@ def test_decoding_from_flaxs_cache_matches_one_causal_pass(rng, library):
             stock, ours = (nnx.MultiHeadAttention(2, 32, rngs=nnx.Rngs(0), **o) for o in ({}, {"attention_fn": ring}))
             expected = stock(x, mask=band, decode=False)
             ours.init_cache(x.shape)
-            steps = [ours(x[:, n, None], decode=True) for n in range(6)]
+            steps = [ours(x[:, n, None], decode=True, is_causal=n > 2) for n in range(6)]
         else:
             variables = nn.MultiHeadAttention(2, decode=True).init(jax.random.key(0), x)
             expected = nn.MultiHeadAttention(2).apply({"params": variables["params"]}, x, mask=band)

@@ -120,3 +120,13 @@ def test_a_strategy_over_two_axes_named_against_the_mesh_and_under_remat(rng, st
     out, *gradients = map(np.asarray, run(*qkv))
     assert_attention([out, None, *gradients], *qkv, visibility(out.shape, 21, causal=True), [grad])
     assert ("all_gather" if strategy == "all_gather" else "all_to_all") in str(jax.make_jaxpr(attend)(*qkv))
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 2, 8), (1, 0, 2, 8)])
+def test_the_gradient_of_the_sinks_over_no_tokens(shape):
+    def total(x):
+        q = jax.numpy.ones(shape)
+        return xk.sharded_attention(q, q, q, mesh=Mesh(jax.devices()[:2], ("ring",)), axis_name="ring", sinks=x).sum()
+
+    operand = jax.numpy.ones(2)
+    np.testing.assert_array_equal(jax.grad(total)(operand), np.zeros_like(operand))

@@ -35,7 +35,10 @@ def test_block_density(front, backend, rng, causal, q_offset):
 
 
 def test_a_prefill_chunk(front, backend):
-    assert [x.item() for x in front("block_density", HALF, q_offset=3, backend=backend)] == [2, 4]
+    for offset in ({"q_offset": 3}, {}):
+        assert [x.item() for x in front("block_density", HALF, backend=backend, **offset)] == [2, 4]
+    front("observe_density", 0, HALF)
+    assert DensityObserver.get_overall_density() == 0.5
 
 
 @pytest.mark.parametrize("convert", [np.asarray, TORCH.array, JAX.array], ids=["numpy", "torch", "jax"])

@@ -1,3 +1,4 @@
+import jaxlib.version
 import pytest
 
 from tests.commands import python
@@ -8,7 +9,9 @@ from xkern.check.report import Outcome, judge
 
 @pytest.mark.slow
 def test_every_op_matches_on_two_real_ranks():
-    rows = [line for line in python("-m", "xkern", "check").splitlines() if line.endswith(" ok")]
+    output = python("-m", "xkern", "check")
+    assert ("jax: the fastest attention kernel" in output) == (jaxlib.version.__version_info__ < (0, 11, 1))
+    rows = [line for line in output.splitlines() if line.endswith(" ok")]
     assert len(rows) == len(cases())
     for row in rows:
         assert row.count("gluon" if HOPPER and "large" in row else "triton" if GPU else "portable") == 2, row

@@ -1,4 +1,3 @@
-import importlib.metadata
 import inspect
 import sys
 
@@ -38,16 +37,16 @@ def test_triton_runs_from_both_in_either_order(order):
     assert python("-c", script, XKERN_BACKEND="triton", TRITON_INTERPRET=str(int(not GPU))).split() == ["64.0"] * 2
 
 
-def test_the_broken_jax_pair_gets_a_plain_message(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", {"jax": "0.12.1", "jax-triton": "0.4.1"}.get)
-    with pytest.raises(ImportError, match=r"jax-triton 0\.4\.1 does not work with jax 0\.12\.1.*jax<0\.12"):
+def test_a_cuda_plugin_of_another_version_gets_a_plain_message(monkeypatch):
+    monkeypatch.delattr("jaxlib.gpu_triton.TritonKernel")
+    with pytest.raises(ImportError, match="CUDA plugin is missing, or of another version"):
         jax_api._runtime.launch._import_jax_triton.__wrapped__()
 
 
 @pytest.mark.parametrize(
     ("library", "call"),
     [
-        ("diffusers", lambda: xkern.torch.enable_diffusers(None)),
+        ("accelerate", lambda: xkern.torch.SequenceParallel().enable_trainer(None)),
         ("flax", lambda: xkern.jax.flax_attention_fn(mesh=None, axis_name="ring")),
     ],
 )

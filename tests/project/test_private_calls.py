@@ -110,12 +110,12 @@ def _about_groups(_rank, size):
     group = pools.GROUPS[size]
     assert compat.group_named(group.group_name) is group
     assert compat.group_timeout(group) == timedelta(seconds=pools.ANSWER_SECONDS)
-    bucket = compat.fsdp_bucket(fully_shard(torch.nn.Linear(2, 5), mesh=DeviceMesh.from_group(group, DEVICE)))
-    return [tuple(x.shape) for x in bucket.parameters], bucket.size
+    module = fully_shard(torch.nn.Linear(2, 5), mesh=DeviceMesh.from_group(group, DEVICE))
+    return [(tuple(x.shape), size) for x, size in compat.fsdp_bucket(module)], compat.fsdp_shard_count(module)
 
 
 def test_groups_and_fsdp_buckets(torch_ranks):
-    assert torch_ranks.run(4, _about_groups) == [([(5, 2), (5,)], 8 * 2 + 8)] * 4
+    assert torch_ranks.run(4, _about_groups) == [([((5, 2), 8 * 2), ((5,), 8)], 4)] * 4
     assert compat.premultiplier(dist._make_nccl_premul_sum(0.5)) == 0.5
 
 

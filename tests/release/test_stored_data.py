@@ -1,6 +1,7 @@
 """What users stored with a release still opens. The files in `stored/` never change."""
 
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
@@ -74,11 +76,35 @@ def _error_feedback(rank, size, kind):
     for state in (saved, *states.values()):
         feedback.load_state_dict(state)
         assert_close(feedback.state_dict()["residuals"], saved["residuals"], rtol=0, atol=0)
-    feedback.load_state_dict(saved | {"residuals": {name: x + 1e4 for name, x in saved["residuals"].items()}})
-    assert_close(step() - without, torch.full_like(without, 1e4), rtol=0.2, atol=0)
+    # A large residual arrives a little at a time, in the direction of its sign.
+    for sign in (1, -1):
+        residuals = {name: torch.full_like(x, sign * 1e4) for name, x in saved["residuals"].items()}
+        feedback.load_state_dict(saved | {"residuals": residuals})
+        assert sign * (step() - without).sum() > 0
     return True
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_error_feedback(world_of_two, kind):
     assert all(world_of_two.run(2, _error_feedback, kind))
+
+
+def _bucket_of_some_parameters(rank, size, folder):
+    """Release 0.1.0 stored a module's bucket without the parameters that had no gradient."""
+    model = fully_shard(torch.nn.Linear(8, 4).to(DEVICE), mesh=DeviceMesh.from_group(pools.GROUPS[size], DEVICE))
+    feedback = xk.enable_quantized_fsdp(model, "int4", error_feedback=True)
+    state = {"version": 1, "kind": "fsdp", "rank": rank, "world_size": 2, "residuals": {"/32": numbers(32).cpu()}}
+    dcp.save({f"feedback{rank}": state}, checkpoint_id=folder / "checkpoint")
+    dcp_to_torch_save(folder / "checkpoint", folder / f"{rank}.pt")
+    feedback.load_state_dict(torch.load(folder / f"{rank}.pt")[f"feedback{rank}"])
+    assert_close(feedback.state_dict()["residuals"]["/32"], state["residuals"]["/32"])
+
+    with mock.patch.object(model, "forward", lambda: 0 * model.weight.sum()):
+        model().backward()
+    ((key, whole),) = feedback.state_dict()["residuals"].items()
+    weight, bias = whole.view(2, -1).split([16, 2], 1)
+    return key == "/36" and torch.equal(weight.flatten(), state["residuals"]["/32"]) and not bias.any()
+
+
+def test_a_bucket_of_some_parameters_finds_them(world_of_two, tmp_path):
+    assert all(world_of_two.run(2, _bucket_of_some_parameters, tmp_path))

@@ -1,5 +1,6 @@
 """Ranks that do not make the same call get an error, and never a result."""
 
+import contextlib
 import functools
 import itertools
 import time
@@ -13,8 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import xkern.torch as xk
 from tests import pools
+from tests.commands import torchrun
 from tests.machine import DEVICE, GPU
 from torch_api._runtime import agreement
+from torch_api._runtime.communicator import GroupCommunicator
 
 TIMEOUT = 10 if GPU else 3
 
@@ -42,12 +45,25 @@ def _varlen(odd, group):
     return xk.ring_flash_attn_varlen_func(*[ones(6, 1, 8)] * 3, bounds, 4, group=group)
 
 
+def _over_a_cache(odd, group, position=None):
+    q, k, positions = ones(1, 1, 1, 8), ones(1, 4, 1, 8), ones(1, 4, dtype=torch.int64)
+    given = (q + odd, k, k, positions[:, :1]) if position is None else (q, k, k, positions[:, :1] * position + odd)
+    return xk.parallel_cached_attention(*given, positions, group=group)
+
+
 # Each takes whether this rank is the odd one. The text is what every rank's error says.
 NEW_CALLS = {
     "autocast": (_under_autocast, "on q: rank 0 has shape (1, 4, 1, 8), torch.bfloat16"),
     "ring gradient": (lambda odd, group: ring(group, grad=odd), "on requires_grad"),
     "sum gradient": (lambda odd, group: xk.all_reduce(ones(4, grad=odd), group=group), "on requires_grad"),
     "cu_seqlens": (_varlen, "on cu_seqlens: rank 0 has [0, 2, 6], rank 1 has [0, 3, 6]"),
+    "sinks": (lambda odd, group: split(group, sinks=ones(2) + odd), "on the values of sinks"),
+    "scale": (lambda odd, group: split(group, scale=ones() + odd), "on the values of scale"),
+    "block_mask": (
+        lambda odd, group: ring(group, 64, block_mask=ones(1, 1, 2, 2).tril(int(odd)).bool(), block_size=64),
+        "on the values of block_mask",
+    ),
+    "queries": (_over_a_cache, "on the values of q"),
     "window": (lambda odd, group: ring(group, window=(2 + odd, 0)), "on window[0]"),
     "strategy": (lambda odd, group: split(group, strategy="ring" if odd else "ulysses"), "on strategy: rank 0 has 'ul"),
     "wire": (lambda odd, group: split(group, wire="e4m3" if odd else "int8"), "on wire: rank 0 has 'int8', rank 1"),
@@ -81,6 +97,78 @@ def _new_call(rank, size, name):
 def test_every_rank_learns_the_cause_and_the_group_lives_on(torch_ranks, name):
     for message, total in torch_ranks.run(2, _new_call, name):
         assert NEW_CALLS[name][1] in message and total == 2
+
+
+def _values_of_a_replayed_call(rank, size):
+    group, sinks = pools.GROUPS[size], ones(2)
+    for _ in range(4):
+        split(group, sinks=sinks)
+    for length in range(3, 6):  # after these, the next call is a new one
+        xk.all_reduce(ones(length), group=group)
+    with pytest.raises(ValueError, match="on the values of sinks"):
+        split(group, sinks=sinks + rank)
+    return split(group, sinks=sinks + 1e-6 * rank).isfinite().all().item()
+
+
+def test_values_are_compared_whenever_the_call_is_but_not_to_the_last_bit(torch_ranks):
+    assert all(torch_ranks.run(2, _values_of_a_replayed_call))
+
+
+def _at_other_positions(rank, size, position):
+    return _over_a_cache(rank, pools.GROUPS[size], position).isnan().all().item()
+
+
+@pytest.mark.parametrize("position", [1, 2**24, 2**40])
+def test_queries_at_neighbouring_positions_give_nan(torch_ranks, position):
+    assert all(torch_ranks.run(2, _at_other_positions, position))
+
+
+def _departs(rank, size):
+    group = dist.new_group(range(size), timedelta(minutes=30), backend="gloo")
+    comm, usual, other = GroupCommunicator(group), *(agreement.describe("f", {"x": n}) for n in (1, 2))
+    for call in (usual, usual, usual, usual, other):
+        time.sleep(5 * (rank == 0 and call is other))  # merely slow
+        comm.agree(call)
+    for _ in range(4):
+        comm.agree(usual)
+    started = time.monotonic()
+    if rank == 1:
+        with pytest.raises(ValueError, match="has changed x from 1 to 2, but another rank has gone on"):
+            comm.agree(other)
+    else:
+        comm.agree(usual)
+    dist.barrier(group)  # stands for the transfer in which the others wait
+    return time.monotonic() - started
+
+
+def test_a_rank_that_departs_raises_within_10_s_and_a_slow_one_is_waited_for(torch_ranks):
+    assert max(torch_ranks.run(4, _departs)) < 10
+
+
+def _restarted(rank, size, folder, waited_in_vain):
+    """One rank of an earlier attempt has made its first call, and the other died before that."""
+    group, call = mock.Mock(), agreement.describe("f", {})
+    group.configure_mock(**{"rank.return_value": rank, "size.return_value": size})
+    group.get_group_store.return_value = dist.FileStore(str(folder / "store"), -1)
+    for seconds in (0.3, 60):
+        if seconds == 60 or rank == waited_in_vain:
+            with mock.patch("torch_api._runtime.compat.group_timeout", return_value=timedelta(seconds=seconds)):
+                attempt = agreement.Agreement(group)
+            with pytest.raises(ValueError, match="out of step") if seconds < 1 else contextlib.nullcontext():
+                attempt.check(call)
+        dist.barrier(pools.GROUPS[size])
+    return attempt.functions == {"f"}
+
+
+@pytest.mark.parametrize("waited_in_vain", [0, 1])
+def test_a_store_that_outlives_an_attempt_serves_the_next(torch_ranks, tmp_path, waited_in_vain):
+    assert all(torch_ranks.run(2, _restarted, tmp_path, waited_in_vain))
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_an_elastic_restart():
+    assert torchrun("--max-restarts=1", "-m", "tests.torch_api.dies_once").count("sum 2") == 2
 
 
 CHANGES = {
@@ -146,7 +234,7 @@ def test_a_repeated_step_is_not_compared(torch_ranks):
 def test_every_short_cycle_of_calls_comes_to_be_expected():
     calls = [agreement.describe(name, {}) for name in "abc"]
     for cycle in itertools.chain(*(itertools.product(calls, repeat=length) for length in range(1, 7))):
-        with mock.patch.object(dist, "PrefixStore"), mock.patch("torch_api._runtime.compat.group_timeout", lambda _: 1):
+        with mock.patch("torch_api._runtime.compat.group_timeout", return_value=timedelta(1)):
             subject = agreement.Agreement(mock.Mock())
         subject._compare = compare = mock.Mock()
         for lap in range(6):

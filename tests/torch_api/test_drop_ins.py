@@ -235,3 +235,16 @@ def test_alibi_at_128k_tokens_keeps_bf16s_usual_error(rng, name):
     near = [x[:, -512:] for x in qkv[1:]]  # earlier keys weigh less than e^-150
     mask = visibility(out.shape, 512, causal=True)
     assert_attention([x if x is None else to_numpy(x) for x in actual], qkv[0], *near, mask, [grad], slopes=slopes)
+
+
+@pytest.mark.parametrize("name", [x for x in xk.__all__ if x.endswith("_func")])
+def test_a_wrong_call_names_the_function_that_was_called(name):
+    with pytest.raises(TypeError, match=rf"^{name}\(\) has no argument 'softcap'"):
+        getattr(xk, name)(softcap=1)
+    with pytest.raises(TypeError, match=rf"^{name}\(\) needs the argument 'q"):
+        getattr(xk, name)()
+
+
+def test_lightx2vs_keyword_for_an_adapter():
+    assert LIGHTX2V.load_state_dict({}, 0, adapter_block_index=1) == {}
+    assert LIGHTX2V.load_state_dict_from_disk(0, adapter_block_index=1) is None

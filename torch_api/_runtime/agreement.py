@@ -1,31 +1,29 @@
 """Makes sure that the ranks of a group make the same call, before any of them sends anything.
 
-Ranks that have agreed so far have the same history of calls, so they all expect the same next one. A rank that makes
-that call goes ahead at no cost. Any other call is compared through the group's store, without touching the GPU. If
-some rank does not come to compare, it has gone ahead with another call, and waits in vain for this one's data.
+A call that follows the pattern of the previous step goes ahead at no cost. Any other call is compared through the
+group's store. A rank that does not come to compare is either slow, or has gone ahead with the expected call and waits
+in vain for this one's data. Its reported progress tells which.
 """
 
-import contextlib
 import functools
 import hashlib
 import json
 import logging
+import math
+import threading
 from collections import deque
-from collections.abc import Callable, Mapping
-from datetime import timedelta
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api._runtime import compat
+from torch_api._runtime import compat, fingerprint, store
 from xkern.backends import checks_enabled
-
-Details = Callable[[], Mapping[str, str]]
 
 _HISTORY = 4096  # calls; a longer training step is compared a few times more
 _DIGEST_BYTES = 8
-_PATIENCE = timedelta(seconds=30)  # until a waiting rank logs why it waits
+_PATIENCE = 30.0  # seconds until a waiting rank logs why it waits
 _AGREED, _ABSENT = "agreed", "the ranks are out of step: "
 _FUNCTION, _REFUSAL = "the function", "refusal"
 _log = logging.getLogger("xkern")
@@ -68,33 +66,51 @@ class Agreement:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._rank, self._size = group.rank(), group.size()
         # A little early, so that this rank names the cause before the others time out and the job is killed.
-        self._timeout = 0.9 * compat.group_timeout(group)
-        store = group.get_group_store()
-        # A store can outlive a group, and then serves another of the same name.
-        self._store: Any = dist.PrefixStore(f"xkern/{store.add(f'xkern/groups/{self._rank}', 1)}", store)
-        self._round = 0
+        self._timeout = 0.9 * compat.group_timeout(group).total_seconds()
+        self._group_store = group.get_group_store()
+        self._store: Any = None  # from the first comparison on
+        self._round = self._calls = 0
+        self._progress = store.Progress()
         self._history: deque[Call] = deque(maxlen=_HISTORY)
         self._period = 0  # the expected call is the one this many calls ago; 0 expects none
         self._out_of_step: str | None = None
+        self._refusing: threading.Thread | None = None
+        self.functions: set[str] = set()  # those that were called since someone cleared this
 
-    def check(self, call: Call, details: Details | None = None, always: bool = False) -> None:
-        """`details` are compared too whenever the call is, which `always` forces. They may be slow to read."""
+    def check(self, call: Call, same: Mapping[str, Tensor] | None = None) -> None:
+        """The values of the tensors in `same` are compared too whenever the call is, which waits for the GPU."""
         history = self._history
         expected = self._period and history[-self._period].digest == call.digest
-        if not expected or always or checks_enabled():
-            self._compare(call, details() if details else {})
+        if not expected or checks_enabled():
+            self._compare(call, {name: fingerprint.on_host(x) for name, x in (same or {}).items()})
+        else:
+            self._progress.call = self._calls + 1
+        self._calls += 1
+        self.functions.add(call.fields[_FUNCTION])
         history.append(call)
         if not expected:
             self._period = _period(b"".join(x.digest for x in history))
 
     def refuse(self, error: Exception) -> None:
-        """Tells the others that this rank will not make its call, without waiting for them."""
-        self._period = 0
-        if self._out_of_step is None:
-            self._post({_REFUSAL: f"{type(error).__name__}: {error}"})
+        """Tells the others that this rank will not make its call. At its first, a thread has to wait for them."""
+        earlier, fields, self._period = self._refusing, {_REFUSAL: f"{type(error).__name__}: {error}"}, 0
 
-    def _compare(self, call: Call, details: Mapping[str, str]) -> None:
-        verdict = self._out_of_step or self._post({**call.fields, **details}) or self._await_verdict(call)
+        def post() -> None:
+            if earlier is not None:
+                earlier.join()
+            if self._out_of_step is None and self._join():
+                self._post(fields)
+
+        self._refusing = threading.Thread(target=post, name="xkern refusal", daemon=True)
+        self._refusing.start()
+        self._refusing.join(1)
+
+    def _compare(self, call: Call, values: Mapping[str, Any]) -> None:
+        if self._refusing is not None:
+            self._refusing.join()
+        if self._out_of_step is None and not self._join():
+            self._out_of_step = self._too_late(call)
+        verdict = self._out_of_step or self._post({**call.fields, **values}) or self._await_verdict(call)
         if verdict != _AGREED:
             self._period = 0
             if verdict.startswith(_ABSENT):
@@ -102,29 +118,39 @@ class Agreement:
                 self._out_of_step = verdict
             raise DisagreementError(verdict)
 
-    def _post(self, fields: Mapping[str, str]) -> str | None:
+    def _join(self) -> bool:
+        if self._store is None:
+            self._store = store.fresh(self._group_store, self._rank, self._size, self._timeout)
+            if self._store is not None:
+                self._progress.report_to(self._store, self)
+        return self._store is not None
+
+    def _post(self, fields: Mapping[str, Any]) -> str | None:
         """The last rank to post judges, and gets the verdict."""
-        store, now = self._store, self._round + 1
-        self._round = now
-        store.append(f"{now}/calls", json.dumps([self._rank, fields]) + "\n")
-        if store.add(f"{now}/count", 1) < self._size:
+        self._round = now = self._round + 1
+        self._store.append(f"{now}/calls", json.dumps([self._rank, fields]) + "\n")
+        if self._store.add(f"{now}/count", 1) < self._size:
             return None
-        calls = dict(map(json.loads, store.get(f"{now}/calls").splitlines()))
+        calls = dict(map(json.loads, self._store.get(f"{now}/calls").splitlines()))
         verdict = self._settle(_judge([calls[rank] for rank in range(self._size)]))
         for spent in (f"{now}/calls", f"{now}/count", f"{now - 1}/verdict"):
-            store.delete_key(spent)
+            self._store.delete_key(spent)
         return verdict
 
     def _await_verdict(self, call: Call) -> str:
-        key, patience = f"{self._round}/verdict", min(_PATIENCE, self._timeout / 2)
-        with contextlib.suppress(RuntimeError):
-            self._store.wait([key], patience)
-            return self._store.get(key).decode()
-        _log.warning("%s, and waits for the other ranks to do the same", change := self._change(call))
-        with contextlib.suppress(RuntimeError):
-            self._store.wait([key], self._timeout - patience)
-        seconds = self._timeout.total_seconds()
-        return self._settle(f"{_ABSENT}{change}, but not every rank did the same within {seconds:.0f} s")
+        key, has_logged = f"{self._round}/verdict", False
+        for waited in store.polls(self._timeout):
+            if self._store.check([key]):
+                return self._store.get(key).decode()
+            if waited > 0.5 and store.furthest(self._store) > self._calls:
+                return self._settle(f"{_ABSENT}{self._change(call)}, but another rank has gone on as before")
+            if waited > _PATIENCE and not has_logged:
+                has_logged = True
+                _log.warning("%s, and waits for the other ranks to do the same", self._change(call))
+        return self._settle(self._too_late(call))
+
+    def _too_late(self, call: Call) -> str:
+        return f"{_ABSENT}{self._change(call)}, but not every rank did the same within {self._timeout:.0f} s"
 
     def _settle(self, verdict: str) -> str:
         """The first verdict stands, so that all ranks go ahead or none does."""
@@ -139,14 +165,18 @@ class Agreement:
         return f"rank {self._rank} calls {now[_FUNCTION]} and has changed {'; '.join(changes)}"
 
 
-def _judge(calls: list[dict[str, str]]) -> str:
+def _judge(calls: list[dict[str, Any]]) -> str:
     for rank, call in enumerate(calls):
         if _REFUSAL in call:
             return f"rank {rank} refused the call with {call[_REFUSAL]}"
     for rank, call in enumerate(calls):
         for name in calls[0] | call:
-            if call.get(name) != calls[0].get(name):
-                return f"ranks disagree on {name}: rank 0 has {calls[0].get(name)}, rank {rank} has {call.get(name)}"
+            first, other = calls[0].get(name), call.get(name)
+            if isinstance(first, list) and isinstance(other, list):
+                if math.dist(first, other) > fingerprint.ROUNDING * math.hypot(*first):
+                    return f"ranks disagree on {name}: ranks 0 and {rank} have other values, and all need the same"
+            elif first != other:
+                return f"ranks disagree on {name}: rank 0 has {first}, rank {rank} has {other}"
     return _AGREED
 
 

@@ -17,12 +17,7 @@ from xkern.attention.spec import OPTIONS, ROLES, Operands, Spec
 from xkern.parallel import attention
 from xkern.parallel.communicator import ALONE, Communicator
 
-# Exported programs hold their arguments by position, so new ones go last, with defaults.
-_RELEASED = (
-    *("q", "k", "v", "q_ids", "k_ids", "block_mask", "group", "causal", "scale", "left", "right", "softcap"),
-    *("block_size", "layout", "seq_len", "joint_len", "backend"),
-)
-_NAMES = (*_RELEASED, *(name for name in (*ROLES, *OPTIONS) if name not in _RELEASED))
+_NAMES = (*ROLES, "group", *OPTIONS)
 _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     int: "SymInt",
@@ -31,7 +26,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     float | None: "float?",
     str | None: "str?",
 }
-_FORWARD, _BACKWARD = "ring_attention or parallel_attention", "attention's backward pass"
+FORWARD, _BACKWARD = "ring_attention or parallel_attention", "attention's backward pass"
 _AS_USERS_SAY = {"q_ids": "segment_ids", "k_ids": "the keys' segment_ids", "left": "window[0]", "right": "window[1]"}
 
 
@@ -39,11 +34,9 @@ def _parameter(name: str) -> str:
     if name == "group":
         return "str? group"
     if name in ROLES:
-        kind, default = "Tensor?" if name in Operands._field_defaults else "Tensor", None
-    else:
-        (field,) = (field for field in dataclasses.fields(Spec) if field.name == name)
-        kind, default = _SCHEMA_TYPES[field.type], field.default
-    return f"{kind} {name}" if name in _RELEASED else f"{kind} {name}={default!r}"
+        return f"Tensor? {name}" if name in Operands._field_defaults else f"Tensor {name}"
+    (field,) = (field for field in dataclasses.fields(Spec) if field.name == name)
+    return f"{_SCHEMA_TYPES[field.type]} {name}"
 
 
 _PARAMETERS = ", ".join(map(_parameter, _NAMES))
@@ -59,7 +52,7 @@ def attend(operands: Operands, spec: Spec, group: str | None, wants_lse: bool) -
     if is_direct(operands):
         # The ring's LSEs never travel, so its ranks need not agree on this.
         wants_lse |= spec.strategy == "ring"
-        comm = _connect(_FORWARD, operands, spec, group, False, wants_lse)
+        comm = _connect(FORWARD, operands, spec, group, False, wants_lse)
         return attention.forward(TORCH, comm, operands, spec, wants_lse)
     if group is None:
         return _attention(*_flat(operands, spec, group))
@@ -76,9 +69,8 @@ def _flat(operands: Operands, spec: Spec, group: str | None) -> list[Any]:
 
 
 def _parse(arguments: Sequence[Any]) -> tuple[Operands, Spec, str | None]:
-    """The dispatcher drops last arguments that have their defaults."""
     given = dict(zip(_NAMES, arguments, strict=False))
-    group, operands = given.pop("group"), Operands(*[given.pop(name, None) for name in ROLES])
+    group, operands = given.pop("group"), Operands(*[given.pop(name) for name in ROLES])
     return operands, Spec(**given), group
 
 
@@ -92,15 +84,17 @@ def _connect(
     if spec.positions:  # the ranks' caches may differ in size
         function, arguments["q_positions"] = "parallel_cached_attention", arguments.pop("q_ids")
         arguments |= {name: repr(tuple(x.shape[2:])) for name, x in operands.given().items() if ROLES[name].travels}
+    shared = ("block_mask", "sinks", "scale_array", *["q"] * spec.positions) if function != _BACKWARD else ()
+    same = {f"the values of {x.removesuffix('_array')}": arguments[x] for x in shared if arguments[x] is not None}
     arguments = {_AS_USERS_SAY.get(name, name): x for name, x in arguments.items()}
-    comm.agree(describe(function, arguments | {"requires_grad": requires_grad, "return_lse": wants_lse}))
+    comm.agree(describe(function, arguments | {"requires_grad": requires_grad, "return_lse": wants_lse}), same)
     return comm
 
 
 @replayable(settings, group_at=_NAMES.index("group"))
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     operands, spec, group = _parse(arguments)
-    comm = _connect(_FORWARD, operands, spec, group, any(arguments[len(_NAMES) :]))
+    comm = _connect(FORWARD, operands, spec, group, any(arguments[len(_NAMES) :]))
     return tuple(attention.forward(TORCH, comm, operands, spec))
 
 
@@ -148,14 +142,6 @@ def _define(name: str, extra: str, compute: Any, ordered: bool) -> tuple[Any, An
 
 
 # Two ops, so that compilers stay free to drop or recompute attention on one rank.
-# A program that version 0.1 exported may hold the first with a group.
 _attention, _ = _define("attention", "", _forward, ordered=False)
-_ring, _gradients = _define("ring_attention", ", bool requires_grad=False", _forward, ordered=True)
+_ring, _gradients = _define("ring_attention", ", bool requires_grad", _forward, ordered=True)
 _resume = eager_function("resumed_attention", lambda *given: tuple(x.detach() for x in given[-1]), _save, _gradients)
-
-# For programs that version 0.1 exported with their backward pass.
-define(
-    f"attention_backward({_RESULT_AND_GRAD}, {', '.join(map(_parameter, _RELEASED))}) -> (Tensor, Tensor, Tensor)",
-    lambda out, lse, grad, lse_grad, *rest: _backward(out, lse, grad, lse_grad, "", *rest),
-    lambda out, lse, grad, lse_grad, *rest: tuple(_fake_backward(out, lse, grad, lse_grad, "", *rest)),
-)

@@ -15,7 +15,7 @@ from xkern.parallel import collectives as shared
 from xkern.parallel import feedback
 from xkern.parallel.communicator import Route
 
-_CALL = "str? group, SymInt world_size, str transport, str format, str op, str? backend, bool requires_grad=False"
+_CALL = "str? group, SymInt world_size, str transport, str format, str op, str? backend, bool requires_grad"
 
 
 class Call(NamedTuple):

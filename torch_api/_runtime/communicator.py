@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_api._runtime import compat
-from torch_api._runtime.agreement import Agreement, Call, Details, DisagreementError
+from torch_api._runtime.agreement import Agreement, Call, DisagreementError
 from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer, Route
 
 P = ParamSpec("P")
@@ -43,10 +43,10 @@ def find(name: str | None) -> Communicator:
     return ALONE if name is None else GroupCommunicator(compat.group_named(name))
 
 
-def agree(name: str | None, call: Call, details: Details, always: bool = False) -> None:
-    """For a check of values, which are `details` where reading them makes the host wait."""
-    if isinstance(comm := find(name), GroupCommunicator):
-        comm.agree(call, details, always)
+def functions_called(name: str | None) -> set[str] | None:
+    """The live set of `Agreement.functions`, if there are other ranks."""
+    agreement = None if name is None else _agreement(compat.group_named(name))
+    return None if agreement is None else agreement.functions
 
 
 def refusing_together(function: Callable[P, Result]) -> Callable[P, Result]:
@@ -89,9 +89,9 @@ class GroupCommunicator(Communicator):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.size, self.rank = group, group.size(), group.rank()
 
-    def agree(self, call: Call, details: Details | None = None, always: bool = False) -> None:
+    def agree(self, call: Call, same: Mapping[str, Tensor] | None = None) -> None:
         if agreement := _agreement(self.group):
-            agreement.check(call, details, always)
+            agreement.check(call, same)
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> PendingTransfer:
         if arrays[0].is_cuda and dist.get_backend(self.group) == "gloo":

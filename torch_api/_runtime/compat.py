@@ -6,7 +6,7 @@ import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -68,12 +68,13 @@ def in_custom_function() -> bool:
 @contextlib.contextmanager
 def around_checkpointed(wrapped: Callable[[Any], Any]) -> Iterator[None]:
     """Meanwhile `checkpoint` keeps `wrapped(function)` to recompute with. Only its caller has a hook for that."""
-    generator, reentrant = checkpoint._checkpoint_without_reentrant_generator, checkpoint.CheckpointFunction
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(checkpoint, f"{name}_impl")  # from PyTorch 2.14
+    generator, reentrant = getattr(checkpoint, name), checkpoint.CheckpointFunction
+    patches: Any = {name: lambda function, /, *args, **kwargs: generator(wrapped(function), *args, **kwargs)}
     with mock.patch.multiple(
         checkpoint,
-        _checkpoint_without_reentrant_generator=lambda function, /, *args, **kwargs: generator(
-            wrapped(function), *args, **kwargs
-        ),
+        **patches,
         CheckpointFunction=types.SimpleNamespace(
             apply=lambda function, *args: reentrant.apply(wrapped(function), *args)
         ),
@@ -178,17 +179,25 @@ def premultiplier(op: Any) -> Any:
     return op.__getstate__()[1]
 
 
-class FsdpBucket(NamedTuple):
-    parameters: list[Any]  # sharded
-    size: int  # of the reduce-scatter's input, if all that need a gradient get one
-
-
-def fsdp_bucket(module: Any) -> FsdpBucket:
+def fsdp_bucket(module: Any) -> list[tuple[Any, int]]:
+    """An FSDP2 module's sharded parameters, each with the size of its gradient in the reduce-scatter's input."""
     if (group := module._get_fsdp_state()._fsdp_param_group) is None:
-        return FsdpBucket([], 0)
-    trained = [x for x in group.fsdp_params if x.sharded_param.requires_grad]
-    size = sum(x.padded_sharded_param_size.numel() for x in trained) * group.mesh_info.shard_mesh_size
-    return FsdpBucket([x.sharded_param for x in group.fsdp_params], size)
+        return []
+    return [
+        (x.sharded_param, x.padded_sharded_param_size.numel() * x.mesh_info.shard_mesh_size) for x in group.fsdp_params
+    ]
+
+
+def fsdp_shard_count(module: Any) -> int:
+    return module._get_fsdp_state()._fsdp_param_group.mesh_info.shard_mesh_size
+
+
+def fsdp_parameters_in_reduction() -> list[Any]:
+    """For a custom reduce-scatter: the sharded parameters whose gradients its input holds, in order."""
+    frame: Any = inspect.currentframe()
+    while frame.f_code.co_name != "foreach_reduce":
+        frame = frame.f_back
+    return [x.sharded_param for x in frame.f_locals["fsdp_params"]]
 
 
 def symmetric_backend(device: torch.device) -> str | None:

@@ -7,7 +7,7 @@ data, or freeze a value read from it. So the recording fails if PyTorch does mor
 import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -94,8 +94,13 @@ class Recording:
 
         self._steps.append(step)
 
-    def agree(self, call: Any) -> None:
-        self._steps.append(lambda values, _: values[0].agree(call))
+    def agree(self, call: Any, same: Mapping[str, Tensor]) -> None:
+        getters = {name: self._getter(x, known) for name, x in same.items() if (known := self._find(x))}
+
+        def step(values: list[Any], _addresses: list[int]) -> None:
+            values[0].agree(call, getters and {name: get(values) for name, get in getters.items()})
+
+        self._steps.append(step)
 
     def begin(self, begin: Begin, comm: Communicator, arrays: Sequence[Tensor]) -> PendingTransfer:
         """Starts work that makes its own arrays: a transfer, or a vendor's kernel."""
@@ -231,9 +236,10 @@ class _RecordedCommunicator(Communicator):
     def __init__(self, comm: Communicator, active: Recording) -> None:
         self.comm, self.active, self.size, self.rank = comm, active, comm.size, comm.rank
 
-    def agree(self, call: Any) -> None:
-        self.comm.agree(call)
-        self.active.agree(call)
+    def agree(self, call: Any, same: Any = None) -> None:
+        with self.active.step():
+            self.comm.agree(call, same)
+        self.active.agree(call, same or {})
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> PendingTransfer:
         return self.active.begin(lambda comm, sent: comm.shift(sent, hops), self.comm, arrays)

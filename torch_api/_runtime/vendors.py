@@ -1,6 +1,7 @@
 """cuDNN and FlashAttention, through the calls that return and accept the LSE."""
 
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -194,11 +195,12 @@ def _flash() -> VendorKernel:
     """The newest that imports. Version 4 is taken on Hopper only. A build for another PyTorch fails to load."""
     if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
         try:
-            from flash_attn.cute.interface import _flash_attn_fwd  # noqa: F401
-        except (ImportError, OSError, RuntimeError) as error:
+            from flash_attn.cute.interface import _flash_attn_fwd
+        except (ImportError, OSError, RuntimeError, AttributeError) as error:
             _log.info("backend 'flash' is not FlashAttention-4, since that does not import: %s", error)
         else:
-            return Flash4()
+            if "return_lse" in inspect.signature(_flash_attn_fwd).parameters:  # flash-attn 2.8 ships an early draft
+                return Flash4()
     try:
         from flash_attn.flash_attn_interface import _flash_attn_forward  # noqa: F401
     except (ImportError, OSError, RuntimeError) as error:

@@ -140,10 +140,10 @@ class RingAttnWeight:
     def state_dict(self, destination: dict[str, Any] | None = None) -> dict[str, Any]:
         return {} if destination is None else destination
 
-    def load_state_dict(self, destination: Any, block_index: int, adapter_block_inde: Any = None) -> dict[str, Any]:  # noqa: ARG002
+    def load_state_dict(self, destination: Any, block_index: int, adapter_block_index: Any = None) -> dict[str, Any]:  # noqa: ARG002
         return {}
 
-    def load_state_dict_from_disk(self, block_index: int, adapter_block_inde: Any = None) -> None: ...
+    def load_state_dict_from_disk(self, block_index: int, adapter_block_index: Any = None) -> None: ...
 
     @plain_scalars
     def ring_attn_sub(

@@ -1,6 +1,5 @@
 """Drop-ins for the `ring-flash-attn` package: its names, arguments and shard layouts."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_api._runtime.agreement import describe
-from torch_api._runtime.communicator import Group, agree, identify, refusing_together, tell_others
+from torch_api._runtime.communicator import Group, find, identify, refusing_together
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
 from torch_api._runtime.scalars import plain_scalars
@@ -45,7 +44,6 @@ def check_unbatched(q: Tensor, k: Tensor, v: Tensor, first_axis: str) -> None:
             raise validate.wrong_shape(name, x, f"[{q.shape[0]}, H, D]")
 
 
-@refusing_together
 @plain_scalars
 def _dense(
     layout: str,
@@ -69,7 +67,6 @@ def _dense(
     return (out, lse, None) if return_attn_probs else out
 
 
-@refusing_together
 @plain_scalars
 def _varlen(
     layout: str,
@@ -163,13 +160,9 @@ def _find_documents(cu_seqlens: Tensor, tokens: int, max_seqlen: int, zigzag: bo
 
 def _compare_bounds(cu_seqlens: Tensor, group: str) -> None:
     """Bounds on a GPU are read only when the call is compared anyway, so that a repeated call does not wait."""
-
-    def read() -> dict[str, str]:
-        capturing = cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing()
-        return {} if capturing else {"cu_seqlens": str(cu_seqlens.tolist())}
-
-    known = {"the number of documents": len(cu_seqlens) - 1} | ({} if cu_seqlens.is_cuda else read())
-    agree(group, describe("a varlen function", known), read)
+    on_host = None if cu_seqlens.is_cuda else tuple(cu_seqlens.tolist())
+    known = {"the number of documents": len(cu_seqlens) - 1, "cu_seqlens": on_host}
+    find(group).agree(describe("a varlen function", known), {"cu_seqlens": cu_seqlens})
 
 
 _agree_on_bounds = define(
@@ -189,38 +182,50 @@ def _unpack(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
     return packed.unbind(-3)
 
 
-def _forms(function: Function, layout: str) -> tuple[Function, Function, Function]:
-    def unpacking(name: str, packed: Tensor, count: int, arguments: tuple[Any, ...], keywords: Any) -> Any:
-        try:
-            return _unpack(name, packed, count)
-        except (TypeError, ValueError) as error:
-            tell_others(arguments[group_place] if group_place < len(arguments) else keywords.get("group"), error)
-            raise
+def _forms(function: Function, layout: str, prefix: str) -> tuple[Function, Function, Function]:
+    rest = list(inspect.signature(function).parameters.values())[len(("layout", "q", "k", "v")) :]
 
-    def kvpacked(q: Tensor, kv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return function(layout, q, *unpacking("kv", kv, 2, arguments, keywords), *arguments, **keywords)
+    def form(infix: str, *packing: str) -> Function:
+        first = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Tensor) for x in packing]
+        signature, name = inspect.Signature(first + rest), f"{prefix}{infix}_func"
+        names = list(signature.parameters)
+        positional = [x.name for x in first + rest if x.kind is x.POSITIONAL_OR_KEYWORD]
+        required = [x.name for x in first + rest if x.default is x.empty]
 
-    def qkvpacked(qkv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        return function(layout, *unpacking("qkv", qkv, 3, arguments, keywords), *arguments, **keywords)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            given = {positional[n]: x for n, x in enumerate(arguments[: len(positional)])} | keywords
+            # Python's own error would name the private function.
+            wrong = [f"has no argument {x!r}" for x in given if x not in names]
+            wrong += [f"needs the argument {x!r}" for x in required if x not in given]
+            if wrong or len(given) < len(arguments) + len(keywords):
+                raise TypeError(f"{name}() {wrong[0] if wrong else 'got too many arguments, or one twice'}")
+            arrays = [given.pop(x) for x in packing]
+            if len(packing) < 3:
+                arrays[-1:] = _unpack(packing[-1], arrays[-1], len(packing[-1]))
+            return function(layout, *arrays, **given)
 
-    names = list(inspect.signature(function).parameters)
-    group_place = names.index("group") - names.index("v") - 1
-    forms = functools.partial(function, layout), kvpacked, qkvpacked
-    for form, packing in zip(forms, ("q, k, v", "q, kv", "qkv"), strict=True):
-        form.__doc__ = _DOCSTRING.format(layout=layout, packing=packing)
-    return forms
+        call.__name__ = call.__qualname__ = name
+        call.__doc__ = _DOCSTRING.format(layout=layout, packing=", ".join(packing))
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return refusing_together(call)
+
+    return form("", "q", "k", "v"), form("_kvpacked", "q", "kv"), form("_qkvpacked", "qkv")
 
 
-ring_flash_attn_func, ring_flash_attn_kvpacked_func, ring_flash_attn_qkvpacked_func = _forms(_dense, "contiguous")
-zigzag_ring_flash_attn_func, zigzag_ring_flash_attn_kvpacked_func, zigzag_ring_flash_attn_qkvpacked_func = _forms(
-    _dense, "zigzag"
+ring_flash_attn_func, ring_flash_attn_kvpacked_func, ring_flash_attn_qkvpacked_func = _forms(
+    _dense, "contiguous", "ring_flash_attn"
 )
-stripe_flash_attn_func, stripe_flash_attn_kvpacked_func, stripe_flash_attn_qkvpacked_func = _forms(_dense, "striped")
+zigzag_ring_flash_attn_func, zigzag_ring_flash_attn_kvpacked_func, zigzag_ring_flash_attn_qkvpacked_func = _forms(
+    _dense, "zigzag", "zigzag_ring_flash_attn"
+)
+stripe_flash_attn_func, stripe_flash_attn_kvpacked_func, stripe_flash_attn_qkvpacked_func = _forms(
+    _dense, "striped", "stripe_flash_attn"
+)
 ring_flash_attn_varlen_func, ring_flash_attn_varlen_kvpacked_func, ring_flash_attn_varlen_qkvpacked_func = _forms(
-    _varlen, "contiguous"
+    _varlen, "contiguous", "ring_flash_attn_varlen"
 )
 (
     zigzag_ring_flash_attn_varlen_func,
     zigzag_ring_flash_attn_varlen_kvpacked_func,
     zigzag_ring_flash_attn_varlen_qkvpacked_func,
-) = _forms(_varlen, "zigzag")
+) = _forms(_varlen, "zigzag", "zigzag_ring_flash_attn_varlen")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api._runtime import fingerprint
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.communicator import Group, find, identify
 from torch_api._runtime.library import define
 
-_ROUNDING = 2.0**-6  # ranks may have run an encoder each, with different kernels
-_SLOTS, _WIDTH = 32, 64  # the message has one size, so that it arrives whatever each rank was given
+_SLOTS = 32  # the message has one size, so that it arrives whatever each rank was given
 _COLUMNS = 16  # of a matrix of weights
 _ADVICE = (
     "all need the same inputs and weights, so one seed and one sampler for the whole group, such as sp.sampler, "
@@ -46,36 +46,18 @@ def _compare(tensors: list[Tensor], labels: str, group: str) -> None:
         return
     device = next((x.device for x in tensors if x.is_cuda), tensors[0].device)
     shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(names, tensors, strict=True))
-    message = torch.zeros(1 + _SLOTS, _WIDTH, dtype=torch.float64, device=device)
+    message = torch.zeros(1 + _SLOTS, fingerprint.WIDTH, dtype=torch.float64, device=device)
     message[0].fill_(zlib.crc32(shapes.encode()))
     for n, x in enumerate(tensors):
-        message[1 + n % _SLOTS] += (_sketch(x) if x.is_floating_point() or x.is_complex() else _checksum(x)).to(device)
+        message[1 + n % _SLOTS] += fingerprint.of(x).to(device)
     found = comm.all_gather(message.view(1, -1)).view(-1, *message.shape).cpu()
     distances, sizes = (found - found[0]).norm(dim=2), found[0].norm(dim=1)
     for rank, row in enumerate(distances.tolist()):
         if row[0]:
             raise ValueError(f"ranks 0 and {rank} have inputs of different shapes, here {shapes}; {_ADVICE}")
         for name, x, distance, size in zip(names, tensors, row[1:], sizes[1:].tolist(), strict=False):
-            if distance > (_ROUNDING * size if x.is_floating_point() or x.is_complex() else 0):
+            if distance > (0 if fingerprint.is_exact(x) else fingerprint.ROUNDING * size):
                 raise ValueError(f"ranks 0 and {rank} have different {name}; {_ADVICE}")
-
-
-def _weights(count: int, device: torch.device) -> Tensor:
-    return torch.arange(1, count + 1, device=device).mul(2654435761).remainder(2**31 - 1)
-
-
-def _checksum(x: Tensor) -> Tensor:
-    return (x.flatten().long() * _weights(x.numel(), x.device)).sum().remainder(2**47).double()
-
-
-def _sketch(x: Tensor) -> Tensor:
-    """A weighted sum of the rows keeps distances, and shows rows that have changed places."""
-    x = torch.view_as_real(x) if x.is_complex() else x
-    rows = torch.atleast_2d(x).flatten(0, -2)
-    weights = (_weights(len(rows), x.device) % 1021 / 1021 - 0.5) * max(len(rows), 1) ** -0.5
-    with torch.autocast(x.device.type, enabled=False):
-        sums = (weights.to(x.dtype) @ rows).double()
-    return torch.nn.functional.pad(sums, (0, -len(sums) % _WIDTH)).view(-1, _WIDTH).sum(0)
 
 
 _check = define(

@@ -9,8 +9,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_api._runtime import compat
+from torch_api._runtime.attention_ops import FORWARD
+from torch_api._runtime.communicator import functions_called, identify
+from torch_api.hooks import origins
+from torch_api.hooks.padding import Padding, define_check, objects
 from xkern import validate
 
+_EXPORTED = torch.ops.aten.scaled_dot_product_attention.default
+_LIKE = (Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as)
 _HIDES_ATTENTION = "nn.MultiheadAttention hides its attention from xkern; call scaled_dot_product_attention yourself"
 
 
@@ -44,27 +50,45 @@ def read_mask(mask: Tensor | None, k: Tensor, dropout: float) -> KeyMask:
 
 
 @contextlib.contextmanager
-def redirected(attention: Callable[..., Tensor]) -> Iterator[None]:
-    """`attention` has the arguments of `parallel_attention`."""
-    mode = _Redirect(attention)
+def redirected(padding: Padding, seq_len: int | None) -> Iterator[None]:
+    mode = _Redirect(padding, seq_len)
+    _mark(torch.empty(0, device="cpu"), padding.key, False)
     if torch.compiler.is_compiling():
         with mode:
             yield
+    else:
+        with compat.around_checkpointed(mode.again), mode:
+            yield
+    _mark(torch.empty(0, device="cpu"), padding.key, True)
+
+
+def _start_or_end(_: Tensor, owner: int, is_end: bool) -> None:
+    if is_end:
+        objects[owner].recent.clear()
+    if (functions := functions_called(identify(objects[owner].split.group)[0])) is None:
         return
-    with compat.around_checkpointed(mode.again), mode:
-        yield
+    if not is_end:
+        functions.discard(FORWARD)
+    elif FORWARD not in functions:
+        raise NotImplementedError(
+            "no attention crossed the ranks in this sdpa block, so each has seen only its own tokens; it must call "
+            "scaled_dot_product_attention from Python, in this thread, and not a traced module or a softmax of its own"
+        )
+
+
+_mark = define_check("mark_sdpa_block", "int owner, bool is_end", _start_or_end)
 
 
 class _Redirect(TorchFunctionMode):
-    def __init__(self, attention: Callable[..., Tensor]) -> None:
+    def __init__(self, padding: Padding, seq_len: int | None) -> None:
         super().__init__()
-        self.attention, self.may_be_recomputed = attention, torch.is_grad_enabled()
+        self.padding, self.seq_len, self.may_be_recomputed = padding, seq_len, torch.is_grad_enabled()
 
     def again(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The backward pass recomputes outside the `with` block."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            mode = _Redirect(self.attention)
+            mode = _Redirect(self.padding, self.seq_len)
             mode.may_be_recomputed = False
             with compat.around_checkpointed(self.again), mode:
                 return function(*args, **kwargs)
@@ -72,13 +96,21 @@ class _Redirect(TorchFunctionMode):
         return call
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            func = self._attend
+        kwargs = kwargs or {}
+        sources: Any = args, kwargs
+        if func is torch.nn.functional.scaled_dot_product_attention or func is _EXPORTED:
+            func, sources = self._attend, (args[:1], kwargs.get("query"))
         elif func is torch.nn.functional.multi_head_attention_forward:
             raise NotImplementedError(_HIDES_ATTENTION)
         elif func is Tensor.unflatten:
             func = torch.unflatten  # torch.compile cannot follow the method from inside a mode
-        return func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or (self.seq_len is None and not self.padding.has_padded):
+            return func(*args, **kwargs)
+        # These take only the type or the shape of their second argument.
+        found = origins.of(args[:1] if func in _LIKE else sources)
+        result = func(*args, **kwargs)
+        origins.assign(args[0] if func is Tensor.__setitem__ else result, found)
+        return result
 
     def _attend(
         self,
@@ -103,5 +135,8 @@ class _Redirect(TorchFunctionMode):
         if is_causal and query.shape[2] != key.shape[2]:
             raise NotImplementedError("is_causal needs as many keys as queries; for a cache, use xkern's cached calls")
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        masks = read_mask(attn_mask, k, dropout_p).options(q)
-        return self.attention(q, k, v, causal=is_causal, scale=scale, **masks).transpose(1, 2)
+        options = read_mask(attn_mask, k, dropout_p).options(q) | {"causal": is_causal, "scale": scale}
+        if self.seq_len is not None:
+            options["seq_len"] = self.padding.seq_len_of_keys(q, k, self.seq_len)
+        self.padding.refuse_if_visible(q, k, options)
+        return self.padding.split.attention(q, k, v, **options).transpose(1, 2)

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import Dataset, DistributedSampler
 
-from torch_api._runtime import compat
 from torch_api._runtime.communicator import Group
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.block_mask import estimate_block_mask
 from torch_api.hooks import sdpa
+from torch_api.hooks.padding import Padding
 from torch_api.hooks.shards import Split, own_replica
 from torch_api.hooks.wrappers import find_model
 from xkern import docstrings, validate
@@ -24,9 +24,6 @@ from xkern.parallel.attention import check_strategy
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Trainer = TypeVar("Trainer")
-_REMEMBERED = 4  # lengths that `shard` was given
-_NO_LENGTHS = ((0, 0),) * _REMEMBERED  # of a shard, and of its sequence
-_latest_lengths: dict[int, tuple[tuple[int, int], ...]] = {}  # of any object, by the size of its group
 
 
 class SequenceParallel:
@@ -52,7 +49,7 @@ class SequenceParallel:
         check_strategy(
             Spec(layout=self._split.layout, strategy=strategy, ulysses_size=ulysses_size, wire=wire), self._split.size
         )
-        self._lengths = _NO_LENGTHS
+        self._padding = Padding(self._split)
 
     @docstrings.enable
     @plain_scalars
@@ -134,8 +131,7 @@ class SequenceParallel:
     def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
         """This rank's part of `x`, which every rank holds. `pad_value` fills `axis` to a length that splits evenly."""
         mine = self._split.shard(x, axis, pad_value)
-        if (lengths := (mine.shape[axis], x.shape[axis])) != self._lengths[0]:
-            self._lengths = _latest_lengths[self._split.size] = (lengths, *self._lengths[:-1])
+        self._padding.note(mine, mine.shape[axis], x.shape[axis])
         return mine
 
     @plain_scalars
@@ -154,41 +150,13 @@ class SequenceParallel:
     ) -> tuple[Tensor, Tensor]: ...
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
         """`parallel_attention` over this object's group and layout."""
-        if isinstance(k, Tensor) and k.ndim == 4 and not options.get("causal"):
-            self._refuse_visible_padding(k.shape[1] - options.get("joint_len", 0), options)
+        if all(isinstance(x, Tensor) and x.ndim == 4 for x in (q, k)):
+            self._padding.refuse_if_visible(q, k, options)
         return self._split.attention(q, k, v, **options)
 
+    @plain_scalars
     def sdpa(self, *, seq_len: int | None = None) -> contextlib.AbstractContextManager[None]:
         """Inside it, `scaled_dot_product_attention` takes and returns this rank's shard. `seq_len` hides padding."""
-
-        def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-            crosses = seq_len is not None and k.shape[1] != q.shape[1] == self._split.shard_length(seq_len)
-            return self.attention(q, k, v, seq_len=None if crosses else seq_len, **options)
-
-        return sdpa.redirected(attention)
-
-    def _refuse_visible_padding(self, keys: int, options: dict[str, Any]) -> None:
-        """Sequences of several lengths may have shards of one. Any may be padded, and all are after the longest."""
-        if options.get("seq_len") is not None:
-            return
-        # An object that has never sharded gets its shards from another.
-        known = _latest_lengths.get(self._split.size, ()) if self._lengths == _NO_LENGTHS else self._lengths
-        lengths, ids = [whole for shard, whole in known if shard == keys], options.get("segment_ids")
-        if not lengths or (length := min(lengths) if ids is None else max(lengths)) == keys * self._split.size:
-            return
-        if ids is None or self._shows_keys_from(length, ids, keys):
-            raise ValueError(
-                f"shard padded a sequence of {length} tokens, and attention would see the padding; "
-                f"pass seq_len={length} to attention or sdpa, or hide it with a mask or negative segment_ids"
-            )
-
-    def _shows_keys_from(self, length: int, ids: Any, keys: int) -> bool:
-        """Ids that `shard` padded with 0 join the first document. A mask made from such tokens shows them too."""
-        ids = ids[-1] if isinstance(ids, tuple | list) and ids else ids
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.shape[1] < keys:
-            return False  # attention says what is wrong with them
-        shows = (self._split.gather(ids[:, :keys])[:, length:] >= 0).any()
-        if not torch.compiler.is_compiling():
-            return bool(shows)
-        compat.assert_on_device(~shows, "attention would see the padding of shard; pass seq_len")
-        return False
+        if seq_len is not None:
+            validate.integer("seq_len", seq_len, 0)
+        return sdpa.redirected(self._padding, seq_len)

@@ -25,6 +25,7 @@ class Outcome(NamedTuple):
     device: str
     backends: list[str]
     results: list[np.ndarray]
+    obstacle: str | None = None  # to the Gluon kernels, in the installed versions
 
 
 def check() -> int:
@@ -44,6 +45,8 @@ def check() -> int:
 def judge(outcomes: dict[str, Outcome]) -> int:
     for framework, outcome in outcomes.items():
         print(f"{framework}: {RANKS} ranks on {outcome.device}")
+        if outcome.obstacle:
+            print(f"{framework}: the fastest attention kernel, for Hopper, is not available: {outcome.obstacle}")
     titles = [*outcomes, *["between them"] * (len(outcomes) > 1)]
     print("\nRelative L2 error against fp64, and the backend that ran")
     print(f"{'op':30}{''.join(f'{title:19}' for title in titles)}limit")
@@ -105,4 +108,4 @@ def _load(framework: str, folder: Path) -> Outcome:
         with np.load(folder / f"{framework}{rank}.npz") as arrays:
             by_rank.append(list(arrays.values()))
     facts = json.loads((folder / f"{framework}0.json").read_text())
-    return Outcome(facts["device"], facts["backends"], [np.stack(x) for x in zip(*by_rank, strict=True)])
+    return Outcome(results=[np.stack(x) for x in zip(*by_rank, strict=True)], **facts)

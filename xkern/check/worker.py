@@ -1,6 +1,6 @@
 """One rank of `xkern check`: python -m xkern.check.worker FRAMEWORK RANK PORT FOLDER"""
 
-import importlib
+import importlib.util
 import json
 import logging.handlers
 import sys
@@ -24,7 +24,9 @@ def main(framework: str, rank: int, port: int, folder: Path) -> None:
         results.append(front.run(api, case, rank))
         backends.append(next(x.getMessage().split()[-1] for x in choices.buffer if x.msg.startswith("backend")))
     np.savez(folder / f"{framework}{rank}.npz", *results)
-    (folder / f"{framework}{rank}.json").write_text(json.dumps({"device": front.device(), "backends": backends}))
+    obstacle = front.version_obstacle() if importlib.util.find_spec("triton") else "it needs Triton"
+    facts = {"device": front.device(), "backends": backends, "obstacle": obstacle}
+    (folder / f"{framework}{rank}.json").write_text(json.dumps(facts))
     front.leave()
 
 

@@ -20,10 +20,12 @@ class Counts(NamedTuple):
     total: int  # countable blocks of one head
 
 
-def check(fw: Framework, mask: Array, causal: bool, q_offset: int, backend: str | None = None) -> None:
+def check(fw: Framework, mask: Array, causal: bool, q_offset: int | None, backend: str | None = None) -> int:
+    """Returns `q_offset`. Left out, the last query block meets the last key block, as in attention."""
     validate.array(fw, "mask", mask, MASK_DTYPES)
-    check_layout(mask, causal, q_offset)
+    check_layout(mask, causal, 0 if q_offset is None else q_offset)
     check_backend(backend)
+    return (mask.shape[3] - mask.shape[2] if causal else 0) if q_offset is None else q_offset
 
 
 def check_layout(mask: Array, causal: bool, q_offset: int) -> None:

@@ -12,6 +12,7 @@ from xkern.launch import tiles
 from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, next_power_of_2, planner, stride_unit
 from xkern.ops.sum_rows import sum_rows
 
+MOST_ELEMENTS = 2**36  # of a result; no GPU holds more
 _LONG_WINDOW = 256  # a longer one is summed in parts, and its size is no constant of the kernels
 _PROGRAMS = 1056  # eight on each of an H100's multiprocessors
 _GATHERED = 2**22  # elements that the portable path reads in one step
@@ -47,6 +48,10 @@ def check(fw: Framework, x: Array, cu_seqlens: Array, options: Options) -> None:
     validate.flag("keep_tail", options.keep_tail)
     validate.real("fill", options.fill, finite=False)
     check_backend(options.backend)
+    if math.prod(output_shape(tuple(x.shape), cu_seqlens.shape[0] - 1, options)) > MOST_ELEMENTS:
+        raise validate.invalid("max_seqlen", options.max_seqlen, "small enough for a result of at most 2^36 elements")
+    if options.max_seqlen >= 2**31:
+        raise validate.invalid("max_seqlen", options.max_seqlen, "under 2^31")
 
 
 def check_bounds(cu_seqlens: Any, tokens: int, max_seqlen: int) -> None:

@@ -20,7 +20,9 @@ def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec) -
     if comm.size == 1 or 0 in shape:
         return local.forward(fw, operands, spec, Context())
     mine = local.forward(fw, operands._replace(sinks=None), spec, Context(), partial=True)
-    pieces = *mine, fw.cast(fw.dense(operands.q_ids), "float32")
+    ids = fw.dense(operands.q_ids)
+    folded = fw.cast(ids ^ (ids >> 32), "int32") if fw.dtype(ids) == "int64" else fw.cast(ids, "int32")
+    pieces = *mine, fw.bitcast(folded, "float32")  # as bits, since fp32 counts only to 2^24
     messages = comm.all_gather(fw.concat([x.reshape((1, -1)) for x in pieces], 1))
     if choose(helpers(fw, spec), fw.target(q)) == "portable":
         return _join_portable(fw, messages, shape, operands.sinks, fw.dtype(q))
@@ -32,7 +34,7 @@ def _join_portable(fw: Framework, messages: Array, shape: tuple[int, ...], logit
     xp, (batch, length, heads, _), size = fw.xp, shape, math.prod(shape)
     outs = messages[:, :size].reshape((-1, *shape))
     lses = messages[:, size : -batch * length].reshape((-1, batch, heads, length))
-    positions = messages[:, -batch * length :].reshape((-1, batch, 1, length))
+    positions = fw.bitcast(fw.dense(messages[:, -batch * length :]), "int32").reshape((-1, batch, 1, length))
     lses = xp.where(positions == positions[:1], lses, math.nan)
     merged = Result(*lse_merge.merge_stack(fw, (outs, lses), lse_merge.Options(backend="portable")))
     out, lse = sinks.forward(fw, merged, logits, dtype, "portable")

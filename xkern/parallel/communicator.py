@@ -36,8 +36,8 @@ class Communicator:
     rank: int | Array = 0
     has_loops = False  # whether a compiler sees the steps, so that a loop makes its program smaller
 
-    def agree(self, call: Any) -> None:
-        """Raises unless every rank makes this call. Ranks that run one compiled program have nothing to check."""
+    def agree(self, call: Any, same: Any = None) -> None:
+        """Raises unless every rank makes this call, with the `same` arrays. Ranks of one program check nothing."""
 
     def pack(self, arrays: Sequence[Array]) -> tuple[list[Array], Unpack]:
         """The arrays in a form that `shift` sends without a copy, and the way back."""

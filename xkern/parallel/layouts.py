@@ -4,6 +4,8 @@ from xkern import validate
 from xkern.attention.spec import LAYOUTS
 from xkern.framework import Array, Framework
 
+_MOST_RANKS = 2**20
+
 
 def chunks_per_rank(layout: str) -> int:
     return 2 if layout == "zigzag" else 1
@@ -24,6 +26,8 @@ def pitch(layout: str, world_size: int) -> int:
 def _check(fw: Framework, x: Array, world_size: int, layout: str, axis: int) -> int:
     validate.array(fw, "x", x)
     validate.integer("world_size", world_size, 1)
+    if world_size > _MOST_RANKS:
+        raise validate.invalid("world_size", world_size, "at most 2^20")
     validate.one_of("layout", layout, LAYOUTS)
     validate.integer("axis", axis)
     if not -x.ndim <= axis < x.ndim:
@@ -39,13 +43,12 @@ def _transposed(fw: Framework, x: Array, axis: int, rows: int, columns: int) -> 
     return fw.xp.moveaxis(_split(x, axis, rows, columns), axis, axis + 1).reshape(x.shape)
 
 
-def _chunks_in_order(fw: Framework, x: Array, axis: int, order: list[int]) -> Array:
-    size = x.shape[axis] // len(order)
-    return fw.xp.concat([fw.narrow(x, axis, chunk * size, size) for chunk in order], axis=axis)
-
-
-def _zigzag_order(world_size: int) -> list[int]:
-    return [chunk for rank in range(world_size) for chunk in origins("zigzag", world_size, rank, 2)]
+def _zigzag(fw: Framework, x: Array, axis: int, world_size: int, is_back: bool) -> Array:
+    """Interleaves the first half's chunks with the second half's in reverse, or undoes that."""
+    size, (pair, rank) = x.shape[axis] // (2 * world_size), (axis + is_back, axis + (not is_back))
+    chunks = _split(x, axis, *((world_size, 2) if is_back else (2, world_size)), size)
+    early, late = (fw.narrow(chunks, pair, n, 1) for n in range(2))
+    return fw.xp.moveaxis(fw.xp.concat([early, fw.xp.flip(late, axis=rank)], axis=pair), pair, rank).reshape(x.shape)
 
 
 def to_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis: int, pad_value: float) -> Array:
@@ -55,7 +58,7 @@ def to_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis: i
     x = fw.pad(x, axis, 0, -x.shape[axis] % (world_size * chunks_per_rank(layout)), pad_value)
     if layout == "striped":
         return _transposed(fw, x, axis, x.shape[axis] // world_size, world_size)
-    return _chunks_in_order(fw, x, axis, _zigzag_order(world_size)) if layout == "zigzag" else x
+    return _zigzag(fw, x, axis, world_size, is_back=False) if layout == "zigzag" else x
 
 
 def from_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis: int, seq_len: int | None) -> Array:
@@ -70,8 +73,7 @@ def from_ring_order(fw: Framework, x: Array, world_size: int, layout: str, axis:
     if layout == "striped":
         x = _transposed(fw, x, axis, world_size, size // world_size)
     elif layout == "zigzag":
-        order = _zigzag_order(world_size)
-        x = _chunks_in_order(fw, x, axis, [order.index(chunk) for chunk in range(multiple)])
+        x = _zigzag(fw, x, axis, world_size, is_back=True)
     return x if seq_len is None else fw.narrow(x, axis, 0, seq_len)
 
 

@@ -69,6 +69,8 @@ def parse(
     if options.query_top_k > options.top_k:
         raise validate.invalid("query_top_k", options.query_top_k, f"at most top_k, {options.top_k}")
     batch, length, heads, dim = k.shape
+    if batch * heads * q.shape[1] * options.top_k > mean_pool.MOST_ELEMENTS:
+        raise validate.invalid("top_k", options.top_k, "small enough for a result of at most 2^36 elements")
     if length > min(_MOST_BLOCKS * options.block_size, _LARGEST_SIZE):
         raise validate.wrong_shape("k", k, f"at most {_MOST_BLOCKS:,} blocks and 2^28 tokens long")
     if pooled is None:

@@ -160,11 +160,11 @@ def join_ranks(
     live, at = row < rows, row[:, None] * DIM + column
     lse_at, mask = (token // q_size * HEADS + row % HEADS) * q_size + token % q_size, live[:, None] & (column < DIM)
     acc, row_lse = tl.zeros([ROWS, padded(DIM)], tl.float32), tl.full([ROWS], -INF, tl.float32)
-    position = tl.load(messages + rows * (DIM + 1) + token, live, 0.0)
+    position = tl.load(messages + rows * (DIM + 1) + token, live, 0.0).to(tl.int32, bitcast=True)
     for rank in range(ranks):
         message = messages + rank * (rows * (DIM + 1) + tokens)
         their_lse = tl.load(message + rows * DIM + lse_at, live, -INF)
-        same_query = tl.load(message + rows * (DIM + 1) + token, live, 0.0) == position
+        same_query = tl.load(message + rows * (DIM + 1) + token, live, 0.0).to(tl.int32, bitcast=True) == position
         their_lse = tl.where(same_query, their_lse, INF)  # which gives NaN
         acc, row_lse = merged(tl.load(message + at, mask, 0.0), their_lse, acc, row_lse)
     if SINKS:
