@@ -3,12 +3,13 @@ PYTHON ?= python3
 PYTHON_3_12 ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 NEWER := .cache/newer-jax
+NEWER_TORCH := .cache/newer-torch
 TUNED := .cache/triton-3.6
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 # jax-triton lowers for CUDA without a GPU if the plugin is there. The other wheel has the oldest ptxas that it accepts.
 PLUGIN = pip install -q --no-deps nvidia-cuda-nvcc==13.0.48 "jax-cuda13-plugin==$$($(1)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 
-.PHONY: demo test lint docs test-slow test-archs test-models test-newer-jax test-installs bench
+.PHONY: demo test lint docs test-slow test-archs test-models test-newer-jax test-newer-torch test-installs bench
 
 demo: .venv/frameworks
 	$(BIN)/xkern check
@@ -43,6 +44,10 @@ test-newer-jax: $(NEWER)/ready
 	JAX_PLATFORMS=cpu $(NEWER)/bin/python -m tests.lower_jax 90
 	$(NEWER)/bin/python -m tests.compile_jax
 
+test-newer-torch: .venv/ready $(NEWER_TORCH)/ready
+	PYTHONPATH=$(CURDIR)/$(NEWER_TORCH) $(BIN)/python -m pytest -q -n auto -m "not slow" tests/hooks tests/release \
+		tests/torch_api/test_agreement.py tests/torch_api/test_torch_ranks.py tests/project/test_private_calls.py
+
 test-models: .venv/ready
 	$(BIN)/python -m tests.sweep_models
 
@@ -66,8 +71,15 @@ $(TUNED)/ready: .venv/ready
 	$(BIN)/pip install -q --no-deps --upgrade --target $(TUNED) triton==3.6.0
 	touch $@
 
+$(NEWER_TORCH)/ready: .venv/ready
+	$(BIN)/pip install -q --upgrade --target $(NEWER_TORCH) torch
+	touch $@
+
+# The plugin can lag behind jaxlib, and only the two of one version work together.
 $(NEWER)/ready: pyproject.toml
 	$(PYTHON_3_12) -m venv $(NEWER)
-	$(NEWER)/bin/pip install -q -e ".[jax]" "jax-triton>=0.4"
-	$(NEWER)/bin/$(call PLUGIN,$(NEWER)/bin) "jax-cuda13-pjrt==$$($(NEWER)/bin/python -c 'import jaxlib.version as v; print(v.__version__)')"
+	$(NEWER)/bin/pip install -q --no-deps jax-cuda13-plugin
+	version=$$($(NEWER)/bin/python -c 'import importlib.metadata as m; print(m.version("jax-cuda13-plugin"))'); \
+	$(NEWER)/bin/pip install -q -e ".[jax]" "jax-triton>=0.4" "jax==$$version" "jaxlib==$$version" "jax-cuda13-pjrt==$$version"
+	$(NEWER)/bin/$(call PLUGIN,$(NEWER)/bin)
 	touch $@

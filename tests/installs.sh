@@ -10,7 +10,8 @@ for version in ${VERSIONS:-3.11 3.12}; do
     for extras in torch jax torch,jax; do
         rm -rf env
         PYENV_VERSION=$version "python$version" -m venv env
-        case $extras in torch*) pin=torch==2.13.0 ;; *) pin= ;; esac
+        # With both extras nothing is pinned, as for a new user. That takes the CUDA build of PyTorch.
+        case $extras in torch) pin=torch==2.13.0 ;; *) pin= ;; esac
         for source in "file://$(ls "$scratch"/dist/*.whl)" "git+file://localhost$checkout"; do
             echo "== Python $version, xkern[$extras] from $source"
             env/bin/pip install -q $pin "xkern[$extras] @ $source"

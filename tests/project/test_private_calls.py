@@ -1,5 +1,6 @@
 """Fails, and says where, when a release of PyTorch, JAX or jax-triton changes something private that xkern uses."""
 
+import contextlib
 import inspect
 import re
 from datetime import timedelta
@@ -69,6 +70,42 @@ def test_the_sign_of_a_custom_function_and_the_hook_into_checkpoint():
         for reentrant in (False, True):
             torch.utils.checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=reentrant)
     assert seen == [False, True, torch.sin, torch.sin]
+
+
+def test_the_hooks_of_a_module():
+    module, every, hooks = torch.nn.Identity(), torch.nn.modules.module, [lambda *_: None for _ in range(8)]
+    ways = [module.register_forward_pre_hook, module.register_forward_hook]
+    ways += [every.register_module_forward_pre_hook, every.register_module_forward_hook]
+    ways += [every.register_module_full_backward_pre_hook, every.register_module_full_backward_hook]
+    ways += [module.register_full_backward_pre_hook, module.register_full_backward_hook]
+    with contextlib.ExitStack() as handles:
+        for register, hook in zip(ways, hooks, strict=True):
+            handles.enter_context(register(hook))
+        assert [*(x for found in compat.forward_hooks(module) for x in found.values())] == hooks[:2]
+        assert compat.other_hooks([module]) == hooks[2:]
+    module.register_forward_hook(lambda *_: "hooked")
+    setattr(module, compat.CALL_WITH_HOOKS, lambda _: "instead")
+    assert module(1) == "instead"
+
+
+def test_the_state_of_autograd():
+    def look(x):
+        seen.append((compat.in_backward(), *compat.hooks_around_checkpoint()))
+        return x.sin()
+
+    seen, x, hooks = [], torch.ones(1, requires_grad=True), (torch.Tensor.detach, lambda x: x)
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        out = torch.utils.checkpoint.checkpoint(look, look(x), use_reentrant=False)
+    out.backward()
+    assert seen[:2] == [(False, False, hooks), (False, True, hooks)] and seen[2][0]
+    assert compat.version(torch.ones(1).add_(1)) == 1
+
+
+def test_an_ops_arguments():
+    assert compat.named_arguments(torch.ops.aten.cat.default, [[1]], {}) == {"tensors": [1], "dim": 0}
+    assert compat.tree_leaves({"x": (1, [2])}) == [1, 2]
+    with pytest.raises(RuntimeError, match="the reason"):
+        compat.assert_on_device(torch.tensor(False), "the reason")
 
 
 def test_the_mesh_axes_of_a_vmap():

@@ -90,7 +90,7 @@ def hooks_around_checkpoint() -> tuple[bool, Any]:
     """Whether a non-reentrant `checkpoint` is running, and the pack and unpack hooks that its inputs were saved by."""
     hooks: Any = torch._C._autograd
     own = []
-    while (top := hooks._top_saved_tensors_default_hooks(False)) and top[0].__module__ == checkpoint.__name__:
+    while (top := hooks._top_saved_tensors_default_hooks(False)) and inspect.getmodule(top[0]) is checkpoint:
         own.append(top)
         hooks._pop_saved_tensors_default_hooks()
     for pair in reversed(own):
