@@ -45,7 +45,7 @@ test-newer-jax: $(NEWER)/ready
 	$(NEWER)/bin/python -m tests.compile_jax
 
 test-newer-torch: .venv/ready $(NEWER_TORCH)/ready
-	PYTHONPATH=$(CURDIR)/$(NEWER_TORCH) $(BIN)/python -m pytest -q -n auto -m "not slow" tests/hooks tests/release \
+	PYTHONPATH=$(CURDIR)/$(NEWER_TORCH) $(BIN)/python -m pytest -q -n auto -m "not slow" -k "not jax" tests/hooks tests/release \
 		tests/torch_api/test_agreement.py tests/torch_api/test_torch_ranks.py tests/project/test_private_calls.py
 
 test-models: .venv/ready

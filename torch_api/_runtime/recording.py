@@ -98,7 +98,7 @@ class Recording:
         getters = {name: self._getter(x, known) for name, x in same.items() if (known := self._find(x))}
 
         def step(values: list[Any], _addresses: list[int]) -> None:
-            values[0].agree(call, getters and {name: get(values) for name, get in getters.items()})
+            values[0].agree(call, {name: get(values) for name, get in getters.items()} if getters else None)
 
         self._steps.append(step)
 

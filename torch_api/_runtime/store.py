@@ -28,7 +28,7 @@ def fresh(store: Any, rank: int, size: int, seconds: float) -> Any:
     A store outlives an elastic restart, and a group of the same name. So each rank asks under a name of its own, which
     no earlier answer can have, and rank 0 answers with its name.
     """
-    name, answered = uuid.uuid4().hex, set()
+    name, answered = uuid.uuid4().hex, set[str]()
     if rank:
         store.append("xkern/asking", f"{name} ")
     for _ in polls(seconds):

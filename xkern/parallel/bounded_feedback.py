@@ -29,41 +29,50 @@ def all_reduce(fw: Framework, transport: Transport, x: Array, old: Array, option
     size, rank, count = transport.comm.size, transport.comm.rank, x.shape[0]
     pieces, weight = collectives.all_reduce_pieces(count, size, options.fmt), size if options.op == "mean" else 1
     sent, held = _with_a_share(fw, x, old, pieces, options.fmt)
-    new = (held + lost(fw, sent, pieces, options)).reshape((size, -1))
+    first = lost(fw, sent, pieces, options)
+    new, moved = (y.reshape((size, -1)) for y in (held + first, sent - first - x))
     one = collectives.scatter_pieces(pieces.length, 1)
     mine = collectives.sum_own_piece(fw, transport, sent, pieces, options)
-    mine, held = _with_a_share(fw, mine, new[rank] / weight, one, options.fmt, is_second=True)
+    mine, held = _with_a_share(fw, mine, new[rank] / weight, one, options.fmt, moved[rank] / weight)
     result = collectives.share_pieces(fw, transport, mine, pieces, Output((count,), "float32"), options)
     own = (held + lost(fw, mine, one, options)) * weight
     return result, fw.xp.where(fw.arange(size, x)[:, None] == rank, own[None], new).reshape(-1)
 
 
 def _with_a_share(
-    fw: Framework, x: Array, residual: Array, pieces: Pieces, fmt: Format, is_second: bool = False
+    fw: Framework, x: Array, residual: Array, pieces: Pieces, fmt: Format, moved: Array | None = None
 ) -> tuple[Array, Array]:
-    """`x` plus its share of the residual, and the rest of that."""
-    xp, limit = fw.xp, _MARGIN * _half_step(fw, x, pieces, fmt)
-    is_stale = xp.abs(residual) > (_BACKLOG if is_second else _STALE) * limit
-    if is_second:  # the first share is on its way, unless it would be rounded to zero here
-        limit = xp.where(is_stale & (xp.abs(x) > limit), 0.0, limit)
-    else:  # a faint gradient that has piled up has the sign of the present one, so a spike's rounding has left this
-        residual = xp.where(is_stale & (xp.sign(residual) * xp.sign(x) < 0), 0.0, residual)
-    share = xp.minimum(xp.maximum(residual, -limit), limit)
+    """`x` plus its share of the residual, and the rest of that. `moved` is what an earlier share has added to `x`."""
+    xp, scale = fw.xp, _scales(fw, x, pieces, fmt)
+    limit = _MARGIN * scale * _step(fw, xp.abs(x) / xp.where(scale > 0, scale, 1.0), fmt) / 2
+    if moved is None:
+        # A faint gradient that has piled up has the sign of the present one. A spike's rounding has left this.
+        is_stale = (xp.abs(residual) > _STALE * limit) & (xp.sign(residual) * xp.sign(x) < 0)
+        residual = xp.where(is_stale, 0.0, residual)
+    else:
+        # A backlog leaves through the earlier shares, unless they would be rounded to zero here.
+        has_backlog = (xp.abs(residual) > _BACKLOG * limit) & (xp.abs(x) > limit)
+        limit = xp.where(has_backlog, 0.0, xp.clip(limit - xp.clip(moved * xp.sign(residual), 0), 0))
+    top = xp.maximum(scale * fmt.largest, xp.abs(x))  # beyond it, the whole group would get a coarser scale
+    share = xp.minimum(xp.maximum(residual, xp.maximum(-limit, -top - x)), xp.minimum(limit, top - x))
     return x + share, residual - share
 
 
-def _half_step(fw: Framework, x: Array, pieces: Pieces, fmt: Format) -> Array:
-    """Half the distance between the two values of the format around each element."""
+def _scales(fw: Framework, x: Array, pieces: Pieces, fmt: Format) -> Array:
+    """That of each element's group."""
     xp, rows = fw.xp, fw.xp.abs(x).reshape((pieces.rows, pieces.length))
     groups = fw.pad(rows, 1, 0, -pieces.length % fmt.group).reshape((pieces.rows, -1, fmt.group))
-    scale = xp.max(groups, axis=2, keepdims=True) / fmt.top_code
-    scale = 2 ** xp.floor(xp.log2(scale)) if fmt.power_of_two else scale
+    scales = xp.max(groups, axis=2, keepdims=True) / fmt.largest
+    scales = 2 ** xp.ceil(xp.log2(scales)) if fmt.power_of_two else scales
+    return xp.broadcast_to(scales, groups.shape).reshape((pieces.rows, -1))[:, : pieces.length].reshape(-1)
+
+
+def _step(fw: Framework, magnitude: Array, fmt: Format) -> Array:
+    """The distance between the two values of the format around it."""
     if fmt.kind == INTEGER:
-        steps = xp.broadcast_to(scale, groups.shape)
-    else:
-        least = _LEAST_HIFLOAT if fmt.kind == HIFLOAT else 1 - fmt.bias
-        exponent = xp.clip(xp.floor(xp.log2(groups / xp.where(scale > 0, scale, 1.0))), least)
-        # HiFloat8's mantissa loses a bit at each of these exponents.
-        tapered = sum(fw.cast(exponent < edge, "float32") for edge in (-3, -7, -15)) if fmt.kind == HIFLOAT else 0
-        steps = scale * 2 ** (exponent - fmt.mantissa_bits + tapered)
-    return steps.reshape((pieces.rows, -1))[:, : pieces.length].reshape(-1) / 2
+        return 1.0
+    xp, is_tapered = fw.xp, fmt.kind == HIFLOAT
+    exponent = xp.clip(xp.floor(xp.log2(magnitude)), _LEAST_HIFLOAT if is_tapered else 1 - fmt.bias)
+    # HiFloat8's mantissa loses a bit at each of these exponents.
+    fewer = sum(fw.cast(exponent < edge, "float32") for edge in (-3, -7, -15)) if is_tapered else 0
+    return 2 ** (exponent - fmt.mantissa_bits + fewer)
