@@ -68,7 +68,7 @@ def world_of_two():
 
 
 def _error_feedback(rank, size, kind):
-    saved = torch.load(STORED / f"rank{rank}.pt", DEVICE)[kind]
+    saved = torch.load(STORED / f"rank{rank}.pt")[kind]
     feedback, step = with_feedback(kind, pools.GROUPS[size])
     without = step()
     states = {f"{kind}{rank}": feedback.state_dict()}
@@ -99,8 +99,8 @@ def _bucket_of_some_parameters(rank, size, folder):
     feedback.load_state_dict(torch.load(folder / f"{rank}.pt")[f"feedback{rank}"])
     assert_close(feedback.state_dict()["residuals"]["/32"], state["residuals"]["/32"])
 
-    with mock.patch.object(model, "forward", lambda: 0 * model.weight.sum()):
-        model().backward()
+    with mock.patch.object(model, "forward", lambda x: x * model.weight.sum()):
+        model(torch.zeros((), device=DEVICE)).backward()
     ((key, whole),) = feedback.state_dict()["residuals"].items()
     weight, bias = whole.view(2, -1).split([16, 2], 1)
     return key == "/36" and torch.equal(weight.flatten(), state["residuals"]["/32"]) and not bias.any()
