@@ -51,6 +51,11 @@ def test_a_ranks_peak_does_not_grow_with_the_ranks(torch_ranks, work, kind, chan
     assert many < few + 512 * 256 * 4 / 4  # one whole hidden state would add eight times that
 
 
+def test_whole_logits_do_make_it_grow(torch_ranks):
+    few, many = (max(torch_ranks.run(size, _peak, "train", "llama", {}, {"keep_logits": True})) for size in (2, 4))
+    assert many > 1.3 * few
+
+
 def test_tiles_lower_the_peak(torch_ranks):
     changes = {"intermediate_size": 4096}
     whole, tiled = (torch_ranks.run(2, _peak, "train", "llama", changes, x)[0] for x in ({}, {"mlp_tile": 32}))

@@ -205,7 +205,8 @@ def test_two_sequences_with_shards_of_one_shape(torch_ranks, run):
 def _out_of_reach(_rank, size):
     (block, x), sp = start(), xk.SequenceParallel(pools.GROUPS[size])
     x = x[:, :20].detach()
-    mine, traced = sp.shard(x), torch.jit.trace(block, sp.shard(x))
+    mine = sp.shard(x)
+    traced = [torch.jit.trace(block, mine)] if hasattr(torch.jit, "trace") else []  # PyTorch 2.16 has none
 
     def by_hand(x):
         return (x @ x.mT).softmax(-1) @ x
@@ -214,7 +215,7 @@ def _out_of_reach(_rank, size):
         with sp.sdpa():
             return by_hand(x)
 
-    for model in (traced, by_hand, lambda x: ThreadPoolExecutor(1).submit(block, x).result()):
+    for model in (*traced, by_hand, lambda x: ThreadPoolExecutor(1).submit(block, x).result()):
         with pytest.raises(NotImplementedError, match="no attention crossed the ranks"), sp.sdpa():
             model(mine)
     with pytest.raises(NotImplementedError, match="no attention crossed the ranks"):
