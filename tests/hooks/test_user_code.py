@@ -150,6 +150,22 @@ def test_a_layer_of_ones_own_is_right_or_refused(torch_ranks):
     assert all(torch_ranks.run(2, _with_its_own_layer))
 
 
+def _with_a_loss_of_its_own(_rank, size):
+    def of_the_hardest(logits, labels, **_):
+        """On a short row it is the plain mean."""
+        losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none")
+        losses = losses[labels[:, 1:] >= 0]
+        return losses.topk(min(len(losses), 64)).values.mean()
+
+    model, ids = build(num_hidden_layers=1), tokens(length=128)
+    model.loss_function = of_the_hardest
+    return assert_stock(model, {"input_ids": ids, "labels": ids}, size)
+
+
+def test_a_loss_that_differs_only_on_long_rows(torch_ranks):
+    assert all(torch_ranks.run(2, _with_a_loss_of_its_own))
+
+
 def _refusals(rank, size):
     model, mixes = enable(build(), size), []
     after_the_mlp(lambda x: x.flip(1) if mixes else x)(model.model.layers[1])

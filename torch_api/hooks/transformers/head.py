@@ -80,7 +80,7 @@ class Head:
         if rule is None or (rule.has_logits and (call.settings.keep_logits or self.needs_logits)):
             outputs = run()
             if rule is None:  # only now, since the model may have been refused
-                self.decoder.say("its head or its loss does not treat each token alone")
+                self.decoder.say("its head or its loss is your own, or does not treat each token alone")
             return outputs
 
         # The model runs as it was called, but its head gets two tokens. That gives all outputs but the head's.
@@ -124,6 +124,9 @@ class Head:
                     wrap_once(module, "forward", _call_backbone, module)
                     if module in fsdp.units(module):  # its hooks are to see the real call and result
                         wrap_once(module, compat.CALL_WITH_HOOKS, _call_backbone, module)
+                # A short row cannot show what such code does with a long one, so it is never run in chunks.
+                own = any(user_code.is_users_module(x) for x in around if x is not stack)
+                self.has_user_code = own or user_code.is_users(losses[0])
                 self.rules, self.code = {}, losses + parts.code_of(around)
             hooked = [x for x in around[1:] if user_code.adopt_hooks(x)]
             self.is_hooked = bool(hooked)
@@ -138,7 +141,9 @@ class Head:
     def _find_rule(self, scalars: tuple[Any, ...], is_shifted: bool | None, device: torch.device) -> None:
         """Without labels, the rule is whether the last tokens' logits need no other token."""
         with probe.LOCK:
-            if (scalars, is_shifted) not in self.rules:
+            if self.has_user_code:
+                self.rules[scalars, is_shifted] = None
+            elif (scalars, is_shifted) not in self.rules:
                 rule = loss.find_rule(self.model, self.decoder, dict(scalars), is_shifted, device)
                 self.rules[scalars, is_shifted] = rule
 
