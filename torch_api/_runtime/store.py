@@ -59,16 +59,15 @@ class Progress:
         stopped, busy = threading.Event(), threading.RLock()
 
         def report() -> None:
-            reported = 0
+            seen = 0
             with contextlib.suppress(RuntimeError):  # the store has gone
                 while not stopped.wait(_TICK):
+                    call = self.call
                     with busy:
-                        while reported < (call := self.call) and not stopped.is_set():
-                            if (seen := furthest(store)) < call:
+                        while seen < call and not stopped.is_set():
+                            seen = furthest(store)
+                            if seen < call:  # another rank may get in between
                                 seen = int(store.compare_set(_FURTHEST, str(seen), str(call)))
-                            if seen >= call:
-                                reported = call
-                                break
 
         def stop() -> None:
             stopped.set()

@@ -141,9 +141,6 @@ class FsdpFeedback(ErrorFeedback):
     def _sizes(self, name: str, is_in: Callable[[Tensor], bool]) -> dict[tuple[str, int], int]:
         return {(name, n): size for n, (x, size) in enumerate(compat.fsdp_bucket(self._modules[name])) if is_in(x)}
 
-    def _mesh(self, name: str) -> Any:
-        return compat.fsdp_bucket(self._modules[name])[0][0].device_mesh
-
     def reduce_scatter(self, name: str, x: Tensor, group: Any, options: Options) -> Tensor:
         present, rows = set(map(id, compat.fsdp_parameters_in_reduction())), group.size()
         sizes = self._sizes(name, lambda parameter: id(parameter) in present)
@@ -153,7 +150,8 @@ class FsdpFeedback(ErrorFeedback):
             self._keep(self._joined(sizes, rows, x.device) + stored.to(x.device), sizes, rows)
         collective = functools.partial(bounded_feedback.reduce_scatter, TORCH, options=options)
         # Only the owner of a slice sees its overflow, but the step is skipped on the whole mesh.
-        return self._reduce(collective, x, sizes, rows, group, options, self._mesh(name).get_all_groups())
+        mesh = compat.fsdp_bucket(self._modules[name])[0][0].device_mesh
+        return self._reduce(collective, x, sizes, rows, group, options, mesh.get_all_groups())
 
     def _whole_buckets(self) -> dict[str, tuple[dict[Any, int], int]]:
         """By their key in the state: the sizes, and the rows."""

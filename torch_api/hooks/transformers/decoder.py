@@ -87,7 +87,7 @@ class Decoder:
         """`run(call, given)`, for the outermost enabled module that was called."""
         split, past = self.settings.split, cache.among(given)
         with one_thread(split):
-            if not cache.length_of(past):  # later tokens are not split, so any code is right for them
+            if is_first := not cache.length_of(past):  # later tokens are not split, so any code is right for them
                 self.refresh()
             if split.size > 1:
                 tensors = {name: embeddings.whole(x) for name, x in tensors_among(given).items()}
@@ -96,7 +96,7 @@ class Decoder:
                     "caches, or the same share of one": cache.summary(past, split),
                     "hooks on their layers": torch.tensor(self.hooks, device="cpu"),
                 }
-                check_same(tensors | others | ({} if cache.length_of(past) else sample_weights(model)), split.group)
+                check_same(tensors | others | (sample_weights(model) if is_first else {}), split.group)
                 given = map_values(self._with_mean_gradient, given)
             return within(call := Call(self), run, call, given)
 
