@@ -8,8 +8,9 @@ import torch
 
 import xkern.torch
 from torch_api._runtime.framework import TORCH
-from xkern.attention.block import Problem, band_of
-from xkern.attention.select import refuse_early
+from xkern.attention.block import band_of
+from xkern.attention.problem import Context, sizes_of
+from xkern.attention.select import Selector
 from xkern.attention.spec import parse
 from xkern.framework import Target
 from xkern.parallel.attention import check, check_strategy
@@ -51,11 +52,13 @@ def _serves(function: Any, ranks: int, given: dict[str, Any]) -> str:
     if "block_mask" in given:
         given = given | {"block_mask": _array(1, 1, *[_TOKENS * ranks // 128] * 2, dtype=torch.bool)}
     try:
-        operands, spec = parse(TORCH, {name: x.default for name, x in parameters.items()} | _qkv() | given)
+        defaults = {name: x.default for name, x in parameters.items() if name != "group"}
+        operands, spec = parse(TORCH, defaults | _qkv() | given)
         check(TORCH, operands, spec, ranks)
         check_strategy(spec, ranks)
-        band = band_of(_TOKENS, _TOKENS, 0, spec.left, spec.reach, 1)
-        refuse_early(TORCH, Problem(operands, spec, TORCH.dtype(operands.q), _H100, (band,), _TOKENS, False, False))
+        with mock.patch.object(TORCH, "target", lambda _: _H100):
+            sizes = sizes_of(1, _TOKENS, _TOKENS, [band_of(_TOKENS, _TOKENS, 0, spec.left, spec.reach)])
+            Selector(TORCH, operands, spec).select(operands, sizes, Context())
     except ValueError:
         return "no"
     return "yes"

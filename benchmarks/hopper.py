@@ -13,9 +13,16 @@ from benchmarks.attention import BLOCK, CUDNN, cudnn
 from benchmarks.row import TORCH, Row, in_torch, ours, random
 from benchmarks.transport import join_alone
 from tests import capture
+from torch_api._runtime.background import side_stream
+from torch_api._runtime.framework import TORCH as FRAMEWORK
+from xkern.attention import local
+from xkern.attention.problem import Context
+from xkern.attention.spec import Operands, Spec
+from xkern.parallel.attention import bind
 
 SECTION, REAL, BESIDE = "Against FlashAttention-4", "Real activations", "Beside NCCL"
 FLASH_4, RANDOM = "FlashAttention-4", "random inputs"
+_IN_A_RING = Context(beside_transfers=True)
 
 
 def rows() -> Iterator[Row]:
@@ -139,7 +146,18 @@ def real(layer: int, dtype: torch.dtype, batch: int = 64) -> Row:
 
 
 def beside_nccl(length: int = 16384, gibibytes: int = 1) -> Row:
-    """A group of one sends to itself. That starts first, and its kernel holds multiprocessors while attention runs."""
+    """A group of one sends to itself. As in a ring, that starts first, and runs beside attention."""
+
+    def afterwards(q: Any, k: Any, v: Any, sent: Any, received: Any) -> Any:
+        """Attention starts first, with the multiprocessors that a ring leaves free."""
+        out = local.plan_forward(bind(FRAMEWORK, block := Operands(q, k, v), Spec()), block, Spec(), _IN_A_RING)(
+            block
+        ).out
+        with torch.cuda.stream(side_stream(q.device)):
+            beside(lambda *_: None, q, k, v, sent, received)
+        torch.cuda.current_stream().wait_stream(side_stream(q.device))
+        side_stream(q.device).wait_stream(torch.cuda.current_stream())
+        return out
 
     def beside(attend: Any, q: Any, k: Any, v: Any, sent: Any, received: Any) -> Any:
         join_alone()
@@ -152,6 +170,7 @@ def beside_nccl(length: int = 16384, gibibytes: int = 1) -> Row:
     alone, peer = "attention alone", functools.partial(cudnn, False)
     candidates = {
         TORCH: in_torch(functools.partial(beside, xkern.torch.attention)),
+        "the transfer started after attention": in_torch(afterwards),
         alone: in_torch(lambda *x: xkern.torch.attention(*x[:3])),
         "the transfer alone": in_torch(functools.partial(beside, lambda q, *_: q), expected=None),
         "cuDNN beside it": in_torch(functools.partial(beside, peer)),

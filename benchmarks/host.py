@@ -55,32 +55,48 @@ def rows() -> Iterator[Row]:
     candidates[CUDNN] = in_torch(functools.partial(cudnn, True))
     inputs, passes = lambda: [random(1, 1024, 16, 128) for _ in range(3)], {"forward": (0, (CUDNN, 0.97))}
     yield Row(SECTION, 'attention 1024x16x128 causal, `"auto"`', inputs, candidates, CUDNN, passes, calls=300)
+    yield from (new_sizes("addcmul", lambda x: xk.addcmul(x, x, x)), new_sizes("quantize", xk.quantize))
     yield from (*small_attention(), new_lengths())
 
 
 def small_attention() -> Iterator[Row]:
-    """The targets are 120, 30 and 60 µs on a host where SDPA takes 50 for a call that records gradients."""
+    """SDPA repeats one call on 64 tokens, which records gradients."""
 
     def inputs() -> Any:
-        return random(1, 64, 2, 128), random(1, 64, 2, 128).requires_grad_(), random(1, 4096, 2, 128)
+        return random(1, 64, 2, 128), random(1, 64, 2, 128).requires_grad_(), random(1, 8192, 2, 128)
 
-    def growing(q: Any, _leaf: Any, cache: Any) -> Any:
-        keys = cache[:, : next(lengths)]
-        return xk.attention(q, keys, keys)
+    def growing(lengths: Iterator[int], queries: int) -> Any:
+        def call(q: Any, _leaf: Any, cache: Any) -> Any:
+            keys = cache[:, : next(lengths)]
+            return xk.attention(q if queries == 64 else q[:, :queries], keys, keys)
+
+        return in_torch(call, expected=None)
 
     def backward(function: Any, q: Any, leaf: Any, _cache: Any) -> Any:
         return torch.autograd.grad(function(leaf, q, q), leaf, q)
 
-    lengths, peer = itertools.count(64), in_torch(lambda _, leaf, _cache: sdpa(leaf, leaf, leaf))
-    for name, candidate, microseconds in (
-        ("that records gradients", in_torch(lambda _, leaf, _cache: xk.attention(leaf, leaf, leaf)), 120),
-        ("with a window", in_torch(lambda q, *_: xk.attention(q, q, q, window=(9, 0)), expected=None), 30),
-        ("with one more key at each call", in_torch(growing, expected=None), 60),
+    peer = in_torch(lambda _, leaf, _cache: sdpa(leaf, leaf, leaf))
+    for name, candidate, target in (
+        ("that records gradients", in_torch(lambda _, leaf, _cache: xk.attention(leaf, leaf, leaf)), 1.0),
+        ("with a window", in_torch(lambda q, *_: xk.attention(q, q, q, window=(9, 0)), expected=None), 1.67),
+        ("with one more key at each call", growing(itertools.count(64), 64), 1.0),
+        ("of one query, with one more key at each call", growing(itertools.count(4096), 1), 1.0),
     ):
-        passes = {"forward": (0, (SDPA, round(50 / microseconds, 2)))}
+        passes = {"forward": (0, (SDPA, target))}
         yield Row(SECTION, f"attention {name}", inputs, {TORCH: candidate, SDPA: peer}, SDPA, passes, calls=300)
     both = {name: in_torch(functools.partial(backward, f)) for name, f in ((TORCH, xk.attention), (SDPA, sdpa))}
-    yield Row(SECTION, "attention, forward and backward", inputs, both, SDPA, {"forward": (0, None)}, calls=300)
+    yield Row(SECTION, "attention, forward and backward", inputs, both, SDPA, {"forward": (0, (SDPA, 1.0))}, calls=300)
+
+
+def new_sizes(name: str, call: Any) -> Row:
+    """A small op on one more row at each call, against the bare launch on the same slices."""
+
+    def on_slices(function: Any, lengths: Iterator[int]) -> Any:
+        return in_torch(lambda x: function(x[: next(lengths)]), expected=None)
+
+    candidates = {TORCH: on_slices(call, itertools.count(64)), BARE: on_slices(_bare, itertools.count(64))}
+    inputs, passes = lambda: [random(4096, 128)], {"forward": (0, (BARE, 1.0))}
+    return Row(SECTION, f"{name}, a new length at each call", inputs, candidates, BARE, passes, calls=300)
 
 
 def new_lengths(middle: int = 8192, spread: int = 128) -> Row:
@@ -95,4 +111,4 @@ def new_lengths(middle: int = 8192, spread: int = 128) -> Row:
     }
     name = f'attention near {middle}x16x128 causal, `"auto"`, forward and backward, a new length at each call'
     inputs = lambda: [random(1, middle + 2 * spread, 16, 128) for _ in range(3)]  # noqa: E731
-    return Row(SECTION, name, inputs, candidates, REPEATED, {"forward": (0, (REPEATED, 0.83))}, calls=28)
+    return Row(SECTION, name, inputs, candidates, REPEATED, {"forward": (0, (REPEATED, 0.85))}, calls=28)

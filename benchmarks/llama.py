@@ -6,10 +6,12 @@ torchrun --nproc-per-node 4 -m benchmarks.llama   a rank's peak memory, against 
 
 import argparse
 import copy
+import functools
+import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import xkern.torch as xk
+from benchmarks.row import TORCH, Candidate, Row, in_torch
 from examples.common import start_torch_rank
 
+SECTION, STOCK = "An enabled Llama-1B on one rank", "stock, on flash SDPA"
 _SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
 _BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 _REPEATS = 3
@@ -61,6 +65,53 @@ def _peak_bytes(step: Callable[[], float]) -> int:
     return peak
 
 
+def _llama(layers: int = 22, tokens: int = 32768, device: str = "cuda") -> Any:
+    torch.manual_seed(0)
+    config = LlamaConfig(num_hidden_layers=layers, max_position_embeddings=tokens, **_SIZES)
+    with torch.device(device):
+        llama = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    llama.gradient_checkpointing_enable()
+    return llama.train()
+
+
+def rows() -> Iterator[Row]:
+    """Where the host's time counts."""
+
+    def train(lengths: Iterator[int], model: Any, ids: Any) -> Any:
+        row = ids[:, : next(lengths)]
+        model.zero_grad(set_to_none=False)
+        (loss := model(input_ids=row, labels=row, use_cache=False).loss).backward()
+        return loss
+
+    def generate(model: Any, ids: Any) -> Any:
+        """The logits of the first new token, since a random model's later ones turn on the last bit."""
+        options = {"do_sample": False, "min_new_tokens": 64, "max_new_tokens": 64, "pad_token_id": 0}
+        options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True, "output_logits": True}
+        return model.generate(ids, **options).logits[0]
+
+    for name, work, calls in (
+        ("a step of 2,048 tokens", lambda: functools.partial(train, itertools.repeat(2048)), 2),
+        ("a step of a new length near 2,048", lambda: functools.partial(train, itertools.count(2039)), 2),
+        ("`generate`, 64 tokens after 4,096", lambda: generate, 1),
+    ):
+        candidates = {TORCH: _on_flash(work(), 0), STOCK: _on_flash(work(), 1)}
+        inputs, passes = functools.partial(_models, "step" in name), {"forward": (0, (STOCK, 1.0))}
+        yield Row(SECTION, name, inputs, candidates, STOCK, passes, calls=calls, tolerance=0.05, heavy=True)
+
+
+def _models(training: bool) -> tuple[Any, Any, Any]:
+    stock = _llama().train(training)
+    return xk.SequenceParallel().enable(copy.deepcopy(stock)), stock, torch.randint(32000, (1, 4096), device="cuda")
+
+
+def _on_flash(work: Callable[..., Any], model: int) -> Candidate:
+    def run(*inputs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return work(inputs[model], inputs[2])
+
+    return in_torch(run)
+
+
 def speed(model: Any, batches: dict[str, dict[str, Any]]) -> None:
     enabled = xk.SequenceParallel().enable(copy.deepcopy(model))
     for name, batch in batches.items():
@@ -96,10 +147,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if on_ranks := "LOCAL_RANK" in os.environ:
         start_torch_rank()
-    torch.manual_seed(0)
-    config = LlamaConfig(num_hidden_layers=arguments.layers, max_position_embeddings=arguments.tokens, **_SIZES)
-    with torch.device(arguments.device):
-        llama = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    llama.gradient_checkpointing_enable()
+    llama = _llama(arguments.layers, arguments.tokens, arguments.device)
     inputs = _batches(arguments.tokens, arguments.device)
     memory(llama, inputs["plain"]) if on_ranks else speed(llama, inputs)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-from xkern.parallel.communicator import Communicator, PendingTransfer, Route
+from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer, Route
 
 
 class EchoCommunicator(Communicator):
@@ -38,7 +38,7 @@ def as_torch_groups() -> Iterator[None]:
         return str(group.rank), group.size
 
     def find(name: str | None) -> Communicator:
-        return Communicator() if name is None else known[name]
+        return ALONE if name is None else known[name]
 
     with mock.patch.multiple("torch_api._runtime.communicator", identify=identify, find=find):
         yield

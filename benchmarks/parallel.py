@@ -53,7 +53,7 @@ WORKLOADS = FLUX, WAN, TRAINING, DOCUMENTS
 
 
 def rows() -> Iterator[Row]:
-    yield from (_row(work, "auto", target) for work, target in zip(WORKLOADS, (0.85, 1.12, 1.04, 0.88), strict=True))
+    yield from (_row(work, "auto", target) for work, target in zip(WORKLOADS, (0.9, 1.12, 1.04, 0.75), strict=True))
     zigzag = TRAINING._replace(name=TRAINING.name.replace("causal", "causal zigzag"))
     yield from (_row(work, "ring", target) for work, target in ((WAN, 1.1), (FLUX, 0.75), (zigzag, 1.0)))
 

@@ -77,17 +77,18 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, decoding, hopper, host, memory, options, parallel, streaming, timing, wire
+    from benchmarks import attention, decoding, hopper, host, llama, memory, options, parallel, streaming, timing, wire
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
-    every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows()]
+    every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows(), *llama.rows()]
     every += *decoding.rows(), *parallel.rows(), hopper.beside_nccl()
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     # NCCL's threads would disturb the small calls.
     with_nccl = [x for x in chosen if x[1].section in (parallel.AUTO, parallel.RING, hopper.BESIDE)]
-    heavy, by_host = [x for x in chosen if x[1].heavy], [x for x in chosen if x[1].calls and x not in with_nccl]
+    heavy = [x for x in chosen if x[1].heavy]
+    by_host = [x for x in chosen if x[1].calls and x not in with_nccl + heavy]
     light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]
     bursts, others = [x for x in chosen if x[1].burst] + with_nccl, count - 3 - len(bursting)
     first = [*enumerate(streaming.ceilings(), -2), *by_host] if chosen else []

@@ -189,8 +189,8 @@ def decode_and_sum(name: str, length: int, target: Target) -> Row:
         return quantize.pack(framework.TORCH, data, scales, fmt, 8), data, scales
 
     def fused(fw: Any, messages: Any) -> Any:
-        rest = Output((length,), "bfloat16"), "triton", quantize.Reduction(0, False)
-        return quantize.decode_messages(fw, messages, None, pieces, fmt, *rest)
+        result, arch = Output((length,), "bfloat16"), fw.target(messages).arch
+        return quantize.decoder(fw, pieces, fmt, result, arch, quantize.Reduction(0, False))(messages)
 
     def plain(xp: Any, _: Any, data: Any, scales: Any) -> Any:
         scales = xp.exp2(cast(scales, "float32") - 127) if fmt.power_of_two else scales

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from jax_api._runtime.communicator import AxisCommunicator
 from torch_api._runtime.communicator import GroupCommunicator
 from xkern.check.processes import keep_to_loopback
-from xkern.parallel.communicator import Communicator, PendingTransfer, Route
+from xkern.parallel.communicator import Collective, Communicator, PendingTransfer, Route, Shift
 
 SIZE, AXIS = 8, "self"
 
@@ -50,6 +50,13 @@ class TorchRank(_ToItself):
     def __init__(self, rank: int, ids: Any = None) -> None:
         join_alone()
         super().__init__(GroupCommunicator(dist.group.WORLD), rank, ids)
+        self.pack = self.alone.pack
+
+    def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
+        return self.alone.shift_both((first[0], 0), (second[0], 0))
+
+    def start_both(self, first: Collective, second: Collective) -> Any:
+        return [self._with_ids(transfer) for transfer in self.alone.start_both(first, second)]
 
     def start(self, route: Route, arrays: Sequence[Any]) -> PendingTransfer:
         assert route[:2] == ("all_to_all", SIZE)

@@ -13,16 +13,17 @@ import triton.testing
 
 import xkern.torch as xk
 from benchmarks import decoding
+from torch_api._runtime.binding import forget_all
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.replay import forget_all
-from xkern.attention.backends.triton import TritonBackend
-from xkern.attention.backends.triton_plans import Job
-from xkern.attention.block import Band, Problem, ResultAndGrad
+from xkern.attention.backends.plans import Task
+from xkern.attention.block import Band, ResultAndGrad
+from xkern.attention.problem import Context, sizes_of
+from xkern.attention.select import Selector
 from xkern.attention.spec import Operands, Spec
 from xkern.formats import FORMATS
 from xkern.launch import tiles
 from xkern.launch.plan import Output
-from xkern.launch.tiles import AttentionTile, Case, Kernel, StreamingTile
+from xkern.launch.tiles import AttentionTile, Case, MainKernel, StreamingTile
 from xkern.ops import quantize
 from xkern.ops.sum_parts import sum_parts
 
@@ -35,20 +36,20 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def attention_kernel(
-    kernel: Kernel, dim: int, causal: bool, dtype: torch.dtype = torch.bfloat16, biased: bool = False
+    kernel: MainKernel, dim: int, causal: bool, dtype: torch.dtype = torch.bfloat16, biased: bool = False
 ) -> Thunk:
     size = 4096 if dtype == torch.float32 else 16384
     q, k, v, grad = (random(1, size, 2048 // dim, dim, dtype=dtype) for _ in range(4))
     block = Operands(q, k, v, key_bias=random(*k.shape[:3], dtype=torch.float32) if biased else None)
     band, name = Band(size, size, 1 - size, 0 if causal else size - 1), TORCH.dtype(q)
-    problem = Problem(block, Spec(causal=causal), name, TORCH.target(q), [band], size, False, False)
-    backend = TritonBackend(TORCH, problem)
-    if kernel is Kernel.FORWARD:
-        return lambda: backend.forward(band, block)
+    backend = Selector(TORCH, block, Spec(backend="triton")).select(block, sizes_of(1, size, size, [band]), Context())
+    if kernel is MainKernel.FORWARD:
+        return lambda: backend.plan_forward(band, block, name)(block)
     lse = torch.full((1, q.shape[2], size), 10.0, device=q.device)
     prepared = backend.prepare(ResultAndGrad(v, lse, grad, None))
-    job = Job(kernel, name, wants_values=kernel is Kernel.QUERY_GRAD or dim <= 128)
-    return lambda: backend.run(job, band, block, (*prepared, None, None)[: 3 + (kernel is Kernel.KEY_GRAD)])
+    task = Task(kernel, name, wants_values=kernel is MainKernel.QUERY_GRAD or dim <= 128)
+    extra = (*prepared, None, None)[: 3 + (kernel is MainKernel.KEY_GRAD)]
+    return lambda: backend.plan_main(task, band, block)(block, *extra)
 
 
 def merge() -> Thunk:
@@ -74,9 +75,10 @@ def pooling(function: Any, shape: tuple[int, ...], length: int) -> Thunk:
 
 def dequantize_sum(name: str) -> Thunk:
     pieces = quantize.Pieces(2**28, 8, 2**25)
-    messages = quantize.encode_messages(TORCH, random(2**28), pieces, FORMATS[name], "triton")
-    arguments = pieces, FORMATS[name], Output((2**25,), "bfloat16"), "triton", quantize.Reduction(3, False)
-    return functools.partial(quantize.decode_messages, TORCH, messages, None, *arguments)
+    fmt, arch = FORMATS[name], TORCH.target(x := random(2**28)).arch
+    messages = quantize.encoder(TORCH, pieces, fmt, arch)(x)
+    arguments = pieces, fmt, Output((2**25,), "bfloat16"), arch, quantize.Reduction(3, False)
+    return lambda: quantize.decoder(TORCH, *arguments)(messages)
 
 
 def _streaming(*elements: int) -> list[StreamingTile]:
@@ -146,22 +148,22 @@ for _name, _key in (
         _streaming(1024, 2048, 4096),
         functools.partial(dequantize_sum, _name),
     )
-for _kernel, _dim, _causal in itertools.product(Kernel, _ATTENTION, (False, True)):
+for _kernel, _dim, _causal in itertools.product(MainKernel, _ATTENTION, (False, True)):
     if _causal or _dim == 128:
         # At this length, only an unmasked forward pass counts as long.
-        _case = Case.LONG if _kernel is Kernel.FORWARD and not _causal else Case.USUAL
+        _case = Case.LONG if _kernel is MainKernel.FORWARD and not _causal else Case.USUAL
         _setup = functools.partial(attention_kernel, _kernel, _dim, _causal)
         WORKLOADS[f"{_kernel.name.lower()} {_dim}{' causal' * _causal}"] = (
             (_kernel, _case, _dim),
             _ATTENTION[_dim],
             _setup,
         )
-for _kernel in Kernel:
+for _kernel in MainKernel:
     _setup = functools.partial(attention_kernel, _kernel, 128, False, torch.float32)
     _candidates = _attention((64, 32, 4, 2), (128, 32, 8, 1), (64, 64, 4, 1), (128, 64, 8, 1), (128, 16, 8, 2))
     WORKLOADS[f"fp32 {_kernel.name.lower()}"] = (_kernel, _candidates, _setup)
-_setup = functools.partial(attention_kernel, Kernel.FORWARD, 128, True, biased=True)
-WORKLOADS["biased forward"] = ((Kernel.FORWARD, Case.BIASED, 128), _ATTENTION[128], _setup)
+_setup = functools.partial(attention_kernel, MainKernel.FORWARD, 128, True, biased=True)
+WORKLOADS["biased forward"] = ((MainKernel.FORWARD, Case.BIASED, 128), _ATTENTION[128], _setup)
 WORKLOADS["decode"] = (
     "decode",
     _attention(
@@ -170,7 +172,7 @@ WORKLOADS["decode"] = (
     lambda: functools.partial(xk.cached_attention, *decoding.cache([131072], 131072)),
 )
 for _name, _key, _sizes, _candidates in (
-    ("attention", (Kernel.FORWARD, Case.SELECTED, 128), _PREFILL, _ATTENTION[128][1:]),
+    ("attention", (MainKernel.FORWARD, Case.SELECTED, 128), _PREFILL, _ATTENTION[128][1:]),
     ("normalizers", ("normalizers", False), _PREFILL, _SCORING),
     ("weights", ("weights", False), _PREFILL, _SCORING),
     ("choice", "nosa_choice", _PREFILL, [StreamingTile(1024, warps) for warps in (1, 2, 4)]),
@@ -197,8 +199,7 @@ def apply(key: Any, tile: Any) -> None:
         if name.startswith(("xkern.ops", "xkern.attention")):
             for cached in filter(lambda item: hasattr(item, "cache_clear"), vars(module).values()):
                 cached.cache_clear()
-    for forget in forget_all:
-        forget()
+    forget_all()
 
 
 def attempt(trial: Trial) -> str | None:

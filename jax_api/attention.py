@@ -38,6 +38,7 @@ from xkern.scalars import plain_scalars
 SegmentIds = Array | tuple[Array, Array] | None
 SAVED_NAME = "xkern_attention"  # a `remat` policy that saves this runs the forward pass once
 RESULT_AXES = Result("b.h.", "bh.")
+_OF_THE_MESH = ("mesh", "axis_name", "spec", "order")
 
 
 @overload
@@ -216,6 +217,7 @@ def from_ring_order(x: Array, world_size: int, layout: str, *, axis: int = 1, se
 def parsed(arguments: dict[str, Any]) -> tuple[Operands, Spec]:
     """With XKERN_BACKEND read, since `jit` would not notice a change of it."""
     fw = framework_for(arguments["q"])
+    arguments = {name: x for name, x in arguments.items() if name not in _OF_THE_MESH}
     operands, spec = parse(fw, arguments | {"backend": requested(arguments["backend"], offered(fw))})
     return operands._replace(scale_array=jax.tree.map(_constant, operands.scale_array)), spec
 

@@ -39,6 +39,9 @@ class _Call(NamedTuple):
     def transport(self) -> shared.Transport:
         return shared.Transport(communicator.find(self.axis_name))
 
+    def planner(self, like: Array) -> shared.Planner:
+        return shared.Planner(self.fw, communicator.find(self.axis_name), like, self.options)
+
 
 def _begin(kind: str, x: Any, axis_name: AxisName | None, format: str, op: str, backend: str | None) -> _Call:
     communicator.check_named(axis_name)
@@ -64,7 +67,7 @@ def quant_reduce_scatter(
     shared.check_quantized(call.fw, data, scales, call.options, dtype, call.world_size)
     data, scales = communicator.vary_with_ranks(lax.stop_gradient((jnp.asarray(data), jnp.asarray(scales))), axis_name)
     data = traced_for(call.fw, call.options.backend, data)
-    return shared.quant_reduce_scatter(call.fw, call.transport, data, scales, call.options, dtype)
+    return call.planner(data).quant_reduce_scatter(call.transport, data, scales, dtype)
 
 
 @overload
@@ -160,7 +163,7 @@ def _exchange(call: _Call, leaves: list[Array], residuals: list[Array]) -> tuple
 def _one_array(call: _Call, x: Array, residual: Array | None = None) -> tuple[list[Array], list[Array]]:
     x = traced_for(call.fw, call.options.backend, x)
     if residual is None:
-        return [getattr(shared, call.kind)(call.fw, call.transport, x, call.options)], []
+        return [getattr(call.planner(x), call.kind)(x)(call.transport, x)], []
     result, lost = feedback.with_residual(call.fw, call.transport, call.kind, x, residual, call.options)
     return [result], [lost]
 

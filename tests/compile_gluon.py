@@ -15,6 +15,7 @@ from triton import knobs
 import torch_api._runtime.framework
 import xkern.torch
 from benchmarks.one_rank import EchoCommunicator, as_torch_groups
+from tests.launches import instead
 from xkern.framework import Target
 from xkern.launch.compiler import Pointer, compile_plan
 
@@ -85,7 +86,7 @@ def disassembled(kernel):
     return [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/ +(.*?);", sass)]
 
 
-def compile_only(plan, inputs, _into):
+def compile_only(plan, inputs):
     outputs = [spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
     if plan.gluon or plan.kernel.endswith(("finish", "sum_stacked", "list_tiles")):
         first = next(x for x in inputs if x is not None)
@@ -113,7 +114,7 @@ def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, positions=None, size
 
 
 if __name__ == "__main__":
-    torch_api._runtime.framework.launch = compile_only
+    torch_api._runtime.framework.launcher = instead(compile_only)
     torch_api._runtime.framework.device_target = lambda _: Target(True, 90, multiprocessors=132)
     with as_torch_groups():
         compile_call(**CASES[sys.argv[1]])

@@ -13,6 +13,7 @@ import torch
 import torch_api._runtime.framework
 import xkern.torch
 from tests.every_op import calls, swaps
+from tests.launches import instead
 from xkern.formats import FORMATS
 from xkern.framework import Target
 from xkern.launch.compiler import Pointer, compile_plan
@@ -27,7 +28,7 @@ def widest(ptx, operation):
     return max([int(count or 1) * int(bits) // 8 for count, bits in accesses] + [int(size, 16) for size in copies])
 
 
-def compile_only(plan, inputs, _into):
+def compile_only(plan, inputs):
     outputs = [spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
     dtypes = ["uint8" if x is None else str(x.dtype).removeprefix("torch.") for x in (*inputs, *outputs)]
     kernel = compile_plan(plan, [Pointer(dtype) for dtype in dtypes], ARCH)
@@ -53,7 +54,7 @@ def array(shape, dtype):
 
 
 os.environ["XKERN_BACKEND"] = "triton"
-torch_api._runtime.framework.launch = compile_only
+torch_api._runtime.framework.launcher = instead(compile_only)
 torch_api._runtime.framework.device_target = lambda _: Target(True, ARCH)
 transposed = (lambda x: xkern.torch.addcmul(x, x.T, x), (array((256, 256), "bfloat16"),), False)
 long_walk = (lambda q: xkern.torch.attention(q, q, q), (array((1, 4096, 8, 128), "bfloat16"),), False)

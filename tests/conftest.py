@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import fronts, pools
 from tests.attention_cases import GLUON
+from torch_api._runtime.binding import forget_all
 
 settings.register_profile(
     "quick",
@@ -50,6 +51,12 @@ def poisoned_outputs():
     fronts.poison_outputs()
     yield
     pools.close_all()
+
+
+@pytest.fixture(autouse=True)
+def unbound():
+    """A test may replace what an earlier one's calls were bound to."""
+    forget_all()
 
 
 @pytest.fixture

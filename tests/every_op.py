@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from xkern.attention.block import ResultAndGrad
 from xkern.attention.spec import Operands, Spec
-from xkern.parallel import cached, ulysses
-from xkern.parallel.call import Call
+from xkern.parallel import attention
 from xkern.parallel.communicator import Communicator
 
 
@@ -55,14 +55,10 @@ def calls(api, array, formats):
 def swaps(fw, array):
     """The kernels around the transfers, from the shared code, since a front-end would need real ranks."""
     q, k = array((2, 512, 4, 128), "bfloat16"), array((2, 512, 1, 128), "bfloat16")
-    call = Call(fw, Mirror(), Spec(ulysses_size=2, layout="zigzag", joint_len=128), (128, 128))
-    plan = ulysses._Plan(call, {"q": q, "k": k, "v": k})
-    stage, mine = next(plan.walk({}))
-    grads = {"q": mine["q"], "k": fw.cast(mine["k"], "float32")}
-    returning = plan.swap.send_to_tokens(stage, grads, are_gradients=True)
+    spec, lse = Spec(strategy="ulysses", layout="zigzag", joint_len=128), array((2, 4, 512), "float32")
+    grads = attention.backward(fw, Mirror(), Operands(q, k, k), spec, ResultAndGrad(q, lse, q, None))
     ids, cached_spec = array((2, 512), "int32"), Spec(causal=True, positions=True)
-    step = cached.forward(fw, Mirror(), Operands(q[:, :1], k, k, ids[:, :1], ids), cached_spec)
-    return plan.swap.receive_tokens([returning], None, dict.fromkeys(grads, "bfloat16")), step
+    return grads, attention.forward(fw, Mirror(), Operands(q[:, :1], k, k, ids[:, :1], ids), cached_spec)
 
 
 def unit_calls(api, array):

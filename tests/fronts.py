@@ -10,6 +10,7 @@ import pytest
 import torch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
 import jax_api._runtime.launch
 import torch_api._runtime.launch
@@ -19,20 +20,25 @@ from tests import pools
 
 LEARNED = ("sinks", "key_bias")
 FLOATS = ["float16", "bfloat16", "float32"]
+ALLOCATOR = torch_api._runtime.launch.allocator
 
 
 def poison_outputs():
     """Fills each kernel output with NaN bytes first, so that an unwritten element shows."""
 
-    def for_torch(shape, dtype, like):
-        tensor = like.new_empty(shape, dtype=dtype)
-        tensor.view(-1).view(torch.uint8).fill_(0xFF)
-        return tensor
+    def for_torch(device):
+        def allocate(*form):
+            tensor = ALLOCATOR(device)(*form)
+            with without_modes():
+                tensor.view(-1).view(torch.uint8).fill_(0xFF)
+            return tensor
+
+        return allocate
 
     def for_jax(spec):
         return np.full(spec.size * spec.dtype.itemsize, 0xFF, np.uint8).view(spec.dtype).reshape(spec.shape)
 
-    torch_api._runtime.launch.allocate, jax_api._runtime.launch.allocate = for_torch, for_jax
+    torch_api._runtime.launch.allocator, jax_api._runtime.launch.allocate = for_torch, for_jax
 
 
 def to_torch(x, device=DEVICE):

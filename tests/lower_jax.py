@@ -28,8 +28,8 @@ os.environ["JAX_TRITON_DUMP_DIR"] = dumps.name
 arch = int(sys.argv[1])
 on_gpu = jax_api._runtime.framework.JaxFramework(Target(True, arch))
 jax_api._runtime.framework.device_framework = lambda _: on_gpu
-bind, kernels = jax_api._runtime.launch.bind, set()
-jax_api._runtime.launch.bind = lambda plan: kernels.add(plan.kernel) or bind(plan)
+arguments_of, kernels = jax_api._runtime.launch.arguments_of, set()
+jax_api._runtime.launch.arguments_of = lambda plan: kernels.add(plan.kernel) or arguments_of(plan)
 
 for function, arguments, differentiable in (*calls(xkern.jax, jnp.zeros, ["hif8"]), *unit_calls(xkern.jax, jnp.zeros)):
 

@@ -6,18 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.launch import launch
 from torch_api._runtime.library import define, is_direct
 from torch_api._runtime.memory import check_not_expanded, is_gapless, is_same_view, may_overlap
-from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings, validate
+from xkern.launch.plan import Bound
 from xkern.ops import addcmul as shared
 
 
+def _bind(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any, out: Any, backend: str | None) -> Bound | None:
+    shared.check(TORCH, operands := (input, tensor1, tensor2), value, backend)
+    if out is not None or (dtype := _result_dtype(operands)).is_complex:
+        return None
+    return shared.bind(TORCH, operands, value, TORCH.dtype_name(dtype), backend)
+
+
 @docstrings.addcmul
-@replayable()
+@bound(_bind, shared.NAMES, sizes=["value"])
 @plain_scalars
 def addcmul(
     input: Tensor,
@@ -91,10 +98,10 @@ def _write(name: str, out: Tensor, operands: tuple[Tensor, ...], value: Any, bac
         if is_gapless(x) and is_gapless(out):
             raise ValueError(f"{name} overlaps {label} in part; it must be that very tensor, or apart from it")
     shared.check_value(value, TORCH.dtype_name(dtype))
-    plan = shared.plan(TORCH, operands, value, TORCH.dtype_name(dtype), backend, out)
+    plan = shared.plan(TORCH, operands, value, backend, out)
     if plan is None or entangled or out.dtype != dtype:
         return out.copy_(_functional(operands, value, backend))
-    launch(plan, operands, [out])
+    TORCH.launch(plan, operands, [out])
     torch.autograd.graph.increment_version(out)
     return out
 

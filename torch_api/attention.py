@@ -1,34 +1,62 @@
 """Attention on one rank or many, for PyTorch."""
 
+from collections.abc import Hashable
 from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
-from torch_api._runtime import attention_ops, communicator, compat
+from torch_api._runtime import attention_ops, attention_plans, communicator, compat, eager_attention
+from torch_api._runtime.binding import bound
 from torch_api._runtime.communicator import Group
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.library import needs_grad
-from torch_api._runtime.replay import replayable
+from torch_api._runtime.library import is_direct, needs_grad
 from torch_api._runtime.scalars import check_constant, plain_scalars
 from xkern import docstrings, validate
 from xkern.attention.spec import (
     DEFAULT_BLOCK_SIZE,
+    ROLES,
     LocalKeywords,
     Operands,
     ParallelKeywords,
     RingKeywords,
     Sparse,
+    Spec,
     parse,
 )
+from xkern.launch.plan import Bound
 from xkern.parallel import layouts
 from xkern.parallel.attention import NO_CACHED_GRADIENT, check, check_strategy
 
 SegmentIds = Tensor | tuple[Tensor, Tensor] | None
 
 
-def settings(q: Tensor) -> Any:
-    return None if compat.any_autocast() else attention_ops.settings(q)
+def bound_attention(q_ids: str = "segment_ids[0]", k_ids: str = "segment_ids[1]") -> Any:
+    """The decorator of an attention function. It takes the names of the arguments that hold the ids."""
+    names = {"q_ids": q_ids, "k_ids": k_ids, "scale_array": "scale"}
+    return bound(_bind, [names.get(x, x) for x in ROLES], attention_plans.SIZES, _settings, records_gradients=True)
+
+
+def _settings(q: Tensor) -> Hashable:
+    if compat.any_autocast() and not q.is_meta and torch.is_autocast_enabled(device := q.device.type):
+        return attention_plans.settings(q), torch.get_autocast_dtype(device)
+    return attention_plans.settings(q)
+
+
+def _bind(**arguments: Any) -> Bound | None:
+    group, world_size = communicator.identify(arguments.pop("group")) if "group" in arguments else (None, 1)
+    operands, spec = _checked(arguments, world_size)
+    if isinstance(arguments["scale"], Tensor) and operands.scale_array is not arguments["scale"]:
+        return None  # the host reads it
+    plan = eager_attention.bind(operands, spec, group, arguments["return_lse"])
+    if all(x is arguments[name] for name, x in zip("qkv", operands, strict=False)):
+        return plan
+
+    def plan_lowered(*arrays: Tensor, **sizes: Any) -> Any:
+        run = plan(*_autocast(Operands(*arrays)), **sizes)
+        return lambda *arrays: run(*_autocast(Operands(*arrays)))
+
+    return plan_lowered
 
 
 @overload
@@ -44,7 +72,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[LocalKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.attention
-@replayable(settings)
+@bound_attention()
 @plain_scalars
 def attention(
     q: Tensor,
@@ -100,8 +128,8 @@ def ring_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[RingKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.attention_over_ranks
-@replayable(settings, collective=True)
 @communicator.refusing_together
+@bound_attention()
 @plain_scalars
 def ring_attention(
     q: Tensor,
@@ -162,8 +190,8 @@ def parallel_attention(
     q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[ParallelKeywords[Tensor]]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.attention_over_ranks
-@replayable(settings, collective=True)
 @communicator.refusing_together
+@bound_attention()
 @plain_scalars
 def parallel_attention(
     q: Tensor,
@@ -219,6 +247,17 @@ def run(
     arguments: dict[str, Any], group: str | None, world_size: int, known: tuple[Tensor, Tensor] | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Any attention function, from its arguments by name. With the `known` output and LSE, nothing is computed."""
+    operands, spec = _checked(arguments, world_size)
+    if known is not None:
+        out, lse = attention_ops.resume(operands, spec, group, known)
+    elif is_direct(operands, ignoring_gradients=True):
+        return eager_attention.attend(operands, spec, group, arguments["return_lse"])
+    else:
+        out, lse = attention_ops.attend(operands, spec, group)
+    return (out, lse) if arguments["return_lse"] else out
+
+
+def _checked(arguments: dict[str, Any], world_size: int) -> tuple[Operands, Spec]:
     check_constant("scale", arguments["scale"])
     operands, spec = parse(TORCH, arguments)
     if compat.any_autocast():
@@ -230,11 +269,7 @@ def run(
         raise NotImplementedError(f"{NO_CACHED_GRADIENT}; call it under torch.no_grad(), or detach its arguments")
     if operands.scale_array is not None:
         operands = operands._replace(scale_array=operands.scale_array.to(operands.q.device))
-    if known is None:
-        out, lse = attention_ops.attend(operands, spec, group, arguments["return_lse"])
-    else:
-        out, lse = attention_ops.resume(operands, spec, group, known)
-    return (out, lse) if arguments["return_lse"] else out
+    return operands, spec
 
 
 def _autocast(operands: Operands) -> Operands:

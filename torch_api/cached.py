@@ -6,9 +6,8 @@ from torch import Tensor
 
 from torch_api._runtime import communicator
 from torch_api._runtime.communicator import Group
-from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
-from torch_api.attention import run, settings
+from torch_api.attention import bound_attention, run
 from xkern import docstrings
 from xkern.attention.spec import CacheKeywords
 
@@ -47,7 +46,7 @@ def cached_attention(
     **_: Unpack[CacheKeywords[Tensor]],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.cached_attention
-@replayable(settings)
+@bound_attention("q_positions", "k_positions")
 @plain_scalars
 def cached_attention(
     q: Tensor,
@@ -109,8 +108,8 @@ def parallel_cached_attention(
     **_: Unpack[CacheKeywords[Tensor]],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.cached_attention
-@replayable(settings, collective=True)
 @communicator.refusing_together
+@bound_attention("q_positions", "k_positions")
 @plain_scalars
 def parallel_cached_attention(
     q: Tensor,

@@ -6,20 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define, is_direct, needs_grad
 from torch_api._runtime.memory import check_not_expanded, may_overlap
-from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings
 from xkern.backends import choose
+from xkern.launch.plan import Bound
 from xkern.ops import lse_merge as shared
 
 _OPTIONS = "str lse_layout, float log_base, str? backend"
 
 
+def _bind_pair(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, **options: Any) -> Bound:
+    return shared.bind_pair(TORCH, (out_a, lse_a), (out_b, lse_b), shared.Options(**options))
+
+
 @docstrings.lse_merge
-@replayable()
+@bound(_bind_pair, shared.PAIR)
 @plain_scalars
 def lse_merge(
     out_a: Tensor,
@@ -38,7 +43,7 @@ def lse_merge(
 
 
 @docstrings.lse_merge
-@replayable()
+@bound(lambda outs, lses, **options: shared.bind_stack(TORCH, (outs, lses), shared.Options(**options)), shared.STACK)
 @plain_scalars
 def lse_merge_many(
     outs: Tensor, lses: Tensor, *, lse_layout: str = "hs", log_base: float = math.e, backend: str | None = None

@@ -1,23 +1,30 @@
 """Mean pooling over packed sequences for PyTorch."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
-from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings
 from xkern.backends import checks_enabled
+from xkern.launch.plan import Bound
 from xkern.ops import mean_pool as shared
 
 _OPTIONS = "SymInt max_seqlen, SymInt kernel_size, SymInt stride, bool keep_tail, float fill, bool nosa, str? backend"
 
 
+def _bind(x: Tensor, cu_seqlens: Tensor, keep_tail: bool = False, fill: float = 0.0, **others: Any) -> Bound | None:
+    plan = shared.bind(TORCH, x, cu_seqlens, shared.Options(keep_tail=keep_tail, fill=fill, **others))
+    return plan if x.is_cuda and not checks_enabled() else None  # otherwise each call checks the values
+
+
 @docstrings.mean_pool
-@replayable(lambda x: None if can_check_values(x) else True)
+@bound(functools.partial(_bind, nosa=False), ["x", "cu_seqlens"], sizes=["max_seqlen"])
 @plain_scalars
 def mean_pool(
     x: Tensor,
@@ -35,6 +42,7 @@ def mean_pool(
 
 
 @docstrings.mean_pool
+@bound(lambda cis_score, **rest: _bind(cis_score, nosa=True, **rest), ["cis_score", "cu_seqlens"], ["max_seqlen"])
 @plain_scalars
 def nosa_mean_pooling(
     cis_score: Tensor,

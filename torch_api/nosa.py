@@ -7,7 +7,6 @@ from torch import Tensor
 
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
-from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings
 from xkern.attention.nosa import arguments, selection
@@ -38,7 +37,6 @@ def nosa_select_blocks(
     return _select(*[None if x is None else x.detach().to(q.device) for x in arrays], *options)
 
 
-@replayable(lambda q: q.dtype is torch.float32 and TORCH.tf32_allowed())
 def _compute(*given: Any) -> Tensor:
     count = len(arguments.Arrays._fields)
     return selection.select(TORCH, arguments.Arrays(*given[:count]), arguments.Options(*given[count:]))

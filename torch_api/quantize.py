@@ -1,21 +1,27 @@
 """Quantization for PyTorch. Neither function has a gradient."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
-from torch_api._runtime.replay import replayable
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings, validate
 from xkern.formats import FORMATS
+from xkern.launch.plan import Bound
 from xkern.ops import quantize as shared
 
 
+def _bind_dequantize(data: Tensor, scales: Tensor, format: str, dtype: torch.dtype, backend: str | None) -> Bound:
+    return shared.bind_dequantize(TORCH, data, scales, format, TORCH.dtype_name(dtype), backend)
+
+
 @docstrings.quantize
-@replayable()
+@bound(functools.partial(shared.bind_quantize, TORCH), ["x"])
 @plain_scalars
 def quantize(
     x: Tensor, format: str = "int8", *, scale_rounding: str = "ceil", backend: str | None = None
@@ -26,7 +32,7 @@ def quantize(
 
 
 @docstrings.quantize
-@replayable()
+@bound(_bind_dequantize, ["data", "scales"])
 @plain_scalars
 def dequantize(
     data: Tensor, scales: Tensor, format: str, *, dtype: torch.dtype = torch.float32, backend: str | None = None

@@ -1,7 +1,8 @@
 """What shared code asks of PyTorch or JAX. Each front-end implements this once."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xkern.launch.plan import ArraySpec, Launch
@@ -51,10 +52,6 @@ class Framework(ABC):
     @abstractmethod
     def unit_stride(self, x: Array) -> Array:
         """`x` with adjacent elements along its last axis, copied only if they are not."""
-
-    @abstractmethod
-    def aligned(self, x: Array) -> Array:
-        """The same, and with a start and strides that are multiples of 16 bytes, as a dense `x` would have."""
 
     @abstractmethod
     def dense(self, x: Array) -> Array:
@@ -109,6 +106,29 @@ class Framework(ABC):
     def concat(self, arrays: Sequence[Array], axis: int) -> Array:
         """A dense result, which may be the only array given."""
         return self.dense(arrays[0]) if len(arrays) == 1 else self.xp.concat(list(arrays), axis=axis)
+
+    def layouts(self, arrays: Iterable[Array | None]) -> Hashable:
+        """All that a plan may depend on of these arrays."""
+        return tuple([None if x is None else self.describe(x) for x in arrays])
+
+    def launcher(self, plan: Launch) -> Callable[..., list[Array]]:
+        """`launch`, for many calls on inputs of the same dtypes and device. It also takes any changed integers."""
+        return lambda inputs, changes=None: self.launch(
+            dataclasses.replace(plan, arguments={**plan.arguments, **changes}) if changes else plan, inputs
+        )
+
+    def starts_aligned(self, *arrays: Array) -> bool:  # noqa: ARG002
+        """Whether their addresses are multiples of 16 bytes."""
+        return True
+
+    def copy(self, x: Array) -> Array:
+        """Dense and aligned."""
+        return x
+
+    def columns(self, rows: Array, count: int, start: int, heads: int, channels: int) -> Array:
+        """Of a dense array's first `count` rows along its last axis, some columns, as [1, count, heads, channels]."""
+        part = rows.reshape((-1, rows.shape[-1]))[:count, start : start + heads * channels]
+        return part.reshape((1, count, heads, channels))
 
     def switched_off(self) -> Collection[str]:
         """The vendor kernels that the user has turned off in the framework's own attention."""

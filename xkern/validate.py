@@ -80,10 +80,15 @@ def array(
         raise wrong_type(name, x, "an array")
     if dtypes is not None and fw.dtype(x) not in dtypes:
         raise TypeError(f"{name} has dtype {fw.dtype(x)}; it must be {' or '.join(dtypes)}")
-    if shape is not None and tuple(x.shape) != tuple(shape):
-        raise wrong_shape(name, x, tuple(shape))
+    if shape is not None:
+        has_shape(name, x, shape)
     if beside is not None and fw.device(x) != fw.device(beside):
         raise ValueError(f"{name} is on {fw.device(x)}; it must be on {fw.device(beside)}")
+
+
+def has_shape(name: str, x: Array, shape: Sequence[int]) -> None:
+    if tuple(x.shape) != tuple(shape):
+        raise wrong_shape(name, x, tuple(shape))
 
 
 def axes(name: str, x: Array, *labels: str) -> None:

@@ -49,9 +49,6 @@ class JaxFramework(Framework):
     def unit_stride(self, x: Array) -> Array:
         return x
 
-    def aligned(self, x: Array) -> Array:
-        return x
-
     def dense(self, x: Array) -> Array:
         return x
 

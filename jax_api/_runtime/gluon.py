@@ -12,7 +12,7 @@ import jax
 from jaxlib import version
 
 from xkern.launch.plan import Descriptor, Launch
-from xkern.launch.signature import TRITON_TYPES, bind, gluon_obstacle, scalar_dtype
+from xkern.launch.signature import TRITON_TYPES, arguments_of, gluon_obstacle, scalar_dtype, signature_of
 
 
 def obstacle(arch: int) -> str | None:
@@ -34,18 +34,19 @@ def start(plan: Launch, specs: Sequence[jax.ShapeDtypeStruct], *inputs: jax.Arra
     kernel = compile_plan(plan, list(map(Pointer, dtypes)), 90)
     facts, parameters = kernel.metadata, []
     encodings = iter(facts.tensordesc_meta)
-    for place, (x, output) in enumerate(zip(arrays, outputs, strict=True)):
+    places = signature_of(plan).places
+    for (name, place), x, output in zip(places.items(), arrays, outputs, strict=True):
         if place == len(inputs):
-            parameters += [_scalar(gpu_triton, value) for value in bind(plan).scalars]
-        if place in plan.descriptors:
-            parameters += _described(gpu_triton, plan.descriptors[place], next(encodings))
+            parameters += [_scalar(gpu_triton, value) for value in arguments_of(plan).scalars]
+        if name in plan.descriptors:
+            parameters += _described(gpu_triton, plan.descriptors[name], next(encodings))
         else:
             zeroed = output is not None and output.zeroed
             parameters.append(gpu_triton.create_array_parameter(zeroed * math.prod(x.shape) * x.dtype.itemsize, 16))
     # `facts.num_warps` counts the warps of all partitions, and the plan only those of the first.
     binary = gpu_triton.TritonKernel(facts.name, facts.num_warps, 1, facts.shared, kernel.asm["ptx"], "", 90)
     call = gpu_triton.TritonKernelCall(binary, plan.programs, 1, 1, parameters).to_proto(plan.kernel, b"")
-    reused = {x.reuses: n for n, x in enumerate(plan.outputs) if x and x.reuses is not None}
+    reused = {places[x.reuses]: n for n, x in enumerate(plan.outputs) if x and x.reuses is not None}
     run = jax.ffi.ffi_call("triton_kernel_call_ffi", specs, input_output_aliases=reused)
     return run(*inputs, opaque=zlib.compress(call))
 

@@ -14,7 +14,7 @@ from jax_api._runtime import compat, gluon
 from jax_api._runtime.transforms import vary_like
 from xkern.framework import Target
 from xkern.launch.plan import Launch, Output
-from xkern.launch.signature import bind
+from xkern.launch.signature import arguments_of
 
 # jax-triton passes neither None nor a null pointer, so an absent output gets a small real one.
 _UNUSED = Output((1,), "float32")
@@ -72,7 +72,7 @@ def _ptx_version(arch: int) -> int:
 
 
 def _on_gpu(arch: int, plan: Launch, specs: list[jax.ShapeDtypeStruct], *inputs: jax.Array) -> Any:
-    jax_triton, bound = _import_jax_triton(), bind(plan)
+    jax_triton, given = _import_jax_triton(), arguments_of(plan)
     keywords: dict[str, Any]
     if _version("jax-triton") >= (0, 4):
         keywords = {
@@ -84,15 +84,15 @@ def _on_gpu(arch: int, plan: Launch, specs: list[jax.ShapeDtypeStruct], *inputs:
         keywords = {"out_shape": specs, "enable_fp_fusion": False}
     return jax_triton.triton_call(
         *inputs,
-        *bound.scalars,
-        kernel=bound.kernel,
+        *given.scalars,
+        kernel=given.kernel,
         grid=plan.programs,
         name=plan.kernel,
         num_warps=plan.warps,
         num_stages=plan.stages,
         compute_capability=arch,
         **keywords,
-        **bound.constants,
+        **given.constants,
     )
 
 

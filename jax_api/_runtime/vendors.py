@@ -5,12 +5,13 @@ from jax import Array
 from jax_api._runtime import compat
 from jax_api._runtime.transforms import vary_like
 from xkern.attention.backends.vendor import CAUSAL, Scores, Window
-from xkern.attention.block import Problem, ResultAndGrad
+from xkern.attention.block import ResultAndGrad
+from xkern.attention.problem import Problem, Sizes
 
 
 class Cudnn:
-    def admits(self, problem: Problem) -> bool:  # noqa: ARG002  (a new size is a new compilation in any case)
-        return True
+    def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
+        return True  # a new size is a new compilation in any case
 
     def missing(self, problem: Problem) -> str | None:  # noqa: ARG002
         return None if compat.has_cudnn() else "this JAX has no cuDNN attention that returns an fp32 LSE"

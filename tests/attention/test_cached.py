@@ -16,6 +16,7 @@ import xkern.torch
 from tests import pools
 from tests.attention_cases import documents, make_qkv, served
 from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
+from tests.launches import noting
 from tests.machine import GPU
 from tests.oracles import assert_attention, assert_same_bits, normal, visibility, wide
 
@@ -47,8 +48,8 @@ def ragged_cache(rng, queries, slots, batch, shuffled=False):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    seen, launch = [], torch_api._runtime.framework.launch
-    monkeypatch.setattr(torch_api._runtime.framework, "launch", lambda *x: seen.append(x[0].kernel) or launch(*x))
+    seen = []
+    monkeypatch.setattr(torch_api._runtime.framework, "launcher", noting(lambda plan: seen.append(plan.kernel)))
     return seen
 
 

@@ -9,34 +9,28 @@ import pytest
 import torch
 
 import jax_api._runtime.gluon
-import torch_api._runtime.framework
 import xkern.jax
 import xkern.torch
+from tests.attention import problems
+from tests.attention.problems import H100
 from tests.attention_cases import check_attention, documents, make_grads, make_qkv
 from tests.fronts import JAX, TORCH, to_numpy, to_torch
 from tests.oracles import assert_attention, assert_same_bits, visibility
 from xkern.attention.backends import gluon_plans
-from xkern.attention.backends.plans import Features, Shapes
-from xkern.attention.block import Band, Context, Problem
-from xkern.attention.select import select
-from xkern.attention.spec import Operands, Spec
+from xkern.attention.backends.plans import Shapes, Task
+from xkern.attention.block import Band
 from xkern.framework import Target
 from xkern.launch.plan import dense_spec
 from xkern.launch.signature import gluon_obstacle
+from xkern.launch.tiles import MainKernel
 
-H100 = Target(True, 90, multiprocessors=132)
 hopper = pytest.mark.hopper
 # One set of heads, since each needs its own compilation. A batch of 3 has more jobs than the GPU has multiprocessors.
 many_jobs = functools.partial(make_qkv, batch=3, heads=16, kv_heads=8, dim=128)
 
 
-def chosen(name, dtype="bfloat16", dim=128, keys=8192, target=H100):
-    q = torch.empty(1, keys, 1, dim, device="meta")
-    band = Band(keys, keys, 1 - keys, keys - 1)
-    problem = Problem(
-        Operands(q, q, q), Spec(backend=name), dtype, target, [band], keys, False, False, Context(("cudnn", "flash"))
-    )
-    return select(torch_api._runtime.framework.TORCH, problem).name
+def chosen(name, **changes):
+    return problems.chosen(name, unwanted=("cudnn", "flash"), **changes).name
 
 
 @pytest.mark.parametrize(
@@ -48,7 +42,7 @@ def chosen(name, dtype="bfloat16", dim=128, keys=8192, target=H100):
         ({"dtype": "float32"}, "bfloat16 only"),
         ({"dim": 100}, "multiples of 8"),
         ({"dim": 512}, "up to 256"),
-        ({"dtype": "float16", "keys": 2**17}, "faint"),
+        ({"dtype": "float16", "keys": 2**17}, "underflow"),
     ],
 )
 def test_it_says_why_it_cannot_serve_and_auto_passes_over_it(change, reason):
@@ -119,15 +113,21 @@ def test_every_tile_overflows_the_reference_before(front, rng, dtype):
 
 def forward_plan(rows=8192, keys=8192, dim=64, batch=1, **features):
     q, k = (dense_spec((batch, length, 32, dim), "bfloat16") for length in (rows, keys))
-    features = Features(90, "ieee", False, 0, 0, 1.0, None, False, 32)._replace(**features)
-    return gluon_plans.forward(
-        gluon_plans.Job("bfloat16", 132), features, Shapes(q, k, k, None, Band(rows, keys, 1 - rows, keys - 1))
-    )
+    problem = problems.chosen("gluon", dim=dim, heads=32).problem._replace(**features)
+    shapes = Shapes(q, k, k, None, Band(rows, keys, 1 - rows, keys - 1))
+    return gluon_plans.forward(Task(MainKernel.FORWARD, "bfloat16"), problem, shapes)
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"rows": 4096, "batch": 9}, {"keys": 999}, {"dim": 128}, {"softcap": 9.0}, {"segmented": True}, {"bias_heads": 1}],
+    [
+        {"rows": 4096, "batch": 9},
+        {"keys": 999},
+        {"dim": 128},
+        {"softcap": 9.0},
+        {"uses": frozenset({"q_ids"})},
+        {"bias_heads": 1},
+    ],
 )
 def test_only_large_plain_blocks_with_heads_of_64_get_four_warpgroups(change):
     plans = forward_plan(), forward_plan(**change)
@@ -136,10 +136,9 @@ def test_only_large_plain_blocks_with_heads_of_64_get_four_warpgroups(change):
 
 @hopper
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_four_warpgroups(front, rng, dtype, monkeypatch, request):
+def test_four_warpgroups(front, rng, dtype, monkeypatch):
     monkeypatch.setattr(gluon_plans, "_MANY_ROWS", 0)
     monkeypatch.setattr(gluon_plans, "_LONG_WALK", 0)
-    request.addfinalizer(gluon_plans.forward.cache_clear)
     for lengths in ((779, 779), (61, 903), (903, 591)):
         q, k, v = many_jobs(rng, dtype, *lengths, dim=64)
         for mask in ({}, {"causal": True}, {"window": (200, 70)}):

@@ -17,9 +17,10 @@ from tests.attention_cases import check_attention, check_ring, documents, make_g
 from tests.fronts import FLOATS, JAX, TORCH, to_numpy, to_torch
 from tests.machine import GPU, HOPPER
 from tests.oracles import assert_attention, assert_same_bits, normal, visibility
-from xkern.attention.backends import REGISTRY
+from xkern.attention.backends import table
+from xkern.backends import ALL_BACKENDS
 
-VENDORS = [name for name, kind in REGISTRY.items() if kind.framework_kernel]
+VENDORS = sorted({kind.name for kind, _ in table.TABLE if kind.framework_kernel})
 
 
 def learned(rng, k, heads, bias_heads):
@@ -64,7 +65,7 @@ def test_they_compose_in_gluon(ranked, seed, monkeypatch):
     test_new_and_old_options_compose.hypothesis.inner_test(ranked, "gluon", seed)
 
 
-@pytest.mark.parametrize("name", REGISTRY)
+@pytest.mark.parametrize("name", ALL_BACKENDS)
 @pytest.mark.parametrize("case", ["plain", "sinks", "key_bias", "deepseek", "deterministic"])
 def test_every_backend_is_right_or_says_why(front, rng, name, case):
     if name in VENDORS and name not in ("cudnn",) and front is JAX:
@@ -186,7 +187,7 @@ def test_sharded_attention_splits_them_with_the_heads(rng, kv_heads, bias_heads)
 
 @pytest.mark.gpu
 def test_auto_passes_over_cudnn_for_what_it_cannot_serve(rng, caplog, monkeypatch):
-    monkeypatch.delitem(REGISTRY, "gluon")
+    monkeypatch.setattr(table, "TABLE", [row for row in table.TABLE if row[0].name != "gluon"])
     q = to_torch(normal(rng, (1, 1500, 24, 96), "bfloat16"))
     with caplog.at_level(logging.DEBUG, "xkern"):
         for options in ({}, {"deterministic": True}, {"key_bias": q[..., 0]}):

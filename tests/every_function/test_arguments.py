@@ -16,7 +16,8 @@ from tests.machine import DEVICE
 from tests.oracles import assert_attention, assert_same_bits, normal, visibility
 from torch_api._runtime import vendors
 from xkern import DensityObserver
-from xkern.attention.backends import REGISTRY
+from xkern.attention.backends import table
+from xkern.attention.backends.portable import PortableBackend
 from xkern.framework import Target
 
 RNG = np.random.default_rng(0)
@@ -178,11 +179,8 @@ def test_deterministic_on_a_gpu_that_triton_does_not_serve(monkeypatch):
 def test_auto_honours_pytorchs_switch_for_cudnn_in_both_passes(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 90))
-    monkeypatch.setattr("xkern.attention.backends.cudnn._SMALL_BLOCK", 0)
-    monkeypatch.delitem(REGISTRY, "gluon")
-    for name in ("cudnn", "triton"):
-        methods = {"name": name, "merit": REGISTRY[name].merit, "framework_kernel": name == "cudnn"}
-        monkeypatch.setitem(REGISTRY, name, type(name, (REGISTRY["portable"],), methods))
+    kinds = [type(x, (PortableBackend,), {"name": x, "framework_kernel": x == "cudnn"}) for x in ("cudnn", "triton")]
+    monkeypatch.setattr(table, "TABLE", [(kind, lambda *_: True) for kind in kinds])
     monkeypatch.setattr("xkern.backends.log_choice", chosen.append)
     q = torch.ones(1, 4, 1, 128, dtype=torch.bfloat16, requires_grad=True)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):

@@ -28,7 +28,7 @@ def test_an_unreachable_softcap_is_none(front, rng, backend):
 def test_faint_fp16_weights_add_up(front, rng, name, queries, keys, monkeypatch):
     """One key's logit is 17.5 above the rest, so that fp16 rounds each other weight to zero. One size decodes."""
     if not GPU:
-        monkeypatch.setattr("xkern.attention.block._MANY_KEYS", 400)
+        monkeypatch.setattr("xkern.attention.select._MANY_KEYS", 400)
     q, k, v = (np.zeros((1, length, 1, 128 if GPU else 16), np.float16) for length in (queries, keys, keys))
     q[..., 0], k[:, 0, :, 0], k[:, 1:, :, 1], v[:, 1:] = 1, 17.5, 64, 1 if GPU else 2048
     grad = np.full(q.shape, 2.0**-7 if GPU else 2.0**-16, np.float16)

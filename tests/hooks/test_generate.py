@@ -183,8 +183,44 @@ def _changed_by_hand(rank, size):
     cache = filled(model)
     cache.crop(-rank)
     with pytest.raises(ValueError, match="different caches"):
+        # On a GPU, a step does not wait for the comparison, and the next one raises.
+        assert model(ids[:, :1], None, None, cache).logits.isnan().all()
         model(ids[:, :1], None, None, cache)
     return True
+
+
+def _steps_without_a_wait(_rank, size, kind, changes):
+    model, inputs = enable(build(kind, "eager", **changes), size), left_padded()
+    with torch.no_grad():
+        cache, mask = model(**inputs).past_key_values, inputs["attention_mask"]
+        for mode in ("default", "default", "error"):  # the first steps compile, and compare their calls
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                logits = model(inputs["input_ids"][:, :1], mask, past_key_values=cache).logits
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    return bool(logits.isfinite().all())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "kind", "changes"), [(1, "llama", {}), (2, "mistral", {"sliding_window": 5})])
+def test_a_step_does_not_make_the_host_wait(torch_ranks, size, kind, changes):
+    assert all(torch_ranks.run(size, _steps_without_a_wait, kind, changes))
+
+
+def _other_tokens_on_each_rank(rank, size):
+    def prefer_own_token(_ids, scores):
+        return scores.index_fill(1, scores.new_full((1,), 3 + rank).long(), 1e4)
+
+    model = enable(build("llama", "eager"), size)
+    with pytest.raises(ValueError, match="different input_ids"):
+        model.generate(tokens(), max_new_tokens=2, min_new_tokens=2, logits_processor=[prefer_own_token])
+    return True
+
+
+def test_generate_raises_if_the_ranks_part_ways_in_its_last_step(torch_ranks):
+    assert all(torch_ranks.run(2, _other_tokens_on_each_rank))
 
 
 def test_a_cache_changes_only_through_its_own_methods(torch_ranks):

@@ -8,12 +8,14 @@ import torch
 import torch_api._runtime.framework
 import xkern.jax
 import xkern.torch as xk
+from tests.attention.problems import chosen
 from tests.commands import python
 from tests.fronts import to_numpy, to_torch
+from tests.launches import instead
 from tests.oracles import assert_rounded_once, assert_same_bits, normal, wide
 from torch_api._runtime.vendors import Cudnn
-from xkern.attention.block import Problem
-from xkern.attention.spec import Operands, Spec
+from xkern.attention.block import band_of
+from xkern.attention.problem import sizes_of
 from xkern.framework import Target
 from xkern.launch.signature import signature_of
 
@@ -23,12 +25,12 @@ def variants(monkeypatch):
     """What the calls would compile on an H100."""
     seen = set()
 
-    def note(plan, _inputs, _into):
+    def note(plan, _inputs):
         seen.add((plan.kernel, signature_of(plan).constants(plan.arguments), plan.warps, plan.stages))
         return [spec and torch.empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
 
     monkeypatch.setenv("XKERN_BACKEND", "triton")
-    monkeypatch.setattr(torch_api._runtime.framework, "launch", note)
+    monkeypatch.setattr(torch_api._runtime.framework, "launcher", instead(note))
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 90))
     return seen
 
@@ -63,8 +65,7 @@ def test_any_number_of_key_blocks_and_any_long_window_share_their_kernels(varian
 
 def test_cudnn_plans_for_a_few_sizes_only():
     def admits(length):
-        q = torch.empty(1, length, 16, 128, device="meta")
-        return cudnn.admits(Problem(Operands(q, q, q), Spec(), "bfloat16", Target(True, 90), [], length, False, False))
+        return cudnn.admits(chosen("cudnn").problem, sizes_of(1, length, length, [band_of(length, length, 0, -1, -1)]))
 
     cudnn = Cudnn()
     assert [admits(length) for length in (1, 2, 1, 3, 4, 5, 6, 2, 5)] == [True] * 5 + [False, False, True, False]

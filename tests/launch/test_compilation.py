@@ -8,7 +8,7 @@ import pytest
 
 from tests import compile_gluon
 from tests.commands import ROOT, python
-from xkern.launch.tiles import Kernel
+from xkern.launch.tiles import MainKernel
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 ARCHS = [90, *(pytest.param(x, marks=pytest.mark.sweep) for x in (80, 89, 100, 120))]
@@ -34,7 +34,7 @@ def launched_kernels():
         for folder in ("ops", "attention", "parallel")
         for path in (ROOT / "xkern" / folder).rglob("*.py")
     )
-    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in Kernel}
+    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in MainKernel}
 
 
 def check_triton(arch, calls):
@@ -49,7 +49,7 @@ def check_triton(arch, calls):
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_largest_tiles_fit(arch):
-    assert {report["kernel"] for report in check_triton(arch, "hungriest")} >= {kernel.value for kernel in Kernel}
+    assert {report["kernel"] for report in check_triton(arch, "hungriest")} >= {kernel.value for kernel in MainKernel}
 
 
 @pytest.mark.parametrize("arch", ARCHS)
@@ -62,7 +62,7 @@ def test_every_kernel_compiles_with_wide_loads(arch):
         is_narrow = name in NARROW or report["narrow_rows"]
         assert is_narrow or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
         assert name != "spread" or report["widest_store"] == 16, report
-        if report["kernel"] in {kernel.value for kernel in Kernel}:
+        if report["kernel"] in {kernel.value for kernel in MainKernel}:
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
 
 

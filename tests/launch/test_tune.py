@@ -5,6 +5,7 @@ import torch
 
 import torch_api._runtime.framework
 from benchmarks import decoding, tune
+from tests.launches import instead
 from xkern.framework import Target
 from xkern.launch import tiles
 
@@ -16,11 +17,11 @@ ATTENTION = [name for name, (key, *_) in tune.WORKLOADS.items() if key in tiles.
 def test_an_attention_workload_runs_the_tile_that_it_tunes(monkeypatch, name):
     plans = []
 
-    def note(plan, _inputs, _into):
+    def note(plan, _inputs):
         plans.append(plan)
         return [spec and torch.empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
 
-    monkeypatch.setattr(torch_api._runtime.framework, "launch", note)
+    monkeypatch.setattr(torch_api._runtime.framework, "launcher", instead(note))
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 90))
     for module in (tune, decoding):
         monkeypatch.setattr(module, "random", lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype))

@@ -11,7 +11,7 @@ from benchmarks.one_rank import EchoCommunicator
 from torch_api._runtime.framework import TorchFramework
 from xkern.attention.block import ResultAndGrad
 from xkern.attention.spec import Operands, Spec
-from xkern.framework import Target
+from xkern.framework import Framework, Target
 from xkern.parallel import attention, cost
 
 
@@ -22,12 +22,16 @@ def empty(*shape, dtype=torch.bfloat16):
 class Allocating(TorchFramework):
     """An H100 whose kernels only allocate."""
 
+    launcher = Framework.launcher
+
     def target(self, _):
         return Target(True, 90, multiprocessors=132)
 
     def launch(self, plan, inputs, _into=None):
         def output(x):
-            return empty(*x.shape, dtype=getattr(torch, x.dtype)) if x.reuses is None else inputs[x.reuses]
+            if x.reuses is not None:  # an earlier sum in fp32
+                return next(y for y in inputs if y is not None and (y.shape, y.dtype) == (x.shape, torch.float32))
+            return empty(*x.shape, dtype=getattr(torch, x.dtype))
 
         return [x and output(x) for x in plan.outputs]
 

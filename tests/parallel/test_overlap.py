@@ -7,6 +7,7 @@ import functools
 import json
 import re
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ import xkern.jax
 import xkern.torch
 from tests import pools
 from tests.commands import torchrun
+from torch_api._runtime.binding import forget_all
+from xkern.parallel import heads
 
 pytestmark = pytest.mark.gpu
 
@@ -77,6 +80,35 @@ def _trace_of_stages(_rank, size, strategy):
 def test_stages_in_a_pytorch_trace(torch_ranks, strategy, expected):
     """The next stage's transfer is launched first, on a stream of its own."""
     assert torch_ranks.run(2, _trace_of_stages, strategy)[0] == (expected, 2)
+
+
+def _trace_of_a_step(_rank, size, strategy):
+    """With ids and a bias, each transfer has several arrays. The thresholds make three stages."""
+    q = torch.randn(1, 256, 8, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    options = {"segment_ids": q.new_zeros(1, 256).int(), "key_bias": q[..., 0].float(), "backend": "triton"}
+
+    def step():
+        out = xkern.torch.parallel_attention(q, q, q, group=pools.GROUPS[size], strategy=strategy, **options)
+        torch.autograd.grad(out, q, out.detach())
+        torch.cuda.synchronize()
+
+    forget_all()
+    with mock.patch.multiple(heads, PIPELINED_BYTES=0, STAGE_ROWS=1):
+        step()
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            step()
+    forget_all()
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda x: x.correlation_id())
+    letters = {"forward": "F", "key_grad": "B"}
+    return "".join("s" if "ncclDev" in x.name() else letters.get(x.name(), "") for x in events)
+
+
+@pytest.mark.parametrize(
+    ("size", "strategy", "expected"), [(2, "ulysses", "ssFsFsFs ssBsBsBs"), (3, "ring", "sFsFF sBsBsBs")]
+)
+def test_what_hides_behind_one_kernel_is_one_transfer(torch_ranks, size, strategy, expected):
+    """A second one would start after the kernel, find no room for its clusters of blocks, and wait for its end."""
+    assert torch_ranks.run(size, _trace_of_a_step, strategy)[0] == expected.replace(" ", "")
 
 
 def _compiled_stages(_rank, _size, strategy):

@@ -14,7 +14,7 @@ from xkern.parallel.repack.messages import Field, Rows, array_shape, side_by_sid
 
 
 def both(name, *arguments):
-    ours, theirs = (getattr(module, name)(TORCH, *arguments) for module in (triton, portable))
+    ours, theirs = (getattr(module, name)(TORCH, *arguments)(arguments[0]) for module in (triton, portable))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     return ours
 

@@ -15,7 +15,7 @@ from tests.attention_cases import check_ring, documents, make_grads, make_qkv, r
 from tests.fronts import FLOATS, JAX, TORCH
 from tests.machine import GPU, HOPPER
 from tests.oracles import assert_attention, assert_same_bits, dense_attention, normal, visibility, wide
-from torch_api._runtime import replay
+from torch_api._runtime import binding
 from xkern.parallel import heads
 
 LAYOUTS = ["contiguous", "zigzag", "striped"]
@@ -24,7 +24,7 @@ THRESHOLDS = heads.PIPELINED_BYTES, heads.STAGE_ROWS
 
 def _set_thresholds(values):
     heads.PIPELINED_BYTES, heads.STAGE_ROWS = values
-    for forget in (*replay.forget_all, _attention_jit.clear_cache):
+    for forget in (binding.forget_all, _attention_jit.clear_cache):
         forget()
 
 

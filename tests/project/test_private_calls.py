@@ -20,7 +20,6 @@ from tests.commands import ROOT
 from tests.machine import DEVICE, GPU
 from torch_api._runtime import compat, launch
 from xkern.launch.compiler import shared_layout
-from xkern.launch.plan import Descriptor
 
 PRIVATE = re.compile(r"\b(?:torch|dist|jax|aten|forward_ad|jax_triton)(?:\.\w+)*(?:\._[a-zA-Z]| import _[a-z])")
 VENDOR_ARGUMENTS = {
@@ -45,6 +44,26 @@ def test_the_vendor_kernels_take_their_arguments_in_this_order(name):
     assert " ".join(x.name for x in arguments if not x.kwarg_only) == VENDOR_ARGUMENTS[name]
     keywords = {"scale", "window_size_left", "window_size_right"} if "flash" in name else {"scale"}
     assert keywords <= {x.name for x in arguments}
+
+
+def test_the_compilers_guards():
+    x = torch.ones(2, 3)
+    resized, others = (
+        [torch.ones(4, 3), torch.ones(3, 2).T],
+        [x.half(), x[0], x.to("meta"), x._neg_view(), x.to_sparse()],
+    )
+    others += x.clone().requires_grad_(), torch.nn.Parameter(x, False)
+    exact, any_sizes = compat.tensor_guard(x), compat.tensor_guard(x, any_sizes=True)
+    assert exact(x.clone()) and all(map(any_sizes, resized))
+    assert not any(map(exact, resized + others)) and not any(map(any_sizes, others))
+
+
+def test_a_mode_can_step_aside():
+    with compat.DispatchMode() as mode:
+        with compat.without_mode(mode):
+            assert not compat.is_traced()
+        with compat.without_mode(compat.DispatchMode()):
+            assert compat.is_traced()
 
 
 def test_the_quick_cuda_calls():
@@ -186,7 +205,7 @@ def test_tritons_launcher_reads_our_descriptors_as_its_own(monkeypatch):
     facts = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": block, "fp4_padded": False}
     rest = [None] * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
     theirs = TensorDescriptor(x, list(x.shape), list(x.stride()), list(block), shared_layout("bfloat16", block))
-    ours = launch.described(Descriptor(x.shape, x.stride(), block), x.data_ptr())
+    ours = launch.TensorDescriptor(x, list(x.shape), list(x.stride()))
     assert driver.make_tensordesc_arg(ours, facts, *rest) == driver.make_tensordesc_arg(theirs, facts, *rest)
     assert fills[0] == fills[1]
 

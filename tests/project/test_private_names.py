@@ -15,6 +15,9 @@ PRIVATE_NAMES = {
     f"{CALLS}the_sign_of_a_custom_function": "_is_fwd_grad_enabled _checkpoint_without_reentrant_generator _impl",
     f"{CALLS}the_signs_of_tracing": """_are_functorch_transforms_active _current_level _is_any_autocast_enabled
         _is_tracing _len_torch_dispatch_stack _python_dispatch""",
+    f"{CALLS}the_compilers_guards": "TensorGuards",
+    f"{CALLS}a_mode_can_step_aside": "_get_current_dispatch_mode _pop_mode_temporarily",
+    "parallel/test_overlap.py::test_what_hides_behind_one_kernel": "_start_coalescing _end_coalescing",
     f"{CALLS}the_compiler_knows_ordered_ops": "_functorch _library",
     f"{CALLS}groups_and_fsdp_buckets": """_resolve_process_group _get_backend _device_types _timeout _get_fsdp_state
         _fsdp_param_group""",
@@ -46,7 +49,7 @@ PRIVATE_NAMES = {
     f"{HOOKS}diffusers.py::": """_AttentionBackendRegistry _attention_backend _backends _cp_plan _diffusers_hook
         _parallel_config _modules""",
     # Python's own os.environ
-    "torch_api/test_replay.py::": "_data",
+    "torch_api/test_binding.py::test_checks_and_switches": "_data",
 }
 # A named tuple's are public, and the others are parts of xkern's own names.
 NOT_PRIVATE = "_asdict _field_defaults _fields _make _replace _array _bits _func _hifloat _kvpacked _qkvpacked _scales"

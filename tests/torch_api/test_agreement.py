@@ -99,7 +99,7 @@ def test_every_rank_learns_the_cause_and_the_group_lives_on(torch_ranks, name):
         assert NEW_CALLS[name][1] in message and total == 2
 
 
-def _values_of_a_replayed_call(rank, size):
+def _values_of_a_repeated_call(rank, size):
     group, sinks = pools.GROUPS[size], ones(2)
     for _ in range(4):
         split(group, sinks=sinks)
@@ -111,7 +111,7 @@ def _values_of_a_replayed_call(rank, size):
 
 
 def test_values_are_compared_whenever_the_call_is_but_not_to_the_last_bit(torch_ranks):
-    assert all(torch_ranks.run(2, _values_of_a_replayed_call))
+    assert all(torch_ranks.run(2, _values_of_a_repeated_call))
 
 
 def _at_other_positions(rank, size, position):

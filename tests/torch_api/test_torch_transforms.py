@@ -9,11 +9,12 @@ from torch.utils.checkpoint import checkpoint
 import torch_api._runtime.framework
 import xkern.torch as xk
 from tests.fronts import JAX, TORCH, to_numpy, to_torch
+from tests.launches import instead
 from tests.machine import DEVICE, GPU
 from tests.op_table import DIFFERENTIABLE, OPS, is_float
 from tests.oracles import assert_same_bits, normal
 from xkern.framework import Target
-from xkern.launch.signature import bind, scalar_dtype
+from xkern.launch.signature import arguments_of, scalar_dtype
 
 every_op = pytest.mark.parametrize("name", OPS)
 
@@ -118,15 +119,15 @@ def test_frameworks_agree_bit_for_bit(rng, name, monkeypatch):
 def test_twenty_lengths_compile_each_kernel_three_times_at_most(rng, name, monkeypatch):
     variants = {}
 
-    def note(plan, inputs, _into):
-        bound = bind(plan)
-        key = repr((bound.constants, list(map(scalar_dtype, bound.scalars)), plan.warps, plan.stages))
+    def note(plan, inputs):
+        given = arguments_of(plan)
+        key = repr((given.constants, list(map(scalar_dtype, given.scalars)), plan.warps, plan.stages))
         variants.setdefault(plan.kernel, set()).add(key)
         first = next(x for x in inputs if x is not None)
         return [spec and first.new_zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
 
     monkeypatch.setenv("XKERN_BACKEND", "triton")
-    monkeypatch.setattr(torch_api._runtime.framework, "launch", note)
+    monkeypatch.setattr(torch_api._runtime.framework, "launcher", instead(note))
     for length in np.geomspace(96, 3000, 20).astype(int).tolist():
         both_ways(*problem(name, rng, length))
     assert variants and max(map(len, variants.values())) <= 3
@@ -136,11 +137,11 @@ def test_twenty_lengths_compile_each_kernel_three_times_at_most(rng, name, monke
 def test_all_lengths_share_hoppers_three_forward_tiles(monkeypatch, causal):
     configs = set()
 
-    def note(plan, _inputs, _into):
+    def note(plan, _inputs):
         configs.add(plan.arguments["cfg"])
         return [torch.empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
 
-    monkeypatch.setattr(torch_api._runtime.framework, "launch", note)
+    monkeypatch.setattr(torch_api._runtime.framework, "launcher", instead(note))
     monkeypatch.setattr(torch_api._runtime.framework, "device_target", lambda _: Target(True, 90))
     for length in np.geomspace(96, 40000, 20).astype(int).tolist():
         xk.attention(*[torch.empty(1, length, 16, 128, dtype=torch.bfloat16)] * 3, causal=causal, backend="triton")

@@ -11,6 +11,7 @@ import torch_api._runtime.framework
 import xkern.torch as xk
 from tests import pools
 from tests.fronts import to_numpy, to_torch
+from tests.launches import noting
 from tests.machine import DEVICE
 from tests.oracles import normal
 from torch_api._runtime import collective_ops
@@ -32,20 +33,13 @@ class Work(TorchDispatchMode):
 
 
 def _steps_of_a_call(_rank, size, name):
-    x, steps, launch = (
-        torch.ones(size, 4096, dtype=torch.bfloat16, device=DEVICE),
-        [],
-        torch_api._runtime.framework.launch,
-    )
+    x, steps = torch.ones(size, 4096, dtype=torch.bfloat16, device=DEVICE), []
     call = (pools.GROUPS[size].group_name, size, "collective", name, "sum", "triton")
     with (
-        mock.patch(
-            "torch_api._runtime.framework.launch", lambda p, *x: steps.append((p.kernel, None)) or launch(p, *x)
-        ),
-        mock.patch("torch_api._runtime.launch.allocate", lambda shape, dtype, like: like.new_empty(shape, dtype=dtype)),
+        mock.patch("torch_api._runtime.framework.launcher", noting(lambda plan: steps.append((plan.kernel, None)))),
         Work(steps),
     ):
-        collective_ops._compute_reduce_scatter(x, *call)
+        collective_ops._compute("reduce_scatter", x, *call)
     return steps
 
 
@@ -86,15 +80,13 @@ def test_the_sum_reads_each_peer_where_it_lies(rng):
         collectives.Options("int8", "sum", None).fmt,
         quantize.Pieces(900, 3, 300),
     )
-    messages = quantize.encode_messages(fw, to_torch(normal(rng, (900,))), pieces, fmt, "triton")
+    arch = fw.target(x := to_torch(normal(rng, (900,)))).arch
+    messages = quantize.encoder(fw, pieces, fmt, arch)(x)
     memory, places = messages.new_zeros(9, messages.shape[1]), [7, 4, 0]
     memory[places] = messages
     peers = torch.tensor([(place - 4) * messages.shape[1] // 16 for place in places], device=DEVICE)
-    rest = pieces, fmt, quantize.Output((300,), "float32"), "triton", quantize.Reduction(1, False)
-    remote, local = (
-        quantize.decode_messages(fw, memory[4], peers, *rest),
-        quantize.decode_messages(fw, messages, None, *rest),
-    )
+    decode = quantize.decoder(fw, pieces, fmt, quantize.Output((300,), "float32"), arch, quantize.Reduction(1, False))
+    remote, local = decode(memory[4], peers), decode(messages)
     np.testing.assert_array_equal(to_numpy(remote), to_numpy(local))
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from torch_api._runtime import compat, fingerprint, store
 from xkern.backends import checks_enabled
+from xkern.launch.plan import RECENT
 
 _HISTORY = 4096  # calls; a longer training step is compared a few times more
 _DIGEST_BYTES = 8
@@ -33,12 +34,12 @@ class DisagreementError(ValueError, RuntimeError):
     """The cause may be an argument or a dead rank, hence both bases."""
 
 
-class Call(NamedTuple):
+class Description(NamedTuple):
     fields: Mapping[str, str]
     digest: bytes
 
 
-def describe(function: str, arguments: Mapping[str, Any]) -> Call:
+def describe(function: str, arguments: Mapping[str, Any]) -> Description:
     values = [_Form(x.shape, x.dtype, x.is_cuda) if isinstance(x, Tensor) else x for x in arguments.values()]
     return _describe(function, tuple(arguments), tuple(values))
 
@@ -52,12 +53,12 @@ class _Form(NamedTuple):
         return f"shape {tuple(self.shape)}, {self.dtype} on {'cuda' if self.on_gpu else 'cpu'}"
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe(function: str, names: tuple[str, ...], values: tuple[Any, ...]) -> Call:
+@functools.lru_cache(maxsize=RECENT)
+def _describe(function: str, names: tuple[str, ...], values: tuple[Any, ...]) -> Description:
     # The cache takes 2 and 2.0 for the same, so the ranks must too.
     texts = [repr(int(x) if isinstance(x, float) and x.is_integer() else x) for x in values]
     fields = {_FUNCTION: function, **dict(zip(names, texts, strict=True))}
-    return Call(fields, hashlib.blake2b(json.dumps(fields).encode(), digest_size=_DIGEST_BYTES).digest())
+    return Description(fields, hashlib.blake2b(json.dumps(fields).encode(), digest_size=_DIGEST_BYTES).digest())
 
 
 class Agreement:
@@ -71,13 +72,13 @@ class Agreement:
         self._store: Any = None  # from the first comparison on
         self._round = self._calls = 0
         self._progress = store.Progress()
-        self._history: deque[Call] = deque(maxlen=_HISTORY)
+        self._history: deque[Description] = deque(maxlen=_HISTORY)
         self._period = 0  # the expected call is the one this many calls ago; 0 expects none
         self._out_of_step: str | None = None
         self._refusing: threading.Thread | None = None
         self.functions: set[str] = set()  # those that were called since someone cleared this
 
-    def check(self, call: Call, same: Mapping[str, Tensor] | None = None) -> None:
+    def check(self, call: Description, same: Mapping[str, Tensor] | None = None) -> None:
         """The values of the tensors in `same` are compared too whenever the call is, which waits for the GPU."""
         history = self._history
         expected = self._period and history[-self._period].digest == call.digest
@@ -105,7 +106,7 @@ class Agreement:
         self._refusing.start()
         self._refusing.join(1)
 
-    def _compare(self, call: Call, values: Mapping[str, Any]) -> None:
+    def _compare(self, call: Description, values: Mapping[str, Any]) -> None:
         if self._refusing is not None:
             self._refusing.join()
         if self._out_of_step is None and not self._join():
@@ -137,7 +138,7 @@ class Agreement:
             self._store.delete_key(spent)
         return verdict
 
-    def _await_verdict(self, call: Call) -> str:
+    def _await_verdict(self, call: Description) -> str:
         key, has_logged = f"{self._round}/verdict", False
         for waited in store.polls(self._timeout):
             if self._store.check([key]):
@@ -149,14 +150,14 @@ class Agreement:
                 _log.warning("%s, and waits for the other ranks to do the same", self._change(call))
         return self._settle(self._too_late(call))
 
-    def _too_late(self, call: Call) -> str:
+    def _too_late(self, call: Description) -> str:
         return f"{_ABSENT}{self._change(call)}, but not every rank did the same within {self._timeout:.0f} s"
 
     def _settle(self, verdict: str) -> str:
         """The first verdict stands, so that all ranks go ahead or none does."""
         return self._store.compare_set(f"{self._round}/verdict", "", verdict).decode()
 
-    def _change(self, call: Call) -> str:
+    def _change(self, call: Description) -> str:
         now = call.fields
         usual = self._history[-(self._period or 1)].fields if self._history else {}
         changes = [f"{name} from {usual.get(name)} to {x}" for name, x in now.items() if usual.get(name) != x]

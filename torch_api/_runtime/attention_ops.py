@@ -1,23 +1,25 @@
-"""Attention as `torch.library` ops. Their schemas, gradients and agreement follow from `Spec` and `Operands`."""
+"""Attention as `torch.library` ops, for whatever traces a call. Their schemas follow from `Spec` and `Operands`."""
 
 import dataclasses
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_api._runtime import communicator, recording
-from torch_api._runtime.agreement import describe
+from torch_api._runtime import attention_plans, communicator
+from torch_api._runtime.attention_plans import SIZES, resized, settings
+from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.library import define, eager_function, is_direct, needs_grad
-from torch_api._runtime.replay import replayable
-from xkern.attention.block import ResultAndGrad
+from torch_api._runtime.library import define, eager_function, needs_grad
+from xkern.attention.block import Gradients, ResultAndGrad
 from xkern.attention.spec import OPTIONS, ROLES, Operands, Spec
+from xkern.launch.plan import Bound, Run
 from xkern.parallel import attention
-from xkern.parallel.communicator import ALONE, Communicator
+from xkern.parallel.communicator import Communicator
 
-_NAMES = (*ROLES, "group", *OPTIONS)
+NAMES = (*ROLES, "group", *OPTIONS)
 _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     int: "SymInt",
@@ -26,8 +28,6 @@ _SCHEMA_TYPES: dict[object, str] = {
     float | None: "float?",
     str | None: "str?",
 }
-FORWARD, _BACKWARD = "ring_attention or parallel_attention", "attention's backward pass"
-_AS_USERS_SAY = {"q_ids": "segment_ids", "k_ids": "the keys' segment_ids", "left": "window[0]", "right": "window[1]"}
 
 
 def _parameter(name: str) -> str:
@@ -39,63 +39,77 @@ def _parameter(name: str) -> str:
     return f"{_SCHEMA_TYPES[field.type]} {name}"
 
 
-_PARAMETERS = ", ".join(map(_parameter, _NAMES))
-_RESULT_AND_GRAD = "Tensor out, Tensor lse, Tensor grad, Tensor? lse_grad"
-
-
-def settings(q: Tensor) -> tuple[Any, ...]:
-    """The global state that decides what a call launches."""
-    return TORCH.wants_determinism(), TORCH.switched_off(), q.dtype is torch.float32 and TORCH.tf32_allowed()
-
-
-def attend(operands: Operands, spec: Spec, group: str | None, wants_lse: bool) -> tuple[Tensor, Tensor]:
-    if is_direct(operands):
-        # The ring's LSEs never travel, so its ranks need not agree on this.
-        wants_lse |= spec.strategy == "ring"
-        comm = _connect(FORWARD, operands, spec, group, False, wants_lse)
-        return attention.forward(TORCH, comm, operands, spec, wants_lse)
+def attend(operands: Operands, spec: Spec, group: str | None) -> tuple[Tensor, Tensor]:
     if group is None:
-        return _attention(*_flat(operands, spec, group))
-    return _ring(*_flat(operands, spec, group), needs_grad(*operands.differentiable().values()))
+        return _attention(*flat(operands, spec, group))
+    return _ring(*flat(operands, spec, group), needs_grad(*operands.differentiable().values()))
 
 
 def resume(operands: Operands, spec: Spec, group: str | None, known: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Attaches the backward pass to the output and LSE that an earlier forward pass gave."""
-    return _resume(*_flat(operands, spec, group), known)
+    return _resume(*flat(operands, spec, group), known)
 
 
-def _flat(operands: Operands, spec: Spec, group: str | None) -> list[Any]:
-    return [group if x == "group" else getattr(operands if x in ROLES else spec, x) for x in _NAMES]
+def gradients(
+    result: ResultAndGrad, operands: Operands, spec: Spec, group: str | None, switched_off: str, kept: Mapping[str, Any]
+) -> Gradients:
+    op = _attention_gradients if group is None else _ring_gradients
+    grads = op([*kept.values()], " ".join(kept), *result, switched_off, *flat(operands, spec, group))
+    return dict(zip(operands.differentiable(), grads, strict=True))
 
 
-def _parse(arguments: Sequence[Any]) -> tuple[Operands, Spec, str | None]:
-    given = dict(zip(_NAMES, arguments, strict=False))
-    group, operands = given.pop("group"), Operands(*[given.pop(name) for name in ROLES])
-    return operands, Spec(**given), group
+def flat(operands: Operands, spec: Spec, group: str | None) -> list[Any]:
+    return [*operands, group, *[getattr(spec, name) for name in OPTIONS]]
 
 
-def _connect(
-    function: str, operands: Operands, spec: Spec, group: str | None, requires_grad: bool, wants_lse: bool = True
-) -> Communicator:
-    if group is None:
-        return ALONE
-    comm = recording.recorded(communicator.find(group))
-    arguments = operands._asdict() | vars(spec)
-    if spec.positions:  # the ranks' caches may differ in size
-        function, arguments["q_positions"] = "parallel_cached_attention", arguments.pop("q_ids")
-        arguments |= {name: repr(tuple(x.shape[2:])) for name, x in operands.given().items() if ROLES[name].travels}
-    shared = ("block_mask", "sinks", "scale_array", *["q"] * spec.positions) if function != _BACKWARD else ()
-    same = {f"the values of {x.removesuffix('_array')}": arguments[x] for x in shared if arguments[x] is not None}
-    arguments = {_AS_USERS_SAY.get(name, name): x for name, x in arguments.items()}
-    comm.agree(describe(function, arguments | {"requires_grad": requires_grad, "return_lse": wants_lse}), same)
-    return comm
+def parse(given: Mapping[str, Any]) -> tuple[Operands, Spec]:
+    return Operands(*[given[name] for name in ROLES]), Spec(**{name: given[name] for name in OPTIONS})
 
 
-@replayable(settings, group_at=_NAMES.index("group"))
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    operands, spec, group = _parse(arguments)
-    comm = _connect(FORWARD, operands, spec, group, any(arguments[len(_NAMES) :]))
-    return tuple(attention.forward(TORCH, comm, operands, spec))
+def bound_flat(bind: Callable[..., Bound], before: Sequence[str], arrays: Sequence[str] = ()) -> Callable[..., Any]:
+    """A function of the communicator, the arguments named `before`, and then those that `flat` gives."""
+    names, arrays = ("comm", *before, *NAMES), (*arrays, *ROLES)
+
+    def fresh(*values: Any) -> Any:
+        given = dict(zip(names, values, strict=True))
+        return bind(**given)(*(tensors := [given[name] for name in arrays]))(*tensors)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    fresh.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return bound(bind, arrays, SIZES, settings, records_gradients=True)(fresh)
+
+
+def _bind_forward(comm: Communicator, requires_grad: bool, **given: Any) -> Bound:
+    example, bound_spec = parse(given)
+    selector = attention.bind(TORCH, example, bound_spec)
+
+    def plan(*arrays: Tensor, **sizes: Any) -> Run:
+        call = comm, Operands(*arrays), resized(bound_spec, sizes)
+        # An eager rank would keep its swapped operands, and send other messages.
+        is_apart = requires_grad and attention.can_keep(TORCH, *call)
+        run = attention_plans.forward(selector, *call, True, requires_grad=requires_grad, is_traced=is_apart)
+        return lambda *arrays: tuple(run(Operands(*arrays)))
+
+    return plan
+
+
+def _bind_backward(comm: Communicator, switched_off: str, **given: Any) -> Bound:
+    example, bound_spec = parse(given)
+    selector = attention.bind(TORCH, example, bound_spec, switched_off.split())
+
+    def plan(*arrays: Tensor, **sizes: Any) -> Run:
+        run = attention_plans.backward(selector, comm, Operands(*arrays[4:]), resized(bound_spec, sizes))
+        return lambda *x, kept=(): list(run(Operands(*x[4:]), ResultAndGrad(*x[:4]), *kept).values())
+
+    return plan
+
+
+_forward = bound_flat(_bind_forward, ["requires_grad"])
+_backward = bound_flat(_bind_backward, [*ResultAndGrad._fields, "switched_off"], ResultAndGrad._fields)
+
+
+def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return _forward(communicator.find(arguments[len(ROLES)]), any(arguments[len(NAMES) :]), *arguments[: len(NAMES)])
 
 
 def _fake(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -103,45 +117,46 @@ def _fake(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty((batch, length, heads, v.shape[3])), q.new_empty((batch, heads, length), dtype=torch.float32)
 
 
-@replayable(settings, group_at=5 + _NAMES.index("group"))
-def _backward(
-    out: Tensor, lse: Tensor, grad: Tensor, lse_grad: Any, switched_off: str, *arguments: Any
-) -> tuple[Tensor, ...]:
-    operands, spec, group = _parse(arguments)
-    comm, result = _connect(_BACKWARD, operands, spec, group, True), ResultAndGrad(out, lse, grad, lse_grad)
-    return tuple(attention.backward(TORCH, comm, operands, spec, result, switched_off.split()).values())
+def _compute_gradients(kept: list[Tensor], kept_names: str, *arguments: Any) -> list[Tensor]:
+    given = dict(zip(NAMES, arguments[5:], strict=True))
+    comm, arrays = communicator.find(given["group"]), (*arguments[:4], *arguments[5 : 5 + len(ROLES)])
+    if not kept:
+        return _backward(comm, *arguments)
+    run = _bind_backward(comm, arguments[4], **given)(*arrays)
+    return run(*arrays, kept=[dict(zip(kept_names.split(), kept, strict=True))])
 
 
-def _fake_backward(
-    _out: Any, _lse: Any, _grad: Any, _lse_grad: Any, _switched_off: str, *arguments: Any
-) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in _parse(arguments)[0].differentiable().values()]
+def _fake_gradients(*arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in Operands(*arguments[7 : 7 + len(ROLES)]).differentiable().values()]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    operands, ctx.spec, ctx.group = _parse(inputs)
+    given = dict(zip(NAMES, inputs, strict=False))
+    (operands, ctx.spec), ctx.group = parse(given), given["group"]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *operands)
     ctx.switched_off = " ".join(TORCH.switched_off())  # `sdpa_kernel` usually surrounds the forward pass alone
 
 
-def _define(name: str, extra: str, compute: Any, ordered: bool) -> tuple[Any, Any]:
-    """The op, and its gradient."""
-    signature = f"{name}_gradients({_RESULT_AND_GRAD}, str switched_off, {_PARAMETERS}) -> Tensor[]"
-    backward = define(signature, lambda *arguments: list(_backward(*arguments)), _fake_backward, ordered=ordered)
+def _gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *saved = ctx.saved_tensors
+    result = ResultAndGrad(out, lse, torch.zeros_like(out) if grad is None else grad, lse_grad)
+    grads = gradients(result, Operands(*saved), ctx.spec, ctx.group, ctx.switched_off, {})
+    return tuple(map(grads.get, (*NAMES, "requires_grad")[: len(ctx.needs_input_grad)]))
 
-    def gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, *saved = ctx.saved_tensors
-        operands, grad = Operands(*saved), torch.zeros_like(out) if grad is None else grad
-        grads = backward(out, lse, grad, lse_grad, ctx.switched_off, *_flat(operands, ctx.spec, ctx.group))
-        by_name = dict(zip(operands.differentiable(), grads, strict=True))
-        return tuple(map(by_name.get, (*_NAMES, "requires_grad")[: len(ctx.needs_input_grad)]))
 
-    signature = f"{name}({_PARAMETERS}{extra}) -> (Tensor, Tensor)"
-    return define(signature, compute, _fake, _save, gradients, ordered=ordered), gradients
+def _define(name: str, extra: str, ordered: bool) -> tuple[Any, Any]:
+    """The op, and that of its gradients."""
+    parameters = ", ".join(map(_parameter, NAMES))
+    saved = "Tensor[] kept, str kept_names, Tensor out, Tensor lse, Tensor grad, Tensor? lse_grad, str switched_off"
+    forward, backward = f"{name}({parameters}{extra}) -> (Tensor, Tensor)", f"{name}_gradients({saved}, {parameters})"
+    return (
+        define(forward, _compute, _fake, _save, _gradients, ordered=ordered),
+        define(f"{backward} -> Tensor[]", _compute_gradients, _fake_gradients, ordered=ordered),
+    )
 
 
 # Two ops, so that compilers stay free to drop or recompute attention on one rank.
-_attention, _ = _define("attention", "", _forward, ordered=False)
-_ring, _gradients = _define("ring_attention", ", bool requires_grad", _forward, ordered=True)
+_attention, _attention_gradients = _define("attention", "", ordered=False)
+_ring, _ring_gradients = _define("ring_attention", ", bool requires_grad", ordered=True)
 _resume = eager_function("resumed_attention", lambda *given: tuple(x.detach() for x in given[-1]), _save, _gradients)

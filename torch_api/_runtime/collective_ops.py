@@ -1,16 +1,19 @@
 """The quantized collectives as ops, with the gradients of the exact ones."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_api._runtime import communicator, peer, recording
+from torch_api._runtime import communicator, peer
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import define
 from xkern.formats import FORMATS
+from xkern.launch.plan import Bound, Run
 from xkern.parallel import collectives as shared
 from xkern.parallel import feedback
 from xkern.parallel.communicator import Route
@@ -18,7 +21,7 @@ from xkern.parallel.communicator import Route
 _CALL = "str? group, SymInt world_size, str transport, str format, str op, str? backend, bool requires_grad"
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     group: str | None
     world_size: int
     transport: str
@@ -32,46 +35,59 @@ class Call(NamedTuple):
         return shared.Options(self.format, self.op, self.backend)
 
 
-def _connect(function: str, call: Call, x: Tensor, /, **arguments: Any) -> shared.Transport:
+def _connector(
+    function: str, call: CollectiveCall, x: Tensor, /, **arguments: Any
+) -> Callable[[Tensor], shared.Transport]:
+    """The result has the ranks agree on the call, and gives the transport for an array like `x`."""
     comm = communicator.find(call.group)
+    if comm.size == 1:
+        alone = shared.Transport(comm)
+        return lambda _: alone
     # "auto" keeps to the collective until the peer path has been timed on a real link.
-    if call.transport == "peer" and isinstance(comm, communicator.GroupCommunicator):
-        if reason := peer.obstacle(x, call.backend):
-            raise ValueError(f"transport 'peer' cannot serve this call: {reason}")
-        transport: shared.Transport = peer.PeerTransport(comm, x)
-    else:
-        transport = shared.Transport(recording.recorded(comm))
-    if comm.size > 1:
-        arguments.update(zip(call._fields[1:], call[1:], strict=True))
-        transport.comm.agree(describe(function, arguments))
-    return transport
+    if call.transport == "peer" and (reason := peer.obstacle(x, call.backend)):
+        raise ValueError(f"transport 'peer' cannot serve this call: {reason}")
+    description = describe(function, arguments | dict(zip(call._fields[1:], call[1:], strict=True)))
+
+    def connect(x: Tensor) -> shared.Transport:
+        comm.agree(description)
+        return peer.PeerTransport(comm, x) if call.transport == "peer" else shared.Transport(comm)  # type: ignore[arg-type]
+
+    return connect
+
+
+def bind(kind: str, example: Tensor, call: CollectiveCall) -> Bound:
+    """`kind` is the collective's name."""
+    planner = shared.Planner(TORCH, communicator.find(call.group), example, call.options)
+
+    def plan(x: Tensor) -> Run:
+        shared.check_sizes(kind, x, call.world_size)
+        connect, run = _connector(kind, call, x, x=x), getattr(planner, kind)(x)
+        return lambda x: run(connect(x), x)
+
+    return plan
+
+
+def _compute(kind: str, x: Tensor, *fields: Any) -> Tensor:
+    return bind(kind, x, CollectiveCall(*fields))(x)(x)
 
 
 def _compute_quantized(data: Tensor, scales: Tensor, dtype: str, *fields: Any) -> Tensor:
-    transport = _connect("quant_reduce_scatter", call := Call(*fields), data, data=data, out_dtype=dtype)
-    return shared.quant_reduce_scatter(TORCH, transport, data, scales, call.options, dtype)
+    transport = _connector("quant_reduce_scatter", call := CollectiveCall(*fields), data, data=data, out_dtype=dtype)(
+        data
+    )
+    return shared.Planner(TORCH, transport.comm, data, call.options).quant_reduce_scatter(
+        transport, data, scales, dtype
+    )
 
 
 def _fake_quantized(data: Tensor, _scales: Tensor, dtype: str, *fields: Any) -> Tensor:
-    call = Call(*fields)
+    call = CollectiveCall(*fields)
     shape = shared.quantized_result_shape(tuple(data.shape), FORMATS[call.format], call.world_size)
     return data.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-def _compute_reduce_scatter(x: Tensor, *fields: Any) -> Tensor:
-    return shared.reduce_scatter(TORCH, _connect("reduce_scatter", call := Call(*fields), x, x=x), x, call.options)
-
-
-def _compute_all_reduce(x: Tensor, *fields: Any) -> Tensor:
-    return shared.all_reduce(TORCH, _connect("all_reduce", call := Call(*fields), x, x=x), x, call.options)
-
-
-def _compute_all_gather(x: Tensor, *fields: Any) -> Tensor:
-    return shared.all_gather(TORCH, _connect("all_gather", call := Call(*fields), x, x=x), x, call.options)
-
-
 def _compute_with_residual(x: Tensor, residual: Tensor, kind: str, *fields: Any) -> tuple[Tensor, Tensor]:
-    transport = _connect(f"{kind} with a residual", call := Call(*fields), x, x=x)
+    transport = _connector(f"{kind} with a residual", call := CollectiveCall(*fields), x, x=x)(x)
     return feedback.with_residual(TORCH, transport, kind, x, residual, call.options)
 
 
@@ -81,12 +97,12 @@ def _fake_with_residual(x: Tensor, residual: Tensor, kind: str, _group: Any, wor
 
 
 def _save_with_residual(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.shape, ctx.kind, ctx.call = inputs[0].shape, inputs[2], Call(*inputs[3:])
+    ctx.shape, ctx.kind, ctx.call = inputs[0].shape, inputs[2], CollectiveCall(*inputs[3:])
     ctx.mark_non_differentiable(output[1])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:  # noqa: ARG001
-    ctx.shape, ctx.call = inputs[0].shape, Call(*inputs[1:])
+    ctx.shape, ctx.call = inputs[0].shape, CollectiveCall(*inputs[1:])
 
 
 def _exact_transpose(grad: Tensor, shape: list[int], group: str | None, gather: bool) -> Tensor:
@@ -133,7 +149,7 @@ quant_reduce_scatter = define(
 )
 reduce_scatter = define(
     f"reduce_scatter(Tensor x, {_CALL}) -> Tensor",
-    _compute_reduce_scatter,
+    functools.partial(_compute, "reduce_scatter"),
     _fake_own_rows,
     _save,
     _gradient(gather=True),
@@ -141,7 +157,7 @@ reduce_scatter = define(
 )
 all_reduce = define(
     f"all_reduce(Tensor x, {_CALL}) -> Tensor",
-    _compute_all_reduce,
+    functools.partial(_compute, "all_reduce"),
     lambda x, *_: x.new_empty(x.shape),
     _save,
     _gradient(gather=False),
@@ -149,7 +165,7 @@ all_reduce = define(
 )
 all_gather = define(
     f"all_gather(Tensor x, {_CALL}) -> Tensor",
-    _compute_all_gather,
+    functools.partial(_compute, "all_gather"),
     lambda x, _group, world_size, *_: x.new_empty((x.shape[0] * world_size, *x.shape[1:])),
     _save,
     _all_gather_gradient,

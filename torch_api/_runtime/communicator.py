@@ -5,15 +5,15 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from torch_api._runtime import compat
-from torch_api._runtime.agreement import Agreement, Call, DisagreementError
-from xkern.parallel.communicator import ALONE, Communicator, PendingTransfer, Route
+from torch_api._runtime.agreement import Agreement, Description, DisagreementError
+from xkern.parallel.communicator import ALONE, Collective, Communicator, PendingTransfer, Route, Shift, Unpack
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -25,6 +25,8 @@ _COLLECTIVES: dict[str, Callable[..., Any]] = {
     "reduce_scatter": compat.reduce_scatter,
 }
 _agreements: "weakref.WeakKeyDictionary[Any, Agreement | None]" = weakref.WeakKeyDictionary()
+_communicators: "weakref.WeakKeyDictionary[Any, GroupCommunicator]" = weakref.WeakKeyDictionary()
+_LARGEST_PACKED = 2**25  # bytes. Below this, a second send costs the host more than the copy costs the GPU
 
 
 def identify(group: Group) -> tuple[str | None, int]:
@@ -35,12 +37,16 @@ def identify(group: Group) -> tuple[str | None, int]:
         group = dist.group.WORLD
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; it must be a process group that this rank belongs to")
-    size = dist.get_world_size(group)
+    size = group.size()
     return (group.group_name if size > 1 else None), size
 
 
 def find(name: str | None) -> Communicator:
-    return ALONE if name is None else GroupCommunicator(compat.group_named(name))
+    """The same object for as long as the group lives, since bound calls go by it."""
+    if name is None:
+        return ALONE
+    group = compat.group_named(name)
+    return _communicators.get(group) or _communicators.setdefault(group, GroupCommunicator(group))
 
 
 def functions_called(name: str | None) -> set[str] | None:
@@ -85,39 +91,86 @@ def _agreement(group: dist.ProcessGroup) -> Agreement | None:
         return _agreements.setdefault(group, None if dist.get_backend(group) == "fake" else Agreement(group))
 
 
+class _Transfer(NamedTuple):
+    calls: list[Callable[[], Any]]  # each starts a part, and returns its request
+    sent: list[Tensor]
+    received: list[Tensor]
+
+
 class GroupCommunicator(Communicator):
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.size, self.rank = group, group.size(), group.rank()
+        self._group, self.size, self.rank = weakref.ref(group), group.size(), group.rank()
+        self._backend = dist.get_backend(group)
 
-    def agree(self, call: Call, same: Mapping[str, Tensor] | None = None) -> None:
+    @property
+    def group(self) -> Any:
+        return self._group()
+
+    def agree(self, call: Description, same: Mapping[str, Tensor] | None = None) -> None:
         if agreement := _agreement(self.group):
             agreement.check(call, same)
 
+    def pack(self, arrays: Sequence[Tensor]) -> tuple[list[Tensor], Unpack]:
+        sizes = [x.nbytes for x in arrays]
+        if len(arrays) < 2 or sum(sizes) > _LARGEST_PACKED or any(size % 16 for size in sizes):
+            return list(arrays), list
+        forms, message = (
+            [(x.dtype, x.shape) for x in arrays],
+            torch.cat([x.flatten().view(torch.uint8) for x in arrays]),
+        )
+
+        def unpack(packed: list[Tensor]) -> list[Tensor]:
+            parts = packed[0].split_with_sizes(sizes)
+            return [x.view(dtype).view(shape) for x, (dtype, shape) in zip(parts, forms, strict=True)]
+
+        return [message], unpack
+
     def shift(self, arrays: Sequence[Tensor], hops: int) -> PendingTransfer:
-        if arrays[0].is_cuda and dist.get_backend(self.group) == "gloo":
+        return self._launch(self._shift(arrays, hops))[0]
+
+    def shift_both(self, first: Shift, second: Shift) -> Any:
+        return self._launch(self._shift(*first), self._shift(*second))
+
+    def start(self, route: Route, arrays: Sequence[Tensor]) -> PendingTransfer:
+        return self._launch(self._collective(route, arrays))[0]
+
+    def start_both(self, first: Collective, second: Collective) -> Any:
+        return self._launch(self._collective(*first), self._collective(*second))
+
+    def _shift(self, arrays: Sequence[Tensor], hops: int) -> _Transfer:
+        if arrays[0].is_cuda and self._backend == "gloo":
             raise ValueError("group uses gloo, which cannot send GPU tensors; it must use nccl")
-        sent = [x.contiguous() for x in arrays]
+        group, sent = self.group, [x.contiguous() for x in arrays]
         received = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in sent]
-        transfers = [
-            dist.P2POp(operation, x, group=self.group, tag=tag, group_peer=peer % self.size)
+        calls = [
+            functools.partial(operation, [x], peer % self.size, tag)
             for operation, tensors, peer in (
-                (dist.isend, sent, self.rank + hops),
-                (dist.irecv, received, self.rank - hops),
+                (group.send, sent, self.rank + hops),
+                (group.recv, received, self.rank - hops),
             )
             for tag, x in enumerate(tensors)
         ]
-        return _pending(dist.batch_isend_irecv(transfers), sent, received)
+        return _Transfer([*calls], sent, received)
 
-    def start(self, route: Route, arrays: Sequence[Tensor]) -> PendingTransfer:
+    def _collective(self, route: Route, arrays: Sequence[Tensor]) -> _Transfer:
         sent, rows = [x.contiguous() for x in arrays], 1 if route.kind == "reduce_scatter" else route.ranks
-        received, collective = [x.new_empty((rows, *x.shape[1:])) for x in sent], _COLLECTIVES[route.kind]
+        received = [x.new_empty((rows, *x.shape[1:])) for x in sent]
+        keywords = {"group": self.group, "async_op": route.overlapped or _nccl_has_no_watchdog()}
         if route.ranks < self.size:
             # A group for each run would have to be made by all ranks of the world, also those outside this group.
             counts = [int(rank // route.ranks == self.rank // route.ranks) for rank in range(self.size)]
-            collective = functools.partial(collective, output_split_sizes=counts, input_split_sizes=counts)
-        in_background = route.overlapped or _nccl_has_no_watchdog()
-        requests = [collective(*x, group=self.group, async_op=in_background) for x in zip(received, sent, strict=True)]
-        return _pending(requests if in_background else [], sent, received)
+            keywords |= {"output_split_sizes": counts, "input_split_sizes": counts}
+        calls = [functools.partial(_COLLECTIVES[route.kind], *x, **keywords) for x in zip(received, sent, strict=True)]
+        return _Transfer([*calls], sent, received)
+
+    def _launch(self, *transfers: _Transfer) -> list[PendingTransfer]:
+        """As one NCCL kernel. Its blocks come in clusters, for which a second would find no room beside attention."""
+        calls, first = [call for x in transfers for call in x.calls], transfers[0].sent[0]
+        if len(calls) > 1 and first.is_cuda and "nccl" in self._backend:
+            requests = [[compat.coalesced(self.group, first.device, calls)]] * len(transfers)
+        else:
+            requests = [[call() for call in x.calls] for x in transfers]
+        return [_pending([*filter(None, mine)], *x[1:]) for mine, x in zip(requests, transfers, strict=True)]
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
         received = torch.empty_like(pieces)

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
-from torch.utils import _pytree, checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
@@ -26,7 +25,9 @@ CALL_WITH_HOOKS = "_call_impl"  # the method of a module that runs its hooks and
 # These skip the Python around the public calls. A build without CUDA lacks the first two.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-empty_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_guards: Any = torch._C._dynamo.guards
+empty_cuda = _guards._empty_strided_cuda
+Guard = Callable[[Any], bool]
 
 # PyTorch 2.13 renamed these, and warns of the old names.
 all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -39,10 +40,22 @@ flash_forward = torch.ops.aten._flash_attention_forward.default
 flash_backward = torch.ops.aten._flash_attention_backward.default
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
+
+
+def tensor_guard(x: Tensor, any_sizes: bool = False) -> Guard:
+    """The compiler's quick test that a tensor has this one's type, dtype, device, flags, sizes and strides."""
+    axes = [[None] * x.ndim] if any_sizes else None
+    return _guards.TensorGuards(x, dynamic_dims_sizes=axes, dynamic_dims_strides=axes).check
+
+
+def without_mode(mode: DispatchMode) -> contextlib.AbstractContextManager[Any]:
+    """Meanwhile the mode sees nothing, if it is the innermost."""
+    is_innermost = _python_dispatch._get_current_dispatch_mode() is mode
+    return _python_dispatch._pop_mode_temporarily() if is_innermost else contextlib.nullcontext()
 
 
 def is_traced() -> bool:
@@ -167,6 +180,14 @@ def never_recompute_ordered_ops() -> None:
 
 def group_named(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
+
+
+def coalesced(group: Any, device: torch.device, calls: Iterable[Callable[[], Any]]) -> Any:
+    """Makes the calls on a NCCL group as one, and gives its request, if it runs in the background."""
+    group._start_coalescing(device)
+    for call in calls:
+        call()
+    return group._end_coalescing(device)
 
 
 def group_timeout(group: Any) -> timedelta:

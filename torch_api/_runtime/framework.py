@@ -1,18 +1,18 @@
 """PyTorch's side of `xkern.framework`."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
 
-from torch_api._runtime import recording, vendors
-from torch_api._runtime.launch import DTYPE_NAMES, launch
+from torch_api._runtime import vendors
+from torch_api._runtime.launch import DTYPE_NAMES, launcher
 from xkern.framework import Framework, Target
-from xkern.launch.plan import ArraySpec, Launch, live_strides
+from xkern.launch.plan import ArraySpec, Launch
 from xkern.launch.signature import gluon_obstacle, triton_obstacle
 
 
@@ -25,10 +25,6 @@ def device_target(device: torch.device) -> Target:
     card = torch.cuda.get_device_properties(device)
     no_triton = triton_obstacle(True, arch := 10 * card.major + card.minor)
     return Target(True, arch, no_triton, no_triton or gluon_obstacle(arch), card.multi_processor_count)
-
-
-def _replayable(function: Callable[..., Tensor], *arrays: Tensor) -> Tensor:
-    return recording.call(lambda *x: [function(*x)], *arrays)[0]
 
 
 class TorchFramework(Framework):
@@ -54,26 +50,39 @@ class TorchFramework(Framework):
         return device_target(x.device)
 
     def describe(self, x: Tensor) -> ArraySpec:
-        return ArraySpec(tuple(x.shape), x.stride(), DTYPE_NAMES[x.dtype])
+        return ArraySpec(x.shape, x.stride(), DTYPE_NAMES[x.dtype])
+
+    def layouts(self, arrays: Iterable[Tensor | None]) -> Hashable:
+        return tuple([None if x is None else (x.shape, x.stride(), x.dtype) for x in arrays])
 
     def unit_stride(self, x: Tensor) -> Tensor:
         return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
 
-    def aligned(self, x: Tensor) -> Tensor:
-        outer = live_strides(self.describe(x))[:-1]
-        if math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % 16 == 0 and x.stride(-1) == 1:
-            return x
+    def starts_aligned(self, *arrays: Tensor) -> bool:
+        return not functools.reduce(operator.or_, map(Tensor.data_ptr, arrays)) % 16
+
+    def copy(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
     def dense(self, x: Tensor) -> Tensor:
-        return x if x.is_contiguous() else _replayable(Tensor.contiguous, x)
+        return x.contiguous()
+
+    def columns(self, rows: Tensor, count: int, start: int, heads: int, channels: int) -> Tensor:
+        width = rows.shape[-1]
+        shape, strides = (1, count, heads, channels), (count * width, width, channels, 1)
+        return rows.as_strided(shape, strides, rows.storage_offset() + start)
 
     def launch(self, plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None) -> list[Any]:
-        return launch(plan, inputs, into)
+        if into is not None:
+            return launcher(plan, len(inputs))((*inputs, *into))
+        return launcher(plan)(inputs)
+
+    def launcher(self, plan: Launch) -> Callable[..., list[Any]]:
+        return launcher(plan)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
-        return x if x.dtype == wanted else _replayable(lambda x: x.to(wanted), x)
+        return x if x.dtype == wanted else x.to(wanted)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
         wanted = getattr(torch, dtype)
@@ -84,11 +93,10 @@ class TorchFramework(Framework):
         return flat.view(*x.shape[:-1], x.shape[-1] * x.element_size() // wanted.itemsize)
 
     def full(self, shape: Sequence[int], value: float, dtype: str, like: Tensor) -> Tensor:
-        kind: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": like.device}
-        return _replayable(functools.partial(torch.full, tuple(shape), value, **kind))
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
 
     def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
-        return self.dense(arrays[0] if len(arrays) == 1 else _replayable(lambda *x: torch.cat(x, axis), *arrays))
+        return (arrays[0] if len(arrays) == 1 else torch.cat(list(arrays), axis)).contiguous()
 
     def arange(self, count: int, like: Tensor) -> Tensor:
         return torch.arange(count, device=like.device)

@@ -1,22 +1,22 @@
 """The one place where PyTorch starts a Triton kernel."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_api._runtime import compat, recording
-from torch_api._runtime.recording import Recording, Start
-from xkern.launch.plan import Descriptor, Launch, Output
-from xkern.launch.signature import bind, scalar_dtype, signature_of
+from torch_api._runtime import compat
+from xkern.launch.plan import Launch, dense_strides
+from xkern.launch.signature import arguments_of, scalar_dtype, signature_of
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_Pointers = tuple[tuple[torch.dtype, ...], tuple[bool, ...]]  # their types, and whether each is aligned
 
 
 class _Loaded(NamedTuple):
@@ -27,127 +27,117 @@ class _Loaded(NamedTuple):
     runtime: Any  # Triton's settings
 
 
-class _Address(int):
-    data_ptr = int.__int__
+class TensorDescriptor(NamedTuple):
+    """The fields that Triton's launcher reads. Its own class would check the same shapes at each call."""
 
-
-class _TensorDescriptor(NamedTuple):
-    """The fields that Triton's launcher reads."""
-
-    base: _Address
+    base: Tensor
     shape: list[int]
     strides: list[int]
     padding: str = "zero"
     round_f32_to_tf32: bool = False
 
 
-_loaded: dict[Any, _Loaded] = {}
+_loaded: dict[Any, dict[Any, _Loaded]] = {}  # by all that a kernel is compiled for, which is never a length
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
-    return like.new_empty(shape, dtype=dtype)
+def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """It takes a shape, strides and a dtype. On a GPU it skips the dispatcher, as compiled PyTorch code does."""
+    return compat.empty_cuda if device >= 0 else lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cpu")
 
 
-def allocator(shape: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Callable[[], Tensor]:
-    """For many such arrays on the current device. On a GPU it skips the dispatcher, as compiled PyTorch code does."""
-    if like.is_cuda:
-        strides = torch.empty(shape, device="meta").stride()
-        return functools.partial(compat.empty_cuda, tuple(shape), strides, dtype)
-    return functools.partial(allocate, shape, dtype, like.new_empty(0))
+def launcher(plan: Launch, inputs: int | None = None) -> Callable[..., list[Any]]:
+    return Launcher(plan, inputs).run
 
 
-def launch(plan: Launch, inputs: Sequence[Tensor | None], into: Sequence[Tensor] | None = None) -> list[Any]:
-    if (active := recording.current.get()) is None:
-        return _launch(plan, inputs, into, None)
-    active.failed |= into is not None
-    with active.step():
-        return _launch(plan, inputs, into, active)
+class Launcher:
+    """Runs a plan on tensors with the dtypes and the device of the first ones. Any after `inputs` are the outputs."""
 
+    __slots__ = ("allocate", "descriptors", "device", "forms", "inputs", "loaded", "plan", "scalars")
 
-def _launch(plan: Launch, inputs: Sequence[Any], into: Sequence[Tensor] | None, active: Recording | None) -> list[Any]:
-    first = inputs[0] if inputs[0] is not None else next(x for x in inputs if x is not None)
-    device = first.get_device()
-    if device >= 0 and device != compat.current_device():
-        if active is not None:
-            active.failed = True
-        with torch.cuda.device(device):
-            return _launch(plan, inputs, into, None)
-    outputs = [spec and _output(spec, inputs, first) for spec in plan.outputs] if into is None else list(into)
-    if plan.programs == 0:
-        return outputs
-    # The kernel never touches an absent array, so any pointer can stand for it.
-    arrays, stand_in, dtype = (*inputs, *outputs), first.data_ptr(), first.dtype
-    addresses = [stand_in if x is None else x.data_ptr() for x in arrays]
-    pointers = tuple([dtype if x is None else x.dtype for x in arrays]), tuple([at % 16 == 0 for at in addresses])
-    start = plan.compiled.get((device, pointers))
-    if start is None:
-        start = _interpreted(plan, pointers[0]) if device < 0 else _compiled(plan, pointers, device)
-        plan.compiled[device, pointers] = start
-    start(addresses)
-    if active is not None:
-        pairs: Iterable[tuple[Any, Output | None]] = zip(outputs, plan.outputs, strict=True)
-        made = [(x, spec.zeroed) for x, spec in pairs if spec and spec.reuses is None]
-        active.launch(start, [first if x is None else x for x in arrays], made)
-    return outputs
+    def __init__(self, plan: Launch, inputs: int | None = None) -> None:
+        self.plan, self.inputs = plan, inputs
+        self.loaded: dict[Any, _Loaded] | None = None  # by which tensors are unaligned
 
-
-def _output(spec: Output, inputs: Sequence[Any], like: Tensor) -> Tensor:
-    if spec.reuses is not None:
-        return inputs[spec.reuses]
-    x = allocate(spec.shape, _DTYPES[spec.dtype], like)
-    return x.zero_() if spec.zeroed else x
-
-
-def _interpreted(plan: Launch, dtypes: Sequence[torch.dtype]) -> Start:
-    from xkern.launch.interpreter import interpret
-
-    names = [DTYPE_NAMES[dtype] for dtype in dtypes]
-    return lambda addresses: interpret(plan, list(zip(addresses, names, strict=True)))
-
-
-def _compiled(plan: Launch, pointers: _Pointers, device: int) -> Start:
-    """Binds once, so that later calls skip Triton's inspection of each argument."""
-    signature = signature_of(plan)
-    given = signature.scalars(plan.arguments)
-    scalars, programs = [x if type(x) is int else float(x) for x in given], plan.programs
-    wide = None if min(scalars) >= -(2**31) and max(scalars) < 2**31 else tuple(map(scalar_dtype, given))
-    variant = plan.kernel, signature.constants(plan.arguments), plan.warps, plan.stages, pointers, wide, device
-    if (loaded := _loaded.get(variant)) is None:
-        loaded = _loaded[variant] = _load(plan, pointers, device)
-    kernel, run, unhooked, constants, runtime = loaded
-    split, current_stream = len(pointers[0]) - len(plan.outputs), compat.current_raw_stream
-    descriptors = tuple(plan.descriptors.items())
-
-    def start(addresses: Sequence[Any]) -> None:
-        if descriptors:
-            addresses = list(addresses)
-            for n, descriptor in descriptors:
-                addresses[n] = described(descriptor, addresses[n])
-        inputs, outputs, stream = addresses[:split], addresses[split:], current_stream(device)
-        before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
+    def run(self, tensors: Sequence[Any], changes: dict[str, int] | None = None) -> list[Any]:
+        by_alignment = self._bind(tensors) if self.loaded is None else self.loaded
+        if (device := self.device) >= 0 and device != compat.current_device():
+            with torch.cuda.device(device):
+                return self.run(tensors, changes)
+        read: list[Any] = [0 if x is None else x.data_ptr() for x in tensors]  # no kernel touches an absent array
+        unaligned = functools.reduce(operator.or_, read) % 16 and tuple([at % 16 > 0 for at in read])
+        outputs: list[Any] = []
+        written: list[Any] = []
+        for form, zeroed, place in self.forms:
+            x: Any = self.allocate(*form) if form else None if place is None else tensors[place]
+            outputs.append(x.zero_() if zeroed else x)
+            written.append(0 if x is None else x.data_ptr())
+        if self.inputs:
+            del read[self.inputs :]
+        if not (programs := self.plan.programs):
+            return outputs
+        if device < 0:
+            plan = dataclasses.replace(self.plan, arguments={**self.plan.arguments, **(changes or {})})
+            _interpret(plan, [*tensors[: len(read)], *outputs], read + written)
+            return outputs
+        if (loaded := by_alignment.get(unaligned)) is None:
+            loaded = by_alignment[unaligned] = _load(self.plan, [*tensors[: len(read)], *outputs], device)
+        for place, shape, strides in self.descriptors:
+            if place < len(read):
+                read[place] = TensorDescriptor(tensors[place], shape, strides)
+            else:
+                written[place - len(read)] = TensorDescriptor(outputs[place - len(read)], shape, strides)
+        kernel, start, unhooked, constants, runtime = loaded
+        scalars = signature_of(self.plan).scalars({**self.plan.arguments, **changes}) if changes else self.scalars
+        before, after, stream = runtime.launch_enter_hook, runtime.launch_exit_hook, compat.current_raw_stream(device)
         # Only profilers set these hooks, and describing a launch to them takes microseconds.
         if getattr(before, "calls", before) or getattr(after, "calls", after):
-            kernel[programs, 1, 1](*inputs, *scalars, *outputs, *constants, stream=stream)
+            kernel[programs, 1, 1](*read, *scalars, *written, *constants, stream=stream)
         else:
-            run(programs, 1, 1, stream, *unhooked, *inputs, *scalars, *outputs, *constants)
+            start(programs, 1, 1, stream, *unhooked, *read, *scalars, *written, *constants)
+        return outputs
 
-    return start
+    def _bind(self, tensors: Sequence[Any]) -> dict[Any, _Loaded]:
+        plan, forms, dtypes = self.plan, list[Any](), [None if x is None else x.dtype for x in tensors]
+        signature, arguments = signature_of(plan), plan.arguments
+        for place, x in enumerate(plan.outputs, self.inputs or 0):
+            if self.inputs or x is None or x.reuses:
+                forms.append((None, False, place if self.inputs else x and signature.places[x.reuses or ""]))
+            else:
+                forms.append(((tuple(x.shape), dense_strides(x.shape), _DTYPES[x.dtype]), x.zeroed, None))
+            dtypes.append(x and x.dtype)
+        self.device = (tensors[0] if tensors[0] is not None else _first(tensors)).get_device()
+        self.allocate, self.forms, self.scalars = allocator(self.device), forms, signature.scalars(arguments)
+        self.descriptors = [(signature.places[name], [*x.shape], [*x.strides]) for name, x in plan.descriptors.items()]
+        integers = signature.integers(arguments)
+        wide = not -(2**31) <= min(integers) <= max(integers) < 2**31 and tuple(map(scalar_dtype, self.scalars))
+        variant = plan.kernel, signature.constants(arguments), plan.warps, plan.stages, wide, self.device, *dtypes
+        self.loaded = _loaded.setdefault(variant, {})
+        return self.loaded
 
 
-@functools.lru_cache(maxsize=1024)
-def described(descriptor: Descriptor, address: int) -> _TensorDescriptor:
-    """Triton's form of a descriptor. Its own class would check the same shapes at each call."""
-    return _TensorDescriptor(_Address(address), list(descriptor.shape), list(descriptor.strides))
+def _first(tensors: Sequence[Tensor | None]) -> Tensor:
+    return next(x for x in tensors if x is not None)
 
 
-def _load(plan: Launch, pointers: _Pointers, device: int) -> _Loaded:
+def _pointers(tensors: Sequence[Tensor | None]) -> list[tuple[str, bool]]:
+    """Each one's dtype, and whether it is aligned. An absent one has the first one's dtype, as in JAX."""
+    absent = DTYPE_NAMES[_first(tensors).dtype], True
+    return [absent if x is None else (DTYPE_NAMES[x.dtype], x.data_ptr() % 16 == 0) for x in tensors]
+
+
+def _interpret(plan: Launch, tensors: Sequence[Tensor | None], addresses: list[int]) -> None:
+    from xkern.launch.interpreter import interpret
+
+    interpret(plan, [(at, dtype) for at, (dtype, _) in zip(addresses, _pointers(tensors), strict=True)])
+
+
+def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> _Loaded:
     from triton import knobs
 
     from xkern.launch.compiler import Pointer, compile_plan
 
     major, minor = torch.cuda.get_device_capability(device)
-    described = [Pointer(DTYPE_NAMES[dtype], aligned) for dtype, aligned in zip(*pointers, strict=True)]
-    kernel = compile_plan(plan, described, 10 * major + minor, device)
+    kernel = compile_plan(plan, [Pointer(*x) for x in _pointers(tensors)], 10 * major + minor, device)
     run = kernel.run  # this loads it, which sets `function`
     unhooked = kernel.function, kernel.packed_metadata, None, None, None
-    return _Loaded(kernel, run, unhooked, tuple(bind(plan).constants.values()), knobs.runtime)
+    return _Loaded(kernel, run, unhooked, tuple(arguments_of(plan).constants.values()), knobs.runtime)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._runtime import compat, recording
+from torch_api._runtime import compat
 from torch_api._runtime.compat import is_traced
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -15,7 +15,7 @@ _NO_FORWARD_MODE = "xkern has reverse-mode gradients only; forward mode would dr
 
 def is_direct(arguments: Iterable[Any], ignoring_gradients: bool = False) -> bool:
     """Whether these are real tensors in memory, and nothing differentiates, traces or transforms the call."""
-    if torch.compiler.is_compiling() or (is_traced() and recording.current.get() is None):
+    if is_traced():
         return False
     differentiating = not ignoring_gradients and torch.is_grad_enabled()
     for x in arguments:

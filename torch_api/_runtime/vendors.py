@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._runtime import compat, recording
+from torch_api._runtime import compat
 from xkern.attention.backends.vendor import CAUSAL, Scores, VendorKernel, Window
-from xkern.attention.block import Problem, ResultAndGrad
+from xkern.attention.block import ResultAndGrad
+from xkern.attention.problem import Problem, Sizes
 
 _SIZES_PLANNED = 4  # for each kind of layer
 _log = logging.getLogger("xkern")
@@ -34,30 +35,26 @@ class Cudnn:
     def __init__(self) -> None:
         self._planned: dict[Any, set[Any]] = {}
 
-    def admits(self, problem: Problem) -> bool:
+    def admits(self, problem: Problem, sizes: Sizes) -> bool:
         """cuDNN builds a plan for each new size, which takes far longer than a call, and never frees it.
 
         A model with fixed sizes has few. One whose lengths keep changing gets Triton for all but the first ones.
         """
-        q, k, spec = problem.operands.q, problem.operands.k, problem.spec
-        sizes = self._planned.setdefault((q.shape[2:], k.shape[2], q.dtype, q.device, spec.causal), set())
-        size = q.shape[:2], k.shape[1], problem.keys, spec.seq_len, spec.joint_len
-        if len(sizes) < _SIZES_PLANNED:
-            sizes.add(size)
-        return size in sizes
+        is_causal = any(band.cuts for band in sizes.bands)
+        kind = problem.heads, problem.kv_heads, problem.dim, problem.dtype, is_causal
+        planned, size = self._planned.setdefault(kind, set()), (*sizes[:3], frozenset(sizes.bands))
+        if len(planned) < _SIZES_PLANNED:
+            planned.add(size)
+        return size in planned
 
     def missing(self, problem: Problem) -> str | None:  # noqa: ARG002
         return None if torch.backends.cudnn.is_available() else "this PyTorch was built without cuDNN"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
-        def attend(*qkv: Tensor) -> tuple[Tensor, Tensor]:
-            out, lse, *_ = compat.cudnn_forward(
-                *_heads_first(*qkv), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
-            )
-            return out.transpose(1, 2), lse.view(lse.shape[:3])
-
-        out, lse = recording.call(attend, q, k, v)
-        return out, lse
+        out, lse, *_ = compat.cudnn_forward(
+            *_heads_first(q, k, v), None, True, 0.0, window == CAUSAL, False, scale=scores.scale
+        )
+        return out.transpose(1, 2), lse.view(lse.shape[:3])
 
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, result: ResultAndGrad, window: Window, scores: Scores
@@ -73,14 +70,14 @@ class Cudnn:
 
 
 def _unequal_heads(problem: Problem) -> str | None:
-    unequal = problem.operands.q.shape[3] != problem.operands.v.shape[3]
+    unequal = problem.dim != problem.v_dim
     return "its values need the keys' head size before FlashAttention-4" if unequal else None
 
 
 class BuiltinFlash:
     """The FlashAttention-2 kernel inside PyTorch."""
 
-    def admits(self, problem: Problem) -> bool:  # noqa: ARG002
+    def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
         return True
 
     def missing(self, problem: Problem) -> str | None:
@@ -114,7 +111,7 @@ class BuiltinFlash:
 class PackagedFlash:
     """The `flash-attn` package, 2.7 or later. Its +inf LSE for a row without keys cannot arise after cropping."""
 
-    def admits(self, problem: Problem) -> bool:  # noqa: ARG002
+    def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
         return True
 
     def missing(self, problem: Problem) -> str | None:
@@ -156,12 +153,11 @@ class PackagedFlash:
 class Flash4:
     """The `flash-attn-4` package. It compiles each variant at its first call."""
 
-    def admits(self, problem: Problem) -> bool:  # noqa: ARG002
+    def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
         return True
 
     def missing(self, problem: Problem) -> str | None:
-        q, v = problem.operands.q, problem.operands.v
-        lacking = q.shape[2] != v.shape[2] and q.shape[3] != v.shape[3]
+        lacking = problem.heads != problem.kv_heads and problem.dim != problem.v_dim
         return "its values need the keys' head size where heads are grouped" if lacking else None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:

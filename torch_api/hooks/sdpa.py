@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_api._runtime import compat
-from torch_api._runtime.attention_ops import FORWARD
+from torch_api._runtime.attention_plans import FORWARD
 from torch_api._runtime.communicator import functions_called, identify
 from torch_api.hooks import origins
 from torch_api.hooks.padding import Padding, define_check, objects

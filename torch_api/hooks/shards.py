@@ -55,7 +55,7 @@ class Split:
         """`attention` again, for its gradient, where its output and LSE are `known`."""
         given = inspect.signature(parallel_attention).bind(q, k, v, layout=self.layout, **self._settings() | options)
         given.apply_defaults()
-        return run(given.arguments, *identify(self.group), known)
+        return run({name: x for name, x in given.arguments.items() if name != "group"}, *identify(self.group), known)
 
     def _settings(self) -> dict[str, Any]:
         return {"strategy": self.strategy, "ulysses_size": self.ulysses_size, "wire": self.wire}

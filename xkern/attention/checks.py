@@ -5,13 +5,22 @@ from xkern.attention.spec import BLOCK_SIZES, LARGEST_HEAD, LAYOUTS, Operands, S
 from xkern.framework import Array, Framework
 
 _MOST_INDICES, _MOST_SELECTING_TOKENS = 2**29, 2**25  # so that the lists made of them count in 32 bits
+_ID_NAMES = ("segment_ids", "segment_ids (of the keys)"), ("q_positions", "k_positions")
 
 
 def check_qk(fw: Framework, q: Array, k: Array) -> None:
+    _check_qk_types(fw, q, k)
+    _check_qk_sizes(q, k)
+
+
+def _check_qk_types(fw: Framework, q: Array, k: Array) -> None:
     validate.array(fw, "q", q, validate.FLOATS)
     validate.axes("q", q, "B", "Sq", "Hq", "D")
     validate.array(fw, "k", k, (fw.dtype(q),), beside=q)
     validate.axes("k", k, "B", "Sk", "Hkv", "D")
+
+
+def _check_qk_sizes(q: Array, k: Array) -> None:
     (batch, _, heads, dim), (k_batch, _, kv_heads, k_dim) = q.shape, k.shape
     if not 1 <= dim <= LARGEST_HEAD:
         raise validate.wrong_shape("q", q, f"[B, Sq, Hq, D] with D from 1 to {LARGEST_HEAD}")
@@ -20,31 +29,49 @@ def check_qk(fw: Framework, q: Array, k: Array) -> None:
         raise validate.wrong_shape("k", k, f"[{batch}, Sk, Hkv, {dim}] with Hkv a divisor of {heads}")
 
 
-def check_operands(fw: Framework, operands: Operands, spec: Spec) -> None:
-    q, k, v = operands.q, operands.k, operands.v
-    check_qk(fw, q, k)
-    validate.array(fw, "v", v, (fw.dtype(q),), beside=q)
-    if v.shape[:-1] != k.shape[:-1] or not 1 <= v.shape[3] <= LARGEST_HEAD:
-        raise validate.wrong_shape("v", v, f"[{', '.join(map(str, k.shape[:3]))}, Dv] with Dv from 1 to {LARGEST_HEAD}")
+def check_types(fw: Framework, operands: Operands, spec: Spec) -> None:
+    """All that holds for any sizes."""
+    q = operands.q
+    _check_qk_types(fw, q, operands.k)
+    validate.array(fw, "v", operands.v, (fw.dtype(q),), beside=q)
     if operands.q_ids is not None or spec.positions:
-        check_ids(fw, q, k, operands.q_ids, operands.k_ids, spec.positions)
+        for name, ids in zip(_ID_NAMES[spec.positions], (operands.q_ids, operands.k_ids), strict=True):
+            validate.array(fw, name, ids, validate.INTEGERS, beside=q)
     if operands.block_indices is not None:
-        _check_block_indices(fw, operands)
+        validate.array(fw, "block_indices", operands.block_indices, validate.INDICES, beside=q)
+        if operands.block_mask is not None:
+            raise ValueError("block_indices and block_mask are both given; a call takes one of them")
     if operands.block_mask is not None:
         validate.array(fw, "block_mask", operands.block_mask, ("bool",), beside=q)
         validate.axes("block_mask", operands.block_mask, "B or 1", "Hq or 1", "Qb", "Kb")
     if operands.sinks is not None:
-        validate.array(fw, "sinks", operands.sinks, validate.FLOATS, shape=(q.shape[2],), beside=q)
-    if (bias := operands.key_bias) is not None:
-        validate.array(fw, "key_bias", bias, validate.FLOATS, beside=q)
-        if bias.shape[:-1] != k.shape[:2] or bias.shape[2] not in (1, k.shape[2], q.shape[2]):
-            must = f"[{k.shape[0]}, {k.shape[1]}, Hb] with Hb one of 1, {k.shape[2]} and {q.shape[2]}"
-            raise validate.wrong_shape("key_bias", bias, must)
+        validate.array(fw, "sinks", operands.sinks, validate.FLOATS, beside=q)
+    if operands.key_bias is not None:
+        validate.array(fw, "key_bias", operands.key_bias, validate.FLOATS, beside=q)
     check_scale(fw, spec.scale, operands.scale_array)
 
 
-def check_ids(fw: Framework, q: Array, k: Array, q_ids: Array, k_ids: Array, positions: bool = False) -> None:
-    names = ("q_positions", "k_positions") if positions else ("segment_ids", "segment_ids (of the keys)")
+def check_sizes(operands: Operands, spec: Spec) -> None:
+    q, k, v = operands.q, operands.k, operands.v
+    _check_qk_sizes(q, k)
+    (batch, keys, kv_heads, _), v_shape = k.shape, tuple(v.shape)
+    if v_shape[:-1] != (batch, keys, kv_heads) or not 1 <= v_shape[3] <= LARGEST_HEAD:
+        raise validate.wrong_shape("v", v, f"[{batch}, {keys}, {kv_heads}, Dv] with Dv from 1 to {LARGEST_HEAD}")
+    if operands.q_ids is not None:
+        validate.has_shape(_ID_NAMES[spec.positions][0], operands.q_ids, q.shape[:2])
+        validate.has_shape(_ID_NAMES[spec.positions][1], operands.k_ids, (batch, keys))
+    if operands.block_indices is not None:
+        _check_block_indices(operands)
+    if operands.sinks is not None:
+        validate.has_shape("sinks", operands.sinks, (q.shape[2],))
+    bias = operands.key_bias
+    if bias is not None and (bias.shape[:-1] != (batch, keys) or bias.shape[2] not in (1, kv_heads, q.shape[2])):
+        must = f"[{batch}, {keys}, Hb] with Hb one of 1, {kv_heads} and {q.shape[2]}"
+        raise validate.wrong_shape("key_bias", bias, must)
+
+
+def check_ids(fw: Framework, q: Array, k: Array, q_ids: Array, k_ids: Array) -> None:
+    names = _ID_NAMES[False]
     validate.array(fw, names[0], q_ids, validate.INTEGERS, shape=q.shape[:2], beside=q)
     validate.array(fw, names[1], k_ids, validate.INTEGERS, shape=k.shape[:2], beside=q)
 
@@ -57,11 +84,8 @@ def check_scale(fw: Framework, scale: float | None, scale_array: Array | None) -
         validate.array(fw, "scale", scale_array, (*validate.FLOATS, "float64", *validate.INDICES), shape=())
 
 
-def _check_block_indices(fw: Framework, operands: Operands) -> None:
+def _check_block_indices(operands: Operands) -> None:
     indices, (batch, length, _, _), (_, keys, kv_heads, _) = operands.block_indices, operands.q.shape, operands.k.shape
-    validate.array(fw, "block_indices", indices, validate.INDICES, beside=operands.q)
-    if operands.block_mask is not None:
-        raise ValueError("block_indices and block_mask are both given; a call takes one of them")
     if tuple(indices.shape[:-1]) != (batch, kv_heads, length):
         raise validate.wrong_shape("block_indices", indices, f"[{batch}, {kv_heads}, {length}, top_k]")
     if (
@@ -81,6 +105,10 @@ def check_spec(spec: Spec) -> None:
     validate.integer("block_size", spec.block_size)
     validate.one_of("block_size", spec.block_size, BLOCK_SIZES)
     validate.one_of("layout", spec.layout, LAYOUTS)
+    check_lengths(spec)
+
+
+def check_lengths(spec: Spec) -> None:
     validate.integer("joint_len", spec.joint_len, 0)
     if spec.joint_len and (spec.left >= 0 or spec.reach >= 0):
         raise validate.invalid("joint_len", spec.joint_len, "0 when causal or window is given")

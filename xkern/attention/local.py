@@ -1,49 +1,82 @@
 """Attention on one rank, which is a single block."""
 
+from collections.abc import Callable
+
 from xkern.attention import sinks
-from xkern.attention.block import Backend, Band, Context, Gradients, Problem, Result, ResultAndGrad, band_of
-from xkern.attention.select import select
+from xkern.attention.backends.base import Backend, Forward
+from xkern.attention.block import Band, Gradients, Result, ResultAndGrad, band_of
+from xkern.attention.growth import Growth, growth
+from xkern.attention.problem import Context, sizes_of
+from xkern.attention.select import Selector
 from xkern.attention.spec import ROLES, Operands, Spec
 from xkern.framework import Framework
 
-
-def forward(fw: Framework, operands: Operands, spec: Spec, context: Context, partial: bool = False) -> Result:
-    """A `partial` result is merged with others, and so is in fp32."""
-    band, backend = _plan(fw, operands, spec, False, context, partial)
-    dtype = "float32" if partial else backend.problem.dtype
-    if band is not None and backend.fuses:
-        return backend.extend(band, operands, None, operands.sinks, dtype)
-    result = (
-        Result.empty(fw, operands.q, operands.v.shape[3], dtype) if band is None else backend.forward(band, operands)
-    )
-    return sinks.forward(fw, Result(*map(fw.dense, result)), operands.sinks, dtype, backend.helpers)
+_ALONE = Context()
 
 
-def backward(fw: Framework, operands: Operands, spec: Spec, result: ResultAndGrad, context: Context) -> Gradients:
-    band, backend = _plan(fw, operands, spec, True, context)
-    result, grads = sinks.backward(fw, result, operands.sinks, backend.helpers)
+def plan_forward(selector: Selector, operands: Operands, spec: Spec, context: Context) -> Callable[[Operands], Result]:
+    """A partial result is merged with others, and so is in fp32."""
+    band, backend = _select(selector, operands, spec, context)
+    return _plan_forward(backend, band, operands)
+
+
+def _plan_forward(backend: Backend, band: Band | None, operands: Operands) -> Forward:
     if band is not None:
-        grads |= backend.backward(band, operands, backend.prepare(result))
-    return completed(fw, operands, grads)
+        return backend.plan_forward(band, operands, backend.result_dtype)
+    fw, dtype = backend.fw, backend.result_dtype
+    return lambda x: sinks.forward(fw, Result.empty(fw, x.q, x.v.shape[3], dtype), x.sinks, dtype, backend.helpers)
 
 
-def completed(fw: Framework, operands: Operands, grads: Gradients, fp32_keys: bool = False) -> Gradients:
-    """One for each differentiable operand, dense and in its dtype. Those that are missing are zero."""
+def bind_forward(selector: Selector, spec: Spec, check: Callable[[Operands], None]) -> Callable[..., Forward]:
+    """`plan_forward` for a whole call on one rank, with a short way for a growing cache. It runs `check` first."""
+    grow: Growth | None = None
+
+    def plan(operands: Operands) -> Forward:
+        nonlocal grow
+        if grow and (grown := grow(*operands[:3])):
+            return grown
+        check(operands)
+        band, backend = _select(selector, operands, spec, _ALONE)
+        run = _plan_forward(backend, band, operands)
+        grow = band and growth(backend, run, operands, spec)
+        return run
+
+    return plan
+
+
+def plan_backward(
+    selector: Selector, operands: Operands, spec: Spec, context: Context
+) -> Callable[[Operands, ResultAndGrad], Gradients]:
+    band, backend = _select(selector, operands, spec, context)
+    fw, over_keys = selector.fw, band and backend.plan_backward(band, operands)
+    dtypes = gradient_dtypes(fw, operands)
+
+    def run(operands: Operands, result: ResultAndGrad) -> Gradients:
+        result, grads = sinks.backward(fw, result, operands.sinks, backend.helpers)
+        if over_keys is not None:
+            grads |= over_keys(operands, backend.prepare(result))
+        return completed(fw, operands, grads, dtypes)
+
+    return run
+
+
+def gradient_dtypes(fw: Framework, operands: Operands, fp32_keys: bool = False) -> dict[str, str]:
+    given = operands.differentiable().items()
+    return {name: "float32" if fp32_keys and ROLES[name].travels else fw.dtype(x) for name, x in given}
+
+
+def completed(fw: Framework, operands: Operands, grads: Gradients, dtypes: dict[str, str]) -> Gradients:
+    """One for each of `dtypes`, and dense. Those that are missing are zero."""
     complete = {}
-    for name, x in operands.differentiable().items():
-        dtype = "float32" if fp32_keys and ROLES[name].travels else fw.dtype(x)
+    for name, dtype in dtypes.items():
+        x = getattr(operands, name)
         complete[name] = fw.dense(fw.cast(grads[name], dtype)) if name in grads else fw.full(x.shape, 0, dtype, x)
     return complete
 
 
-def _plan(
-    fw: Framework, operands: Operands, spec: Spec, is_backward: bool, context: Context, partial: bool = False
-) -> tuple[Band | None, Backend]:
-    q = operands.q
-    rows, columns = q.shape[1], operands.k.shape[1]
-    window = (-1, -1) if spec.positions else (spec.left, spec.reach)
-    sees_nothing = 0 in q.shape or (operands.block_indices is not None and 0 in operands.block_indices.shape)
-    band = None if sees_nothing else band_of(rows, columns, columns - rows, *window)
-    bands = () if band is None else (band,)
-    problem = Problem(operands, spec, fw.dtype(q), fw.target(q), bands, columns, partial, is_backward, context)
-    return band, select(fw, problem)
+def _select(selector: Selector, operands: Operands, spec: Spec, context: Context) -> tuple[Band | None, Backend]:
+    (batch, rows, heads, _), columns, indices = operands.q.shape, operands.k.shape[1], operands.block_indices
+    left, right = (-1, -1) if spec.positions else (spec.left, spec.reach)
+    sees_nothing = not (batch and heads) or (indices is not None and 0 in indices.shape)
+    band = None if sees_nothing else band_of(rows, columns, columns - rows, left, right)
+    return band, selector.select(operands, sizes_of(batch, rows, columns, () if band is None else (band,)), context)

@@ -1,59 +1,98 @@
 """Chooses the one backend that computes all blocks of a pass."""
 
+import dataclasses
+from collections.abc import Collection
+
 from xkern import backends
-from xkern.attention.backends import REGISTRY, VARIANTS
-from xkern.attention.block import Backend, Problem
-from xkern.attention.spec import Spec
+from xkern.attention.backends import table
+from xkern.attention.backends.base import Backend
+from xkern.attention.problem import Context, Problem, Sizes
+from xkern.attention.spec import Operands, Spec
 from xkern.framework import Framework
+
+_LARGEST_SOFTCAP = 2.0**64  # it changes no logit that fp32 can tell from its neighbours, and scale / softcap is normal
+_MANY_KEYS = 2**16  # fp16 rounds a weight under 2^-25 to zero, so this many may lose 0.2% of the total
+# Every backend gets these as blocks and bands. Any other operand or option must be one that it lists.
+_SERVED_BY_ALL = frozenset(
+    {
+        *("q", "k", "v", "k_ids", "sinks", "causal", "scale", "left", "right", "block_size", "backend"),
+        *("layout", "seq_len", "joint_len", "strategy", "ulysses_size", "wire"),
+        *("sparse_method", "sparse_threshold", "sparse_stride", "sparse_causal", "sparse_backend"),
+    }
+)
+_DEFAULTS = dataclasses.asdict(Spec())
 
 
 def offered(fw: Framework) -> tuple[str, ...]:
-    return tuple([name for name, kind in REGISTRY.items() if not kind.framework_kernel or name in fw.vendor_kernels])
+    names = {kind.name for kind, _ in table.TABLE if not kind.framework_kernel} | fw.vendor_kernels.keys()
+    return tuple([name for name in backends.ALL_BACKENDS if name in names])
 
 
-def helpers(fw: Framework, spec: Spec) -> str:
-    """The backend of the copies and sums that come before attention's own is chosen."""
-    name = backends.requested(spec.backend, offered(fw))
-    return name if name == "auto" else REGISTRY[name].helpers
+class Selector:
+    """A call's options, bound to the rows of the table that support them."""
 
+    def __init__(self, fw: Framework, operands: Operands, spec: Spec, unwanted: Collection[str] = ()) -> None:
+        """`"auto"` passes over the `unwanted` backends, and those that the framework has switched off."""
+        self.fw, self._spec, self._name = fw, spec, backends.requested(spec.backend, offered(fw))
+        self.target, self.dtype = fw.target(operands.q), fw.dtype(operands.q)
+        # The backend of the copies and sums that come before attention's own is chosen.
+        self.helpers = next((kind.helpers for kind, _ in table.TABLE if kind.name == self._name), "auto")
+        uses = {*operands.given(), *(name for name, x in _DEFAULTS.items() if getattr(spec, name) != x)}
+        self._uses = frozenset(uses | ({"block_mask"} if spec.sparse_method else set())) - _SERVED_BY_ALL
+        self._unwanted = {*unwanted, *fw.switched_off()}
+        self._deterministic = spec.deterministic or fw.wants_determinism()
+        self._tf32 = self.dtype == "float32" and fw.tf32_allowed()
+        # A window that the positions' type cannot exceed is none.
+        is_bounded = spec.positions and spec.left < 2 ** (8 * operands.q_ids.dtype.itemsize - 1) - 1
+        self._lookback = spec.left if is_bounded else -1
+        is_narrow = min(spec.left, spec.reach) >= 0 and spec.left + spec.reach < _MANY_KEYS
+        self._watches_underflow = self.dtype == "float16" and not is_narrow
+        self._candidates: dict[tuple[object, ...], list[tuple[Backend, table.Condition | None]]] = {}
 
-def refuse_early(fw: Framework, problem: Problem) -> None:
-    """Raises what `select` would for a named backend, as far as a problem without its blocks shows."""
-    name = backends.requested(problem.spec.backend, offered(fw))
-    if name != "auto" and (reason := _obstacle(fw, problem, REGISTRY[name])):
-        raise backends.refusal(name, reason)
+    def select(self, operands: Operands, sizes: Sizes, context: Context) -> Backend:
+        reason = None
+        for backend, condition in self.candidates(operands, sizes.keys, context):
+            if condition is None or condition(backend.problem, sizes):
+                reason = backend.size_obstacle(sizes)
+                if reason is None and (condition is None or backend.is_worth_preparing(sizes)):
+                    backends.log_choice(backend.name)
+                    return backend
+        raise backends.refusal(self._name, reason or f"no backend takes {' with '.join(sorted(self._uses))}")
 
+    def candidates(
+        self, operands: Operands, keys: int, context: Context
+    ) -> list[tuple[Backend, table.Condition | None]]:
+        """In order, and without conditions if the backend is named. That raises unless it serves some sizes."""
+        (_, _, heads, dim), (_, _, kv_heads, v_dim) = operands.q.shape, operands.v.shape
+        bias_heads = 0 if operands.key_bias is None else operands.key_bias.shape[2]
+        underflow = self._watches_underflow and keys > _MANY_KEYS
+        key = context, heads, kv_heads, dim, v_dim, bias_heads, underflow
+        if (known := self._candidates.get(key)) is None:
+            spec, uses = self._spec, self._uses
+            problem = Problem(
+                target=self.target, dtype=self.dtype, uses=uses, context=context,
+                heads=heads, whole_heads=context.whole_heads or heads, kv_heads=kv_heads, dim=dim, v_dim=v_dim,
+                bias_heads=bias_heads, selected="block_indices" in uses,
+                block_size=spec.block_size if uses & {"block_mask", "block_indices"} else 0,
+                scale=None if "scale_array" in uses else float(dim**-0.5 if spec.scale is None else spec.scale),
+                softcap=None if spec.softcap is None else min(float(spec.softcap), _LARGEST_SOFTCAP),
+                lookback=self._lookback, deterministic=self._deterministic, tf32=self._tf32,
+                fp16_may_underflow=underflow,
+            )  # fmt: skip
+            known = self._candidates[key] = self._automatic(problem) if self._name == "auto" else self._named(problem)
+        return known
 
-def select(fw: Framework, problem: Problem) -> Backend:
-    """`"auto"` passes over the context's unwanted backends, and those that the framework has switched off."""
-    names = offered(fw)
-    name = backends.requested(problem.spec.backend, names)
-    if name == "auto":
-        name = _best(fw, problem, names)
-    else:
-        refuse_early(fw, problem)
-    backends.log_choice(name)
-    return _kind(name, problem)(fw, problem)
+    def _automatic(self, problem: Problem) -> list[tuple[Backend, table.Condition | None]]:
+        def is_allowed(kind: type[Backend]) -> bool:
+            if kind.framework_kernel and (kind.name in self._unwanted or kind.name not in self.fw.vendor_kernels):
+                return False
+            return ("deterministic" in kind.supports or not problem.deterministic) and not kind.obstacle(problem)
 
+        return [(kind(self.fw, problem), condition) for kind, condition in table.TABLE if is_allowed(kind)]
 
-def _kind(name: str, problem: Problem) -> type[Backend]:
-    return next((kind for kind in VARIANTS if kind.name == name and kind.suits(problem)), REGISTRY[name])
-
-
-def _best(fw: Framework, problem: Problem, names: tuple[str, ...]) -> str:
-    ranked = [(merit, name) for name in names if (merit := _kind(name, problem).merit(problem)) is not None]
-    for _, name in sorted(ranked, reverse=True):
-        kind = REGISTRY[name]
-        if kind.framework_kernel and (name in problem.context.unwanted or name in fw.switched_off()):
-            continue
-        if not kind.repeats and fw.wants_determinism():
-            continue
-        if _obstacle(fw, problem, kind) is None and kind.is_worth_preparing(fw, problem):
-            return name
-    raise AssertionError("the portable backend serves every problem")
-
-
-def _obstacle(fw: Framework, problem: Problem, kind: type[Backend]) -> str | None:
-    if problem.spec.deterministic and not kind.repeats:
-        return "its backward pass does not repeat bit for bit, which deterministic=True asks for"
-    return kind.obstacle(fw, problem)
+    def _named(self, problem: Problem) -> list[tuple[Backend, table.Condition | None]]:
+        reasons = {kind: kind.obstacle(problem) for kind, _ in table.TABLE if kind.name == self._name}
+        if None not in reasons.values():
+            closest = min(reversed(reasons), key=lambda kind: len(problem.uses - kind.supports))
+            raise backends.refusal(self._name, str(reasons[closest]))
+        return [(kind(self.fw, problem), None) for kind, reason in reasons.items() if reason is None]

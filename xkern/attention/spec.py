@@ -105,6 +105,7 @@ class Operands(NamedTuple):
 ROLES: dict[str, Role] = {name: x.__metadata__[0] for name, x in get_type_hints(Operands, include_extras=True).items()}
 OPTIONS = tuple(field.name for field in dataclasses.fields(Spec))
 _KEYWORD_OPERANDS = tuple(name for name in ROLES if name not in ("q_ids", "k_ids", "scale_array"))
+_PARSED = (*OPTIONS, *_KEYWORD_OPERANDS, "window", "segment_ids", "q_positions", "k_positions", "sparse", "return_lse")
 
 
 class Keywords(TypedDict, Generic[A], total=False):
@@ -151,6 +152,8 @@ class ParallelKeywords(RingKeywords[A], total=False):
 
 def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:
     """From a public function's arguments, by name."""
+    if unknown := [name for name in arguments if name not in _PARSED]:
+        raise AssertionError(f"{unknown[0]} is a field of neither Spec nor Operands, and would be ignored")
     validate.flag("return_lse", arguments["return_lse"])
     options = {name: arguments[name] for name in OPTIONS if name in arguments}
     arrays = {name: arguments.get(name) for name in _KEYWORD_OPERANDS}

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from xkern.launch.plan import ITEM_SIZE, Launch
-from xkern.launch.signature import TRITON_TYPES, bind, scalar_dtype
+from xkern.launch.signature import TRITON_TYPES, arguments_of, scalar_dtype, signature_of
 
 _GLUON_PTX = 87  # jaxlib assembles the PTX again, so this is the oldest that the kernels allow, CUDA 12.8's
 
@@ -21,18 +21,18 @@ class Pointer(NamedTuple):
 
 def compile_plan(plan: Launch, pointers: Sequence[Pointer], arch: int, device: int = 0) -> Any:
     """`pointers` describes the inputs and then the outputs."""
-    bound, input_count = bind(plan), len(pointers) - len(plan.outputs)
-    arrays = [
-        _descriptor_type(x.dtype, plan.descriptors[n].block) if n in plan.descriptors else x
-        for n, x in enumerate(pointers)
-    ]
-    scalars = [TRITON_TYPES[scalar_dtype(value)] for value in bound.scalars]
+    given, input_count = arguments_of(plan), len(pointers) - len(plan.outputs)
+    arrays: list[Pointer | str] = list(pointers)
+    for name, descriptor in plan.descriptors.items():
+        place = signature_of(plan).places[name]
+        arrays[place] = _descriptor_type(pointers[place].dtype, descriptor.block)
+    scalars = [TRITON_TYPES[scalar_dtype(value)] for value in given.scalars]
     parameters = (*arrays[:input_count], *scalars, *arrays[input_count:])
     # Kernels ask for each FMA by name, so rounding does not depend on which ptxas assembles them.
     options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
     options |= {"maxnreg": plan.registers, "ptx_version": _GLUON_PTX} if plan.gluon else {}
-    constants = tuple(bound.constants.items())
-    return compile_variant(bound.kernel, parameters, constants, tuple(options.items()), arch, device)
+    constants = tuple(given.constants.items())
+    return compile_variant(given.kernel, parameters, constants, tuple(options.items()), arch, device)
 
 
 def shared_layout(dtype: str, block: tuple[int, ...]) -> Any:

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from xkern.launch.plan import Launch
-from xkern.launch.signature import TRITON_TYPES, bind, scalar_dtype
+from xkern.launch.signature import TRITON_TYPES, arguments_of, scalar_dtype
 
 # The interpreter is not re-entrant, and XLA's own threads flush subnormals to zero. One thread,
 # started from the importing one, answers both.
@@ -25,13 +25,13 @@ def interpret(plan: Launch, buffers: Sequence[tuple[int, str]]) -> None:
 
 
 def _run(plan: Launch, buffers: Sequence[tuple[int, str]]) -> None:
-    bound = bind(plan)
+    given = arguments_of(plan)
     pointers = [_tensor(address, "uint64", tl.pointer_type(tl.dtype(_type_name(dtype)))) for address, dtype in buffers]
-    scalars = [_tensor(x, scalar_dtype(x), tl.dtype(_type_name(scalar_dtype(x)))) for x in bound.scalars]
+    scalars = [_tensor(x, scalar_dtype(x), tl.dtype(_type_name(scalar_dtype(x)))) for x in given.scalars]
     input_count = len(buffers) - len(plan.outputs)
     # Kernels compute on infinities and masked lanes on purpose.
     with np.errstate(all="ignore"), _patching_once(), _without_idle_checks():
-        bound.kernel[(plan.programs,)](*pointers[:input_count], *scalars, *pointers[input_count:], **bound.constants)
+        given.kernel[(plan.programs,)](*pointers[:input_count], *scalars, *pointers[input_count:], **given.constants)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """A kernel launch as plain data, the same for every framework. Needs no Triton."""
 
 import functools
-import math
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
@@ -10,6 +11,13 @@ P = ParamSpec("P")
 Plan = TypeVar("Plan")
 
 ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+RECENT = 32  # the most sizes that any cache holds plans for
+
+# A call has three stages. Binding checks what no length changes, chooses the backend, and gives a `Bound`. That checks
+# the sizes of some arrays, computes the launches' integers, and gives a `Run`. That allocates and launches, for any
+# arrays with the same shapes and strides. Neither keeps an array.
+Run = Callable[..., Any]
+Bound = Callable[..., Run]
 
 
 class ArraySpec(NamedTuple):
@@ -29,7 +37,7 @@ class Output(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     zeroed: bool = False  # before the kernel starts
-    reuses: int | None = None  # the input whose memory it takes over, and which nothing may read afterwards
+    reuses: str | None = None  # the input whose memory it takes over, and which nothing may read afterwards
 
 
 class Descriptor(NamedTuple):
@@ -40,7 +48,7 @@ class Descriptor(NamedTuple):
     block: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Launch:
     """A kernel's parameters go: input pointers, scalars, output pointers, constexprs.
 
@@ -56,14 +64,22 @@ class Launch:
     stages: int = 1
     gluon: bool = False
     registers: int = 0  # that each thread of a Gluon kernel starts with, before its warpgroups share them out
-    # The arrays that a Gluon kernel takes as descriptors, by their place among the inputs and then the outputs.
-    descriptors: Mapping[int, Descriptor] = field(default_factory=dict)
-    compiled: dict[Any, Any] = field(default_factory=dict, init=False)  # a launcher's own cache
+    descriptors: Mapping[str, Descriptor] = field(default_factory=dict)  # for a Gluon kernel's parameters, by name
 
 
 def planner(function: Callable[P, Plan]) -> Callable[P, Plan]:
-    """Caches a pure function from layouts and options to a launch, or to several."""
-    return cast("Callable[P, Plan]", functools.lru_cache(maxsize=1024)(function))
+    """Remembers the last plans of a pure function of layouts and options, for callers that hold none themselves."""
+    return cast("Callable[P, Plan]", functools.lru_cache(maxsize=RECENT)(function))
+
+
+class Recent(dict[Hashable, Any]):
+    """Plans by their sizes. A model's layers repeat a few, and any others are planned again."""
+
+    def keep(self, sizes: Hashable, plan: Plan) -> Plan:
+        if len(self) >= RECENT:
+            self.clear()
+        self[sizes] = plan
+        return plan
 
 
 def cdiv(a: int, b: int) -> int:
@@ -75,7 +91,7 @@ def next_power_of_2(n: int) -> int:
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return (*itertools.accumulate(shape[:0:-1], operator.mul, initial=1),)[::-1] if shape else ()
 
 
 def dense_spec(shape: tuple[int, ...], dtype: str) -> ArraySpec:
@@ -84,7 +100,7 @@ def dense_spec(shape: tuple[int, ...], dtype: str) -> ArraySpec:
 
 def live_strides(array: ArraySpec) -> tuple[int, ...]:
     """The strides, with 0 for axes of one element, whose stride may be anything."""
-    return tuple([0 if size == 1 else s for size, s in zip(array.shape, array.strides, strict=True)])
+    return tuple([0 if size == 1 else s for size, s in zip(array.shape, array.strides)])  # noqa: B905  (it is slow)
 
 
 def stride_unit(values: Iterable[int]) -> int:

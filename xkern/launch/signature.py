@@ -31,9 +31,11 @@ class Signature(NamedTuple):
     scalars: Callable[[Mapping[str, Any]], tuple[Any, ...]]  # picks them from a plan's arguments, in order
     constants: Callable[[Mapping[str, Any]], tuple[Any, ...]]
     constant_names: tuple[str, ...]
+    integers: Callable[[Mapping[str, Any]], tuple[Any, ...]]  # those of the scalars
+    places: Mapping[str, int]  # of the arrays by name: the inputs and then the outputs
 
 
-class Bound(NamedTuple):
+class Arguments(NamedTuple):
     kernel: Any
     scalars: tuple[Any, ...]
     constants: dict[str, Any]
@@ -72,14 +74,21 @@ def signature_of(plan: Launch) -> Signature:
     if plan.kernel not in _signatures:
         module, name = f"xkern.kernels.{plan.kernel}".rsplit(".", 1)
         kernel = getattr(_import_hashed(module), name)
-        given = [x for x in inspect.signature(kernel.fn).parameters.values() if x.name in plan.arguments]
+        parameters = inspect.signature(kernel.fn).parameters
+        given = [x for x in parameters.values() if x.name in plan.arguments]
         scalars, constants = ([x.name for x in given if (x.annotation is x.empty) == kind] for kind in (True, False))
-        _signatures[plan.kernel] = Signature(kernel, _picker(scalars), _picker(constants), tuple(constants))
+        integers = [x for x in scalars if isinstance(plan.arguments[x], int)]
+        places = {x: n for n, x in enumerate(x for x in parameters if x not in plan.arguments)}
+        _signatures[plan.kernel] = Signature(
+            kernel, _picker(scalars), _picker(constants), tuple(constants), _picker(integers), places
+        )
     return _signatures[plan.kernel]
 
 
 def _picker(names: list[str]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
-    return operator.itemgetter(*names) if len(names) > 1 else lambda arguments: tuple(arguments[x] for x in names)
+    if len(names) == 1:
+        return lambda arguments: (arguments[names[0]],)
+    return operator.itemgetter(*names) if names else lambda _: ()
 
 
 @functools.cache
@@ -109,13 +118,13 @@ def _constant(value: Any) -> Any:
 
     if knobs.runtime.interpret or not dataclasses.is_dataclass(type(value)):
         return value
-    return type(value)(**{name: tl.constexpr(item) for name, item in vars(value).items()})
+    return type(value)(**{x.name: tl.constexpr(getattr(value, x.name)) for x in dataclasses.fields(value)})
 
 
-def bind(plan: Launch) -> Bound:
+def arguments_of(plan: Launch) -> Arguments:
     signature = signature_of(plan)
     constants = zip(signature.constant_names, map(_constant, signature.constants(plan.arguments)), strict=True)
-    return Bound(signature.kernel, signature.scalars(plan.arguments), dict(constants))
+    return Arguments(signature.kernel, signature.scalars(plan.arguments), dict(constants))
 
 
 def scalar_dtype(value: Any) -> str:

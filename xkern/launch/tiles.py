@@ -38,7 +38,7 @@ class GluonTile(NamedTuple):
     early: int = 0  # keys of a forward step whose weights are computed under the product before
 
 
-class Kernel(enum.Enum):
+class MainKernel(enum.Enum):
     FORWARD = "attention.forward.forward"
     QUERY_GRAD = "attention.backward.query_grad"
     KEY_GRAD = "attention.backward.key_grad"
@@ -55,7 +55,7 @@ class Case(enum.Enum):
     LONG = enum.auto()  # walks far enough to repay a slower start
     BIASED = enum.auto()
     SELECTED = enum.auto()  # the more queries a tile has, the more blocks they choose between them
-    FAINT = enum.auto()  # holds a second accumulator, and rounds once a tile
+    FP16_UNDERFLOW = enum.auto()  # holds a second accumulator, and rounds once a tile
     FEW_REGISTERS = enum.auto()  # extra work leaves none to spare
 
     __hash__ = object.__hash__
@@ -84,34 +84,34 @@ STREAMING = {
 
 # By kernel, case and padded head size, for 16-bit inputs on compute capability 90. A case without an entry is usual.
 HOPPER = {
-    (Kernel.FORWARD, Case.USUAL, 64): AttentionTile(128, 64, 8, 3, registers=128),
-    (Kernel.FORWARD, Case.USUAL, 128): AttentionTile(128, 32, 8, 3, registers=128),
-    (Kernel.FORWARD, Case.SHORT, 128): AttentionTile(64, 32, 4, 3, registers=168),
-    (Kernel.FORWARD, Case.SHORT_BANDED, 128): AttentionTile(64, 64, 4, 3),
-    (Kernel.FORWARD, Case.LONG, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
-    (Kernel.FORWARD, Case.BIASED, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
-    (Kernel.FORWARD, Case.SELECTED, 64): AttentionTile(64, 64, 4, 3),
-    (Kernel.FORWARD, Case.SELECTED, 128): AttentionTile(64, 64, 4, 3),
-    (Kernel.FORWARD, Case.FAINT, 128): AttentionTile(64, 64, 4, 3, l2_mebibytes=16),
-    (Kernel.FORWARD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
-    (Kernel.FORWARD, Case.USUAL, 512): AttentionTile(64, 32, 8, 2),
-    (Kernel.QUERY_GRAD, Case.USUAL, 64): AttentionTile(64, 64, 4, 3),
-    (Kernel.QUERY_GRAD, Case.USUAL, 128): AttentionTile(64, 64, 4, 3, in_registers=True),
-    (Kernel.QUERY_GRAD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
-    (Kernel.QUERY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
-    (Kernel.KEY_GRAD, Case.USUAL, 64): AttentionTile(64, 64, 4, 3),
-    (Kernel.KEY_GRAD, Case.USUAL, 128): AttentionTile(64, 32, 4, 3, in_registers=True),
-    (Kernel.KEY_GRAD, Case.FEW_REGISTERS, 128): AttentionTile(64, 32, 4, 3),
-    (Kernel.KEY_GRAD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
-    (Kernel.KEY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
+    (MainKernel.FORWARD, Case.USUAL, 64): AttentionTile(128, 64, 8, 3, registers=128),
+    (MainKernel.FORWARD, Case.USUAL, 128): AttentionTile(128, 32, 8, 3, registers=128),
+    (MainKernel.FORWARD, Case.SHORT, 128): AttentionTile(64, 32, 4, 3, registers=168),
+    (MainKernel.FORWARD, Case.SHORT_BANDED, 128): AttentionTile(64, 64, 4, 3),
+    (MainKernel.FORWARD, Case.LONG, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
+    (MainKernel.FORWARD, Case.BIASED, 128): AttentionTile(64, 64, 4, 3, in_registers=True, l2_mebibytes=16),
+    (MainKernel.FORWARD, Case.SELECTED, 64): AttentionTile(64, 64, 4, 3),
+    (MainKernel.FORWARD, Case.SELECTED, 128): AttentionTile(64, 64, 4, 3),
+    (MainKernel.FORWARD, Case.FP16_UNDERFLOW, 128): AttentionTile(64, 64, 4, 3, l2_mebibytes=16),
+    (MainKernel.FORWARD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
+    (MainKernel.FORWARD, Case.USUAL, 512): AttentionTile(64, 32, 8, 2),
+    (MainKernel.QUERY_GRAD, Case.USUAL, 64): AttentionTile(64, 64, 4, 3),
+    (MainKernel.QUERY_GRAD, Case.USUAL, 128): AttentionTile(64, 64, 4, 3, in_registers=True),
+    (MainKernel.QUERY_GRAD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
+    (MainKernel.QUERY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
+    (MainKernel.KEY_GRAD, Case.USUAL, 64): AttentionTile(64, 64, 4, 3),
+    (MainKernel.KEY_GRAD, Case.USUAL, 128): AttentionTile(64, 32, 4, 3, in_registers=True),
+    (MainKernel.KEY_GRAD, Case.FEW_REGISTERS, 128): AttentionTile(64, 32, 4, 3),
+    (MainKernel.KEY_GRAD, Case.USUAL, 256): AttentionTile(128, 32, 8, 3),
+    (MainKernel.KEY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
 }
 
 # The same for fp32 heads of up to 128, whose products are sums of several on the tensor cores.
 FP32_PRODUCTS = "bf16x6"
 HOPPER_FP32 = {
-    Kernel.FORWARD: AttentionTile(128, 64, 8, 1),
-    Kernel.QUERY_GRAD: AttentionTile(128, 32, 8, 1),
-    Kernel.KEY_GRAD: AttentionTile(128, 32, 8, 1),
+    MainKernel.FORWARD: AttentionTile(128, 64, 8, 1),
+    MainKernel.QUERY_GRAD: AttentionTile(128, 32, 8, 1),
+    MainKernel.KEY_GRAD: AttentionTile(128, 32, 8, 1),
 }
 
 # By the padded head size of q and k. The backward pass of heads over 128 leaves dQ to the plain kernel.
@@ -141,7 +141,7 @@ HOPPER_NOSA = {
 }
 
 
-def attention_tile(kernel: Kernel, case: Case, arch: int, dtype: str, padded_dim: int) -> AttentionTile:
+def attention_tile(kernel: MainKernel, case: Case, arch: int, dtype: str, padded_dim: int) -> AttentionTile:
     if arch == 0:
         # The interpreter's time goes by the tile, and unequal sides exercise more of the index logic.
         tile = AttentionTile(64, 32, 4, 1, in_registers=padded_dim == 128)

@@ -6,7 +6,7 @@ from typing import Any
 from xkern import validate
 from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
-from xkern.launch.plan import ITEM_SIZE, Launch, dense_spec
+from xkern.launch.plan import ITEM_SIZE, Bound, Launch, Run, dense_spec
 from xkern.ops.addcmul_plans import backward_axes, plan_backward, plan_forward
 
 NAMES = ("input", "tensor1", "tensor2")
@@ -30,6 +30,8 @@ def check_value(value: Any, dtype: str) -> None:
 
 
 def broadcast_shape(operands: Sequence[Array]) -> tuple[int, ...]:
+    if operands[0].shape == operands[1].shape == operands[2].shape:
+        return tuple(operands[0].shape)
     shape: list[int] = []
     for name, x in zip(NAMES, operands, strict=True):
         so_far = tuple(shape)
@@ -48,22 +50,33 @@ def _uses_triton(fw: Framework, operands: Sequence[Array], backend: str | None) 
     return choose(backend, fw.target(operands[0]), obstacle) == "triton"
 
 
-def plan(
-    fw: Framework, operands: Sequence[Array], value: Any, dtype: str, backend: str | None, out: Array | None = None
-) -> Launch | None:
-    """The Triton launch, or None where the portable path serves."""
-    if not _uses_triton(fw, operands, backend):
-        return None
+def plan(fw: Framework, operands: Sequence[Array], value: Any, backend: str | None, out: Array) -> Launch | None:
+    """The Triton launch that writes to `out`, or None where the portable path serves."""
     a, b, c = map(fw.describe, operands)
-    result = dense_spec(broadcast_shape(operands), dtype) if out is None else fw.describe(out)
-    return plan_forward(a, b, c, result, value)
+    return plan_forward(a, b, c, fw.describe(out), value) if _uses_triton(fw, operands, backend) else None
+
+
+def bind(fw: Framework, example: Sequence[Array], value: Any, dtype: str, backend: str | None) -> Bound:
+    """`value` may change with each call, as an optimizer's step size does."""
+    uses_triton = _uses_triton(fw, example, backend)
+
+    def plan(*operands: Array, value: Any = value) -> Run:
+        result = dense_spec(broadcast_shape(operands), dtype)
+        check_value(value, dtype)
+        if not uses_triton:
+            return lambda *operands: _portable(fw, operands, value, dtype)
+        a, b, c = map(fw.describe, operands)
+        launch = fw.launcher(plan_forward(a, b, c, result, value))
+        return lambda *operands: launch(operands)[0]
+
+    return plan
 
 
 def forward(fw: Framework, operands: Sequence[Array], value: Any, dtype: str, backend: str | None) -> Array:
-    check_value(value, dtype)
-    launch = plan(fw, operands, value, dtype, backend)
-    if launch is not None:
-        return fw.launch(launch, operands)[0]
+    return bind(fw, operands, value, dtype, backend)(*operands)(*operands)
+
+
+def _portable(fw: Framework, operands: Sequence[Array], value: Any, dtype: str) -> Array:
     rank = max(x.ndim for x in operands)
     a, b, c = (_with_axes(fw.cast(x, _working_dtype(dtype)), rank) for x in operands)
     if "int" in dtype:

@@ -14,6 +14,7 @@ from xkern.launch.plan import (
     Output,
     cdiv,
     dense_spec,
+    dense_strides,
     live_strides,
     needs_int64,
     next_power_of_2,
@@ -23,7 +24,7 @@ from xkern.launch.plan import (
 
 STILL, ADJACENT, DENSE, STRIDED = range(4)
 _NAMES = ("a", "b", "c", "out")
-_SCALAR_AXES = 4
+_SCALARS = [f"{name}_{axis}" for axis in range(4) for name in ("size", *_NAMES)]
 _BACKWARD_PROGRAMS = 2048
 
 
@@ -70,13 +71,12 @@ def _describe(
     axes: Sequence[Axis], arrays: Sequence[ArraySpec], dtype: str, value: float
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scalars and the config fields that all three kernels share."""
-    scalars: dict[str, Any] = {"value": float(value) if dtype == "float64" else np.float32(value)}
-    for number, axis in enumerate([*axes, *[Axis(0, (0,) * 4)] * _SCALAR_AXES][:_SCALAR_AXES]):
-        scalars[f"size_{number}"] = axis.size
-        scalars.update({f"{name}_{number}": stride for name, stride in zip(_NAMES, axis.strides, strict=True)})
+    numbers = [number for size, strides in axes for number in (size, *strides)]
+    scalars: dict[str, Any] = dict(zip(_SCALARS, numbers + [0] * len(_SCALARS), strict=False))
+    scalars["value"] = float(value) if dtype == "float64" else np.float32(value)
     fields = {
         "rank": len(axes),
-        "outer": (*(number for axis in axes[_SCALAR_AXES:] for number in (axis.size, *axis.strides)), 0),
+        "outer": (*numbers[len(_SCALARS) :], 0),
         "wide": needs_int64(math.prod(arrays[3].shape), *(x.extent for x in arrays)),
         "double": dtype == "float64",
     }
@@ -85,7 +85,28 @@ def _describe(
 
 @planner
 def plan_forward(a: ArraySpec, b: ArraySpec, c: ArraySpec, out: ArraySpec, value: float) -> Launch:
-    arrays = (a, b, c, out)
+    arrays, count = (a, b, c, out), math.prod(out.shape)
+    is_dense = a[:2] == b[:2] == c[:2] and a.shape == out.shape and out.strides == dense_strides(out.shape)
+    is_dense = is_dense and (a.strides == out.strides or live_strides(a) == live_strides(out))
+    if is_dense and count > 1 and not needs_int64(count):  # as most calls are, so a new length changes three integers
+        flat = _dense_plan(out.dtype, value)
+        arguments = {**flat.arguments, "size_0": count, "count": count}
+        programs = _flat_programs(count, arguments["cfg"])
+        return Launch(flat.kernel, programs, arguments, (Output(out.shape, out.dtype),), flat.warps)
+    return _plan_any(arrays, value)
+
+
+@planner
+def _dense_plan(dtype: str, value: float) -> Launch:
+    return _plan_any((dense_spec((2,), dtype),) * 4, value)
+
+
+def _flat_programs(count: int, config: KernelConfig) -> int:
+    return count // config.columns + cdiv(count % config.columns, config.remnant)
+
+
+def _plan_any(arrays: Sequence[ArraySpec], value: float) -> Launch:
+    out = arrays[3]
     axes = collapse(out.shape, arrays)
     outputs = (Output(out.shape, out.dtype),)
     across = _transposed_axis(axes)
@@ -107,8 +128,7 @@ def plan_forward(a: ArraySpec, b: ArraySpec, c: ArraySpec, out: ArraySpec, value
     scalars, fields = _describe([_in_units(axis, units) for axis in axes], arrays, out.dtype, value)
     config = KernelConfig(**fields, columns=tile.elements, vector=vector, along_0=along)
     arguments = {**scalars, "count": count, "cfg": config}
-    programs = count // tile.elements + cdiv(count % tile.elements, config.remnant)
-    return Launch("addcmul.flat", programs, arguments, outputs, tile.warps)
+    return Launch("addcmul.flat", _flat_programs(count, config), arguments, outputs, tile.warps)
 
 
 def _transposed_axis(axes: Sequence[Axis]) -> int:

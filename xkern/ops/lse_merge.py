@@ -12,8 +12,10 @@ from xkern.framework import Array, Framework
 from xkern.launch import tiles
 from xkern.launch.plan import (
     ArraySpec,
+    Bound,
     Launch,
     Output,
+    Run,
     cdiv,
     dense_spec,
     dense_strides,
@@ -26,6 +28,7 @@ from xkern.launch.plan import (
 
 Part = tuple[Array, Array]
 MAX_LOOSE_PARTS = 4
+PAIR, STACK = ("out_a", "lse_a", "out_b", "lse_b"), ("outs", "lses")
 
 
 class Options(NamedTuple):
@@ -34,15 +37,14 @@ class Options(NamedTuple):
     backend: str | None = None
 
 
-def check_pair(fw: Framework, a: Part, b: Part, options: Options, names: Sequence[str] | None = None) -> None:
-    names = names or ("out_a", "lse_a", "out_b", "lse_b")
+def check_pair(fw: Framework, a: Part, b: Part, options: Options, names: Sequence[str] = PAIR) -> None:
     _check_part(fw, names[:2], a, options, "...")
     validate.array(fw, names[2], b[0], shape=a[0].shape, beside=a[0])
     _check_part(fw, names[2:], b, options, "...")
 
 
 def check_stack(fw: Framework, stack: Part, options: Options) -> None:
-    _check_part(fw, ("outs", "lses"), stack, options, "parts", "...")
+    _check_part(fw, STACK, stack, options, "parts", "...")
 
 
 def _check_part(fw: Framework, names: Sequence[str], part: Part, options: Options, *leading: str) -> None:
@@ -55,6 +57,51 @@ def _check_part(fw: Framework, names: Sequence[str], part: Part, options: Option
     validate.array(fw, names[0], out, validate.FLOATS)
     validate.axes(names[0], out, *leading, "S", "H", "D")
     validate.array(fw, names[1], lse, ("float32",), shape=_lse_shape(out.shape, options.lse_layout), beside=out)
+
+
+def bind_pair(fw: Framework, a: Part, b: Part, options: Options) -> Bound:
+    check_pair(fw, a, b, options)
+    dtype, uses_triton = validate.promoted(fw.dtype(a[0]), fw.dtype(b[0])), _uses_triton(fw, a[0], options)
+
+    def plan(*arrays: Array) -> Run:
+        shape, lse_shape = arrays[0].shape, _lse_shape(arrays[0].shape, options.lse_layout)
+        for name, x, wanted in zip(PAIR[1:], arrays[1:], (lse_shape, shape, lse_shape), strict=True):
+            validate.has_shape(name, x, wanted)
+        if not (uses_triton and _is_flat(fw, arrays[0]) and _is_flat(fw, arrays[2])):
+            return lambda *arrays: merge(fw, arrays[:2], [arrays[2:]], options)
+        lead, other = ((fw.describe(out), fw.describe(lse)) for out, lse in (arrays[:2], arrays[2:]))
+        launch, absent = fw.launcher(_plan(lead, other, None, 1, shape, dtype, *options[:2])), _absent(1)
+        return lambda *arrays: tuple(launch(arrays + absent))
+
+    return plan
+
+
+def bind_stack(fw: Framework, stack: Part, options: Options) -> Bound:
+    check_stack(fw, stack, options)
+    dtype, uses_triton = fw.dtype(stack[0]), _uses_triton(fw, stack[0], options)
+
+    def plan(outs: Array, lses: Array) -> Run:
+        validate.has_shape(STACK[1], lses, _lse_shape(outs.shape, options.lse_layout))
+        if not (uses_triton and outs.shape[0] and _is_flat(fw, outs, 1)):
+            return lambda *stack: merge_stack(fw, stack, options)
+        specs = fw.describe(outs), fw.describe(lses)
+        launch = fw.launcher(_plan(None, specs, None, 1, outs.shape[1:], dtype, *options[:2]))
+        return lambda *stack: tuple(launch((None, None, *stack, *_absent(1))))
+
+    return plan
+
+
+def _uses_triton(fw: Framework, out: Array, options: Options) -> bool:
+    return choose(options.backend, fw.target(out)) == "triton"
+
+
+def _is_flat(fw: Framework, out: Array, stacked: int = 0) -> bool:
+    """Whether the kernel reads it as it is."""
+    return out.ndim == 4 + stacked and fw.describe(out).strides[-1] == 1
+
+
+def _absent(others: int) -> tuple[None, ...]:
+    return (None, None) * (MAX_LOOSE_PARTS - others)
 
 
 def _lse_shape(out_shape: Sequence[int], lse_layout: str) -> tuple[int, ...]:
@@ -77,7 +124,7 @@ def merge(
     """
     parts = [lead, *others] if lead else list(others)
     dtype = dtype or validate.promoted(*(fw.dtype(out) for out, _ in parts))
-    if choose(options.backend, fw.target(parts[0][0])) == "portable":
+    if not _uses_triton(fw, parts[0][0], options):
         return _merge_portable(fw, parts, options, dtype)
     if len(others) > 1:
         others = [(fw.dense(out), fw.dense(lse)) for out, lse in others]
@@ -86,7 +133,7 @@ def merge(
 
 def merge_stack(fw: Framework, stack: Part, options: Options) -> Part:
     outs = stack[0]
-    if choose(options.backend, fw.target(outs)) == "triton" and outs.shape[0]:
+    if _uses_triton(fw, outs, options) and outs.shape[0]:
         return _merge_triton(fw, None, [stack], True, options, fw.dtype(outs), None)
     parts = _unstack(stack) or [empty_part(fw, outs.shape[1:], fw.dtype(outs), outs, options.lse_layout)]
     return _merge_portable(fw, parts, options, fw.dtype(outs))
@@ -100,7 +147,7 @@ def backward(fw: Framework, grads: Part, lead: Part | None, stack: Part, options
     """The gradients of the lead part and of the stack."""
     if stack[0].shape[0] == 0:
         return None, (fw.xp.zeros_like(stack[0]), fw.xp.zeros_like(stack[1]))
-    if choose(options.backend, fw.target(grads[0])) == "portable":
+    if not _uses_triton(fw, grads[0], options):
         results = _backward_portable(fw, grads, ([lead] if lead else []) + _unstack(stack), options)
         lead_grads = results.pop(0) if lead else None
         return lead_grads, (fw.xp.stack([r[0] for r in results]), fw.xp.stack([r[1] for r in results]))
@@ -140,8 +187,8 @@ def _merge_triton(
     lead, into = lead and flatten(lead), into and flatten(into)
     others = [flatten(part, stacked) for part in others]
     plan = _plan(lead and specs(lead), specs(others[0]), into and specs(into), len(others), shape, dtype, *options[:2])
-    slots = [lead, *others, *[None] * (MAX_LOOSE_PARTS - len(others))]
-    out, lse = fw.launch(plan, [x for part in slots for x in part or (None, None)], into)
+    inputs = [*(lead or (None, None)), *(x for part in others for x in part), *_absent(len(others))]
+    out, lse = fw.launch(plan, inputs, into)
     return out, lse
 
 

@@ -9,7 +9,18 @@ from xkern import validate
 from xkern.backends import check_backend, choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, next_power_of_2, planner, stride_unit
+from xkern.launch.plan import (
+    ArraySpec,
+    Bound,
+    Launch,
+    Output,
+    Run,
+    cdiv,
+    dense_strides,
+    next_power_of_2,
+    planner,
+    stride_unit,
+)
 from xkern.ops.sum_rows import sum_rows
 
 MOST_ELEMENTS = 2**36  # of a result; no GPU holds more
@@ -40,14 +51,18 @@ def check(fw: Framework, x: Array, cu_seqlens: Array, options: Options) -> None:
     validate.array(fw, name, x, validate.FLOATS)
     validate.axes(name, x, "N", "H" if options.nosa else "...")
     validate.array(fw, "cu_seqlens", cu_seqlens, validate.INDICES, beside=x)
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise validate.wrong_shape("cu_seqlens", cu_seqlens, "[B + 1]")
-    validate.integer("max_seqlen", options.max_seqlen, 0)
     validate.integer("kernel_size", options.kernel_size, 1)
     validate.integer("stride", options.stride, 1)
     validate.flag("keep_tail", options.keep_tail)
     validate.real("fill", options.fill, finite=False)
     check_backend(options.backend)
+    _check_sizes(x, cu_seqlens, options)
+
+
+def _check_sizes(x: Array, cu_seqlens: Array, options: Options) -> None:
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
+        raise validate.wrong_shape("cu_seqlens", cu_seqlens, "[B + 1]")
+    validate.integer("max_seqlen", options.max_seqlen, 0)
     if math.prod(output_shape(tuple(x.shape), cu_seqlens.shape[0] - 1, options)) > MOST_ELEMENTS:
         raise validate.invalid("max_seqlen", options.max_seqlen, "small enough for a result of at most 2^36 elements")
     if options.max_seqlen >= 2**31:
@@ -72,6 +87,28 @@ def output_shape(x_shape: tuple[int, ...], sequences: int, options: Options) -> 
     return (x_shape[1], x_shape[0], options.windows) if options.nosa else (sequences, options.windows, *x_shape[1:])
 
 
+def bind(fw: Framework, example: Array, bounds: Array, bound_options: Options) -> Bound:
+    check(fw, example, bounds, bound_options)
+    uses_triton = choose(bound_options.backend, fw.target(example)) == "triton"
+    is_one_kernel = uses_triton and bound_options.kernel_size <= _LONG_WINDOW and not bound_options.nosa
+
+    def plan(x: Array, cu_seqlens: Array, max_seqlen: int) -> Run:
+        _check_sizes(x, cu_seqlens, options := bound_options._replace(max_seqlen=max_seqlen))
+        rows, sequences = _as_rows(fw.describe(x)), cu_seqlens.shape[0] - 1
+        if not is_one_kernel or rows is None or 0 in (*x.shape, sequences, options.windows):
+            return lambda x, cu_seqlens: forward(fw, x, cu_seqlens, options)
+        launch = fw.launcher(_plan_forward(rows, sequences, options, rows.dtype, x.shape[1:]))
+        return lambda x, cu_seqlens: launch((x, fw.dense(cu_seqlens)))[0]
+
+    return plan
+
+
+def _as_rows(x: ArraySpec) -> ArraySpec | None:
+    """[N, channels], if a token's are adjacent."""
+    is_adjacent = x.strides[1:] == dense_strides(x.shape[1:])
+    return ArraySpec((x.shape[0], math.prod(x.shape[1:])), (x.strides[0], 1), x.dtype) if is_adjacent else None
+
+
 def forward(fw: Framework, x: Array, cu_seqlens: Array, options: Options, dtype: str | None = None) -> Array:
     triton, dtype = choose(options.backend, fw.target(x)) == "triton", dtype or fw.dtype(x)
     tokens, sequences, cu_seqlens = x.shape[0], cu_seqlens.shape[0] - 1, fw.dense(cu_seqlens)
@@ -83,7 +120,8 @@ def forward(fw: Framework, x: Array, cu_seqlens: Array, options: Options, dtype:
         (shares,) = fw.launch(_plan_parts(fw.describe(rows), sequences, options), [rows, cu_seqlens])
         means = sum_rows(fw, shares, (sequences, options.windows, rows.shape[1]), dtype)
     elif triton:
-        (means,) = fw.launch(_plan_forward(fw.describe(rows), sequences, options, dtype), [rows, cu_seqlens])
+        plan = _plan_forward(fw.describe(rows), sequences, options, dtype, rows.shape[1:])
+        (means,) = fw.launch(plan, [rows, cu_seqlens])
     else:
         means = fw.cast(_forward_portable(fw, rows, cu_seqlens, options), dtype)
     if not options.nosa:
@@ -168,12 +206,12 @@ def _plan_parts(x: ArraySpec, sequences: int, options: Options) -> Launch:
 
 
 @planner
-def _plan_forward(x: ArraySpec, sequences: int, options: Options, dtype: str) -> Launch:
+def _plan_forward(x: ArraySpec, sequences: int, options: Options, dtype: str, token_shape: tuple[int, ...]) -> Launch:
     tokens, channels = x.shape
     arguments, warps = _tiling(channels, options)
     arguments.update(tokens=tokens, fill=np.float32(options.fill), **_row_stride(x), DENSE=x.strides[0] == channels)
     programs = sequences * cdiv(options.windows, arguments["ROWS"]) * cdiv(channels, arguments["COLUMNS"])
-    outputs = (Output((sequences, options.windows, channels), dtype),)
+    outputs = (Output((sequences, options.windows, *token_shape), dtype),)
     return Launch("mean_pool.forward", programs, arguments, outputs, warps)
 
 

@@ -2,83 +2,132 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from xkern import backends, validate
-from xkern.attention import documents, estimate, local
-from xkern.attention.block import Context, Gradients, Problem, Result, ResultAndGrad
-from xkern.attention.checks import check_operands, check_spec
-from xkern.attention.select import offered, refuse_early
+from xkern.attention import checks, documents, estimate, local
+from xkern.attention.block import Gradients, Result, ResultAndGrad
+from xkern.attention.problem import Context
+from xkern.attention.select import Selector, offered
 from xkern.attention.spec import STRATEGIES, Operands, Spec
 from xkern.framework import Framework
 from xkern.launch.plan import cdiv
-from xkern.parallel import all_gather, cached, cost, layouts, ring, ulysses, wire
-from xkern.parallel.call import Arrays, Call
+from xkern.parallel import cached, cost, heads, layouts, wire
+from xkern.parallel.all_gather import AllGather
+from xkern.parallel.call import Arrays, AttentionPass
 from xkern.parallel.communicator import Communicator
+from xkern.parallel.ring import Ring
+from xkern.parallel.ulysses import Ulysses
 
 NO_CACHED_GRADIENT = "attention over a cache has no gradient"
-_BY_NAME = {"ring": ring, "ulysses": ulysses, "hybrid": ulysses, "all_gather": all_gather}
-_ALONE = Context()
+_BY_NAME: dict[str, Any] = {"ring": Ring, "ulysses": Ulysses, "hybrid": Ulysses, "all_gather": AllGather}
+_FORWARD, _BACKWARD = Context(), Context(backward=True)
 _log = logging.getLogger("xkern")
 
 
-def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec, wants_lse: bool = True) -> Result:
-    """An LSE that is not wanted may be None."""
-    operands = _in_kernel_types(fw, operands)
+def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec) -> Result:
+    return plan_forward(bind(fw, operands, spec), comm, operands, spec)(operands)
+
+
+def backward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec, result: ResultAndGrad) -> Gradients:
+    return plan_backward(bind(fw, operands, spec), comm, operands, spec)(operands, result)
+
+
+def bind(fw: Framework, operands: Operands, spec: Spec, unwanted: Collection[str] = ()) -> Selector:
+    """For all sizes, `seq_len` and `joint_len` among them. `"auto"` passes over the `unwanted` backends."""
+    return Selector(fw, _in_kernel_types(fw, operands), spec, unwanted)
+
+
+def bind_alone(selector: Selector, comm: Communicator, example: Operands, spec: Spec) -> Callable[..., Any] | None:
+    """`check_sizes` and `plan_forward` in less host time, for a call that is one block as it stands."""
+    if not _is_local(comm, spec) or _in_kernel_types(selector.fw, example) is not example:
+        return None
+    return local.bind_forward(selector, spec, lambda operands: check_sizes(operands, spec, 1))
+
+
+def plan_forward(
+    selector: Selector, comm: Communicator, operands: Operands, spec: Spec, wants_lse: bool = True
+) -> Callable[..., Result]:
+    """An LSE that is not wanted may be None. Where `can_keep` holds, the result also takes a dict to fill."""
+    fw, typed = selector.fw, _in_kernel_types(selector.fw, operands)
+    if typed is operands and _is_local(comm, spec):
+        return local.plan_forward(selector, operands, spec, _FORWARD)  # the same as below, in less host time
     if spec.positions:
-        return cached.forward(fw, comm, operands, spec)
-    if comm.size == 1 and spec.seq_len is None and not (spec.joint_len or spec.wire or spec.sparse_method):
-        return local.forward(fw, operands, spec, _ALONE)  # the same as below, in less host time
-    strategy, call, arrays = _start(fw, comm, operands, spec, is_backward=False)
-    return strategy.forward(call._replace(wants_lse=wants_lse), arrays)
+        over_cache = cached.plan_forward(selector, comm, typed, spec)
+        return over_cache if typed is operands else lambda operands: over_cache(_in_kernel_types(fw, operands))
+    strategy, call, arrays_of = _plan(selector, comm, operands, spec, _FORWARD, wants_lse)
+    return lambda operands, *kept: strategy.forward(wire.encode(call, arrays_of(operands)), *kept)
 
 
-def backward(
-    fw: Framework,
-    comm: Communicator,
-    operands: Operands,
-    spec: Spec,
-    result: ResultAndGrad,
-    unwanted: Collection[str] = (),
-) -> Gradients:
-    """`unwanted` are the backends that were switched off during the forward pass."""
+def plan_backward(selector: Selector, comm: Communicator, operands: Operands, spec: Spec) -> Callable[..., Gradients]:
+    """The result takes the operands, a `ResultAndGrad`, and whatever the forward pass kept in their place."""
+    fw = selector.fw
     if spec.positions:
         raise NotImplementedError(NO_CACHED_GRADIENT)
-    strategy, call, arrays = _start(fw, comm, _in_kernel_types(fw, operands), spec, is_backward=True)
-    arrays |= {name: x for name, x in result._asdict().items() if x is not None}
-    grads = strategy.backward(call._replace(context=Context(unwanted)), arrays)
-    if (bias := operands.key_bias) is not None and grads["key_bias"].shape != bias.shape:
-        grads["key_bias"] = fw.cast(fw.xp.sum(grads["key_bias"], axis=2, keepdims=True), fw.dtype(bias))
-    return grads
+    if _is_local(comm, spec) and _in_kernel_types(fw, operands) is operands:
+        return local.plan_backward(selector, operands, spec, _BACKWARD)
+    strategy, call, arrays_of = _plan(selector, comm, operands, spec, _BACKWARD)
+
+    def run(operands: Operands, result: ResultAndGrad, *kept: Arrays) -> Gradients:
+        arrays = arrays_of(operands) if kept else wire.encode(call, arrays_of(operands))
+        grads = strategy.backward(arrays | {name: x for name, x in result._asdict().items() if x is not None}, *kept)
+        if (bias := operands.key_bias) is not None and grads["key_bias"].shape != bias.shape:
+            grads["key_bias"] = fw.cast(fw.xp.sum(grads["key_bias"], axis=2, keepdims=True), fw.dtype(bias))
+        return grads
+
+    return run
 
 
-def _start(
-    fw: Framework, comm: Communicator, operands: Operands, spec: Spec, is_backward: bool
-) -> tuple[Any, Call, Arrays]:
-    q, k, v, bias, name = operands.q, operands.k, operands.v, operands.key_bias, "ring"
-    has_work = 0 not in (*q.shape, *k.shape)
+def can_keep(fw: Framework, comm: Communicator, operands: Operands, spec: Spec) -> bool:
+    """Whether the backward pass can use what the forward pass swapped. A shared key head would cost memory."""
+    name, size = choice = _choose(fw, comm, operands, spec, False)
+    if comm.size == 1 or _BY_NAME[name] is not Ulysses or choice != _choose(fw, comm, operands, spec, True):
+        return False
+    return heads.split_heads(operands.q.shape[2], operands.k.shape[2], size).repeats == 1
+
+
+def _is_local(comm: Communicator, spec: Spec) -> bool:
+    return comm.size == 1 and spec.seq_len is None and not (spec.joint_len or spec.wire or spec.sparse_method)
+
+
+def _choose(fw: Framework, comm: Communicator, operands: Operands, spec: Spec, is_backward: bool) -> cost.Choice:
+    has_work = 0 not in (*operands.q.shape, *operands.k.shape)
     if spec.sparse_method and has_work:
         # One rank swaps with itself only to drop its padding, and to join its text.
-        name = "ring" if comm.size == 1 and spec.seq_len is None and not spec.joint_len else "ulysses"
-        spec = dataclasses.replace(spec, ulysses_size=comm.size)
-    elif spec.strategy != "ring" and comm.size > 1 and has_work:
-        name, ulysses_size = cost.choose(cost.work_of(fw, operands, spec, comm.size, is_backward))
-        spec = dataclasses.replace(spec, ulysses_size=ulysses_size)
+        is_whole = comm.size == 1 and spec.seq_len is None and not spec.joint_len
+        return cost.Choice("ring" if is_whole else "ulysses", comm.size)
+    if spec.strategy != "ring" and comm.size > 1 and has_work:
+        return cost.choose(cost.work_of(fw, operands, spec, comm.size, is_backward))
+    return cost.Choice("ring", 1)
+
+
+def _plan(
+    selector: Selector, comm: Communicator, operands: Operands, spec: Spec, context: Context, wants_lse: bool = True
+) -> tuple[Any, AttentionPass, Callable[[Operands], Arrays]]:
+    """The strategy, its pass, and what turns the operands into its arrays."""
+    fw, (name, size) = selector.fw, _choose(selector.fw, comm, operands, spec, context.backward)
     if spec.strategy in ("auto", "hybrid"):
-        _log.debug("strategy %s", f"hybrid, ulysses_size={spec.ulysses_size}" if name == "hybrid" else name)
+        _log.debug("strategy %s", f"hybrid, ulysses_size={size}" if name == "hybrid" else name)
     if name != "ring":
-        refuse_early(fw, Problem(operands, spec, fw.dtype(q), fw.target(q), (), k.shape[1], False, is_backward))
-        if bias is not None and bias.shape[2] < k.shape[2]:  # key heads part ways, and each takes a copy along
-            operands = operands._replace(key_bias=fw.xp.broadcast_to(fw.cast(bias, "float32"), k.shape[:3]))
-    call = Call(fw, comm, spec, (k.shape[3], v.shape[3]))
-    return _BY_NAME[name], call, wire.encode(call, operands.given())
+        selector.candidates(operands, operands.k.shape[1], context)  # a named backend refuses before any transfer
+        spec = dataclasses.replace(spec, ulysses_size=size)
+
+    def arrays_of(operands: Operands) -> Arrays:
+        arrays, k, bias = _in_kernel_types(fw, operands).given(), operands.k, operands.key_bias
+        if name != "ring" and bias is not None and bias.shape[2] < k.shape[2]:  # each key head takes a copy along
+            arrays["key_bias"] = fw.xp.broadcast_to(fw.cast(bias, "float32"), k.shape[:3])
+        return arrays
+
+    call = AttentionPass(selector, comm, spec, (operands.k.shape[3], operands.v.shape[3]), context, wants_lse)
+    return _BY_NAME[name](call, arrays_of(operands)), call, arrays_of
 
 
 def _in_kernel_types(fw: Framework, operands: Operands) -> Operands:
     if operands.q_ids is not None:
         q_ids, k_ids = documents.in_one_type(fw, operands.q_ids, operands.k_ids)
-        operands = operands._replace(q_ids=q_ids, k_ids=k_ids)
+        if q_ids is not operands.q_ids or k_ids is not operands.k_ids:
+            operands = operands._replace(q_ids=q_ids, k_ids=k_ids)
     if operands.scale_array is not None:
         operands = operands._replace(scale_array=fw.cast(operands.scale_array, "float32"))
     return operands
@@ -87,8 +136,19 @@ def _in_kernel_types(fw: Framework, operands: Operands) -> Operands:
 def check(fw: Framework, operands: Operands, spec: Spec, world_size: int) -> None:
     if spec.backend is not None:
         backends.check_backend(spec.backend, offered(fw))
-    check_operands(fw, operands, spec)
-    check_spec(spec)
+    checks.check_types(fw, operands, spec)
+    checks.check_spec(spec)
+    check_sizes(operands, spec, world_size)
+    if spec.sparse_method:
+        _check_sparse(fw, operands, spec)
+
+
+def check_sizes(operands: Operands, spec: Spec, world_size: int) -> None:
+    """The part of `check` that a bound call repeats."""
+    checks.check_sizes(operands, spec)
+    if world_size == 1 and spec.seq_len is None and not spec.joint_len and operands.block_mask is None:
+        return
+    checks.check_lengths(spec)
     sizes = {"q": operands.q.shape[1] - spec.joint_len, "k": operands.k.shape[1] - spec.joint_len}
     if sizes["q"] < 0 or sizes["k"] < 0:
         raise validate.invalid("joint_len", spec.joint_len, f"at most {min(sizes.values()) + spec.joint_len}")
@@ -104,8 +164,8 @@ def check(fw: Framework, operands: Operands, spec: Spec, world_size: int) -> Non
             raise validate.invalid("seq_len", spec.seq_len, f"at most {sizes['q'] * world_size}")
     if operands.block_mask is not None:
         _check_block_mask(operands, spec, world_size, sizes)
-    if spec.sparse_method:
-        _check_sparse(fw, operands, spec)
+    if spec.sparse_method and spec.seq_len == 0:
+        raise validate.invalid("seq_len", 0, "at least 1 when sparse is given")
 
 
 def _check_sparse(fw: Framework, operands: Operands, spec: Spec) -> None:
@@ -114,8 +174,6 @@ def _check_sparse(fw: Framework, operands: Operands, spec: Spec) -> None:
         raise ValueError("sparse and block_mask are both given; a call takes one of them")
     if spec.strategy not in ("auto", "ulysses"):
         raise validate.invalid("strategy", spec.strategy, "'ulysses' or 'auto' when sparse is given")
-    if spec.seq_len == 0:
-        raise validate.invalid("seq_len", 0, "at least 1 when sparse is given")
 
 
 def check_strategy(spec: Spec, world_size: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from xkern.attention import sinks
 from xkern.attention.block import Gradients, ResultAndGrad
-from xkern.attention.local import completed
+from xkern.attention.local import completed, gradient_dtypes
 from xkern.attention.spec import ROLES, Operands
 from xkern.framework import Array
 from xkern.ops.sum_parts import sum_parts
@@ -24,7 +24,9 @@ def backward(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradi
     result, grads = sinks.backward(shards.fw, result, shards.operands.sinks, shards.backend.helpers)
     if not shards.idle:
         grads |= _over_keys(shards, exchange, result)
-    return completed(shards.fw, shards.operands, grads, shards.call.fp32_keys)
+    return completed(
+        shards.fw, shards.operands, grads, gradient_dtypes(shards.fw, shards.operands, shards.call.fp32_keys)
+    )
 
 
 def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradients:
@@ -54,7 +56,7 @@ def _finish(shards: Shards, q_grad: Accumulator[Array], queries: Arrays, prepare
     if not shards.backend.fuses or q_grad.total is None:
         return q_grad.finish(shards.dtype)
     total, q_grad.total = q_grad.total, None
-    return shards.backend.finish_query_sum(total, queries["q"], prepared, shards.dtype)
+    return shards.backend.finish_query_sum(total, shards.operands._replace(**queries), prepared, shards.dtype)
 
 
 def _cut(shards: Shards, result: ResultAndGrad, chunk: Chunk) -> ResultAndGrad:

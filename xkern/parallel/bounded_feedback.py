@@ -9,8 +9,7 @@ from xkern.framework import Array, Framework
 from xkern.launch.plan import Output
 from xkern.ops.quantize import Pieces
 from xkern.parallel import collectives
-from xkern.parallel.collectives import Options, Transport
-from xkern.parallel.feedback import lost
+from xkern.parallel.collectives import Options, Planner, Transport
 
 _MARGIN = 1.02  # on half a step, so that the faintest gradient gets past it
 _BACKLOG, _STALE = 4, 32  # half steps
@@ -19,23 +18,24 @@ _LEAST_HIFLOAT = -22  # exponent
 
 def reduce_scatter(fw: Framework, transport: Transport, x: Array, old: Array, options: Options) -> tuple[Array, Array]:
     """The result and the new residual. This and `all_reduce` take flat fp32."""
-    pieces = collectives.scatter_pieces(x.shape[0], transport.comm.size)
+    planner, pieces = Planner(fw, transport.comm, x, options), collectives.scatter_pieces(len(x), transport.comm.size)
     sent, held = _with_a_share(fw, x, old, pieces, options.fmt)
-    return collectives.reduce_scatter(fw, transport, sent, options), held + lost(fw, sent, pieces, options)
+    return planner.reduce_scatter(sent)(transport, sent), held + planner.lost(sent, pieces)
 
 
 def all_reduce(fw: Framework, transport: Transport, x: Array, old: Array, options: Options) -> tuple[Array, Array]:
     """Each rank's piece is whole groups. Its owner quantizes the sum again, with a share of its own residual."""
     size, rank, count = transport.comm.size, transport.comm.rank, x.shape[0]
+    planner = Planner(fw, transport.comm, x, options)
     pieces, weight = collectives.all_reduce_pieces(count, size, options.fmt), size if options.op == "mean" else 1
     sent, held = _with_a_share(fw, x, old, pieces, options.fmt)
-    first = lost(fw, sent, pieces, options)
+    first = planner.lost(sent, pieces)
     new, moved = (y.reshape((size, -1)) for y in (held + first, sent - first - x))
     one = collectives.scatter_pieces(pieces.length, 1)
-    mine = collectives.sum_own_piece(fw, transport, sent, pieces, options)
+    mine = planner.sum_pieces(pieces, Output((pieces.length,), "float32"))(transport, sent)
     mine, held = _with_a_share(fw, mine, new[rank] / weight, one, options.fmt, moved[rank] / weight)
-    result = collectives.share_pieces(fw, transport, mine, pieces, Output((count,), "float32"), options)
-    own = (held + lost(fw, mine, one, options)) * weight
+    result = planner.share_pieces(pieces, Output((count,), "float32"))(transport, mine)
+    own = (held + planner.lost(mine, one)) * weight
     return result, fw.xp.where(fw.arange(size, x)[:, None] == rank, own[None], new).reshape(-1)
 
 

@@ -1,33 +1,43 @@
 """Attention over a cache that is spread over the ranks. All have the same queries, and get the same result."""
 
 import math
+from collections.abc import Callable
 
 from xkern.attention import local, sinks
-from xkern.attention.block import Context, Result
-from xkern.attention.select import helpers
+from xkern.attention.block import Result
+from xkern.attention.problem import Context
+from xkern.attention.select import Selector
 from xkern.attention.spec import Operands, Spec
 from xkern.backends import choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, cdiv, next_power_of_2, planner
+from xkern.launch.plan import Launch, Output, cdiv, next_power_of_2
 from xkern.ops import lse_merge
 from xkern.parallel.communicator import Communicator
 
 
-def forward(fw: Framework, comm: Communicator, operands: Operands, spec: Spec) -> Result:
+def plan_forward(
+    selector: Selector, comm: Communicator, operands: Operands, spec: Spec
+) -> Callable[[Operands], Result]:
     """The queries' positions travel with the results, so that ranks with different queries get NaN."""
-    q, shape = operands.q, (*operands.q.shape[:3], operands.v.shape[3])
+    fw, shape = selector.fw, (*operands.q.shape[:3], operands.v.shape[3])
     if comm.size == 1 or 0 in shape:
-        return local.forward(fw, operands, spec, Context())
-    mine = local.forward(fw, operands._replace(sinks=None), spec, Context(), partial=True)
-    ids = fw.dense(operands.q_ids)
-    folded = fw.cast(ids ^ (ids >> 32), "int32") if fw.dtype(ids) == "int64" else fw.cast(ids, "int32")
-    pieces = *mine, fw.bitcast(folded, "float32")  # as bits, since fp32 counts only to 2^24
-    messages = comm.all_gather(fw.concat([x.reshape((1, -1)) for x in pieces], 1))
-    if choose(helpers(fw, spec), fw.target(q)) == "portable":
-        return _join_portable(fw, messages, shape, operands.sinks, fw.dtype(q))
-    plan = _plan(shape, comm.size, operands.sinks is not None, fw.dtype(q))
-    return Result(*fw.launch(plan, [messages, None if operands.sinks is None else fw.dense(operands.sinks)]))
+        return local.plan_forward(selector, operands, spec, Context())
+    over_mine = local.plan_forward(selector, operands._replace(sinks=None), spec, Context(partial=True))
+    uses_kernel = choose(selector.helpers, selector.target) == "triton"
+    join = fw.launcher(_plan(shape, comm.size, operands.sinks is not None, selector.dtype)) if uses_kernel else None
+
+    def run(operands: Operands) -> Result:
+        ids, logits = fw.dense(operands.q_ids), operands.sinks
+        folded = fw.cast(ids ^ (ids >> 32), "int32") if fw.dtype(ids) == "int64" else fw.cast(ids, "int32")
+        mine = over_mine(operands if logits is None else operands._replace(sinks=None))
+        pieces = *mine, fw.bitcast(folded, "float32")  # as bits, since fp32 counts only to 2^24
+        messages = comm.all_gather(fw.concat([x.reshape((1, -1)) for x in pieces], 1))
+        if join is None:
+            return _join_portable(fw, messages, shape, logits, selector.dtype)
+        return Result(*join([messages, None if logits is None else fw.dense(logits)]))
+
+    return run
 
 
 def _join_portable(fw: Framework, messages: Array, shape: tuple[int, ...], logits: Array | None, dtype: str) -> Result:
@@ -41,7 +51,6 @@ def _join_portable(fw: Framework, messages: Array, shape: tuple[int, ...], logit
     return Result(fw.cast(out, dtype), lse)
 
 
-@planner
 def _plan(shape: tuple[int, ...], ranks: int, has_sinks: bool, dtype: str) -> Launch:
     batch, length, heads, dim = shape
     rows = tiles.STREAMING["lse_merge"].elements // max(next_power_of_2(dim), 16)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from xkern.attention.block import Context
+from xkern.attention.problem import Context
+from xkern.attention.select import Selector
 from xkern.attention.spec import ROLES, Role, Spec
 from xkern.framework import Array, Framework
 from xkern.parallel.communicator import Communicator
@@ -15,10 +16,10 @@ EVERY_ROLE = ROLES | {"k_scales": ROLES["k"], "v_scales": ROLES["v"]}
 EVERY_ROLE |= {"out": ROLES["q"], "grad": ROLES["q"], "lse": _BY_HEAD, "lse_grad": _BY_HEAD}
 
 
-class Call(NamedTuple):
-    """One pass on one rank. A strategy hands its heads on to the ring with a call of its own making."""
+class AttentionPass(NamedTuple):
+    """One pass on one rank. A strategy hands its heads on to the ring with a pass of its own making."""
 
-    fw: Framework
+    selector: Selector
     comm: Communicator
     spec: Spec
     dims: tuple[int, int]  # the head sizes of k and v, which the wire may pad
@@ -26,6 +27,10 @@ class Call(NamedTuple):
     wants_lse: bool = True
     gathered: bool = False  # whether this rank has every rank's keys
     fp32_keys: bool = False  # whether the keys' gradients are terms of a sum, and so stay in fp32
+
+    @property
+    def fw(self) -> Framework:
+        return self.selector.fw
 
     def gradient_dtypes(self, arrays: Arrays) -> dict[str, str]:
         """k and v may be bytes for the wire, so theirs are q's."""

@@ -8,7 +8,7 @@ from xkern import formats, validate
 from xkern.backends import check_backend
 from xkern.formats import Format
 from xkern.framework import Array, Framework
-from xkern.launch.plan import Output, cdiv
+from xkern.launch.plan import Output, Run, cdiv
 from xkern.ops import codecs, quantize
 from xkern.ops.quantize import Pieces, Reduction
 from xkern.parallel.communicator import Communicator
@@ -17,6 +17,7 @@ from xkern.parallel.communicator import Communicator
 Writer = Callable[[Array | None], Array]
 # Reads the received messages. A second array says where they lie if they stayed with their senders.
 Reader = Callable[[Array, Array | None], Array]
+Collective = Callable[["Transport", Array], Array]  # planned for one shape
 
 
 class Transport:
@@ -45,12 +46,16 @@ def check(fw: Framework, kind: str, x: Array, residual: Array | None, options: O
     """`kind` is the collective's name."""
     _check_options(options)
     validate.array(fw, "x", x, validate.FLOATS)
+    check_sizes(kind, x, world_size)
+    if residual is not None:
+        validate.array(fw, "residual", residual, ("float32",), shape=x.shape, beside=x)
+
+
+def check_sizes(kind: str, x: Array, world_size: int) -> None:
     if kind == "reduce_scatter" and (x.ndim == 0 or x.shape[0] % world_size):
         raise validate.wrong_shape("x", x, f"a multiple of {world_size}, the rank count, on axis 0")
     if kind == "all_gather" and x.ndim == 0:
         raise validate.wrong_shape("x", x, "one with an axis 0 to gather along")
-    if residual is not None:
-        validate.array(fw, "residual", residual, ("float32",), shape=x.shape, beside=x)
 
 
 def check_quantized(fw: Framework, data: Array, scales: Array, options: Options, dtype: str, world_size: int) -> None:
@@ -73,48 +78,67 @@ def quantized_result_shape(data_shape: tuple[int, ...], fmt: Format, world_size:
     return quantize.decoded_shape((math.prod(data_shape[:-1]) // world_size, data_shape[-1]), fmt)
 
 
-def quant_reduce_scatter(
-    fw: Framework, transport: Transport, data: Array, scales: Array, options: Options, dtype: str
-) -> Array:
-    size = transport.comm.size
-    result = Output(quantized_result_shape(tuple(data.shape), options.fmt, size), dtype)
-    length = math.prod(result.shape)
-    if length == 0:
-        return fw.full(result.shape, 0, dtype, data)
+class Planner:
+    """The collectives of one format and backend, for one rank of a group."""
 
-    def write(_: Array | None) -> Array:
-        return quantize.pack(fw, data, scales, options.fmt, size)
+    def __init__(self, fw: Framework, comm: Communicator, like: Array, options: Options) -> None:
+        self.fw, self.size, self.fmt = fw, comm.size, options.fmt
+        self.arch, self.reduction = (
+            quantize.kernel_arch(fw, like, options.backend),
+            Reduction(comm.rank, options.op == "mean"),
+        )
 
-    return _sum_over_ranks(fw, transport, write, Pieces(length * size, size, length), result, options)
+    def reduce_scatter(self, x: Array) -> Collective:
+        result = Output((x.shape[0] // self.size, *x.shape[1:]), self.fw.dtype(x))
+        return self._if_empty(result) or self.sum_pieces(scatter_pieces(math.prod(x.shape), self.size), result)
 
+    def all_reduce(self, x: Array) -> Collective:
+        """The owner of each piece quantizes its sum again, and decodes that like everyone else."""
+        pieces, result = all_reduce_pieces(math.prod(x.shape), self.size, self.fmt), Output(x.shape, self.fw.dtype(x))
+        if empty := self._if_empty(result):
+            return empty
+        add, share = self.sum_pieces(pieces, Output((pieces.length,), "float32")), self.share_pieces(pieces, result)
+        return lambda transport, x: share(transport, add(transport, x))
 
-def reduce_scatter(fw: Framework, transport: Transport, x: Array, options: Options) -> Array:
-    size, count = transport.comm.size, math.prod(x.shape)
-    result = Output((x.shape[0] // size, *x.shape[1:]), fw.dtype(x))
-    if count == 0:
-        return fw.full(result.shape, 0, result.dtype, x)
-    pieces = scatter_pieces(count, size)
-    return _sum_over_ranks(fw, transport, _encoder(fw, x, pieces, options), pieces, result, options)
+    def all_gather(self, x: Array) -> Collective:
+        """A rank decodes its own piece like the others, so that all get the same bits."""
+        count, result = math.prod(x.shape), Output((x.shape[0] * self.size, *x.shape[1:]), self.fw.dtype(x))
+        return self._if_empty(result) or self.share_pieces(Pieces(count * self.size, self.size, count), result)
 
+    def quant_reduce_scatter(self, transport: Transport, data: Array, scales: Array, dtype: str) -> Array:
+        result = Output(quantized_result_shape(tuple(data.shape), self.fmt, self.size), dtype)
+        pieces = scatter_pieces(math.prod(result.shape) * self.size, self.size)
 
-def all_reduce(fw: Framework, transport: Transport, x: Array, options: Options) -> Array:
-    """The owner of each piece quantizes its sum again, and decodes that like everyone else."""
-    size, count, fmt = transport.comm.size, math.prod(x.shape), options.fmt
-    result = Output(tuple(x.shape), fw.dtype(x))
-    if count == 0:
-        return fw.full(result.shape, 0, result.dtype, x)
-    pieces = all_reduce_pieces(count, size, fmt)
-    mine = sum_own_piece(fw, transport, x, pieces, options)
-    return share_pieces(fw, transport, mine, pieces, result, options)
+        def pack(data: Array, _into: Array | None) -> Array:
+            return quantize.pack(self.fw, data, scales, self.fmt, self.size)
 
+        run = self._if_empty(result) or self._exchange(pieces.rows, pack, pieces, result, self.reduction)
+        return run(transport, data)
 
-def all_gather(fw: Framework, transport: Transport, x: Array, options: Options) -> Array:
-    """A rank decodes its own piece like the others, so that all get the same bits."""
-    size, count = transport.comm.size, math.prod(x.shape)
-    result = Output((x.shape[0] * size, *x.shape[1:]), fw.dtype(x))
-    if count == 0:
-        return fw.full(result.shape, 0, result.dtype, x)
-    return share_pieces(fw, transport, x, Pieces(count * size, size, count), result, options)
+    def sum_pieces(self, pieces: Pieces, result: Output) -> Collective:
+        """Each rank gets the sum of its own piece."""
+        write = quantize.encoder(self.fw, pieces, self.fmt, self.arch)
+        return self._exchange(pieces.rows, write, pieces, result, self.reduction)
+
+    def share_pieces(self, pieces: Pieces, result: Output) -> Collective:
+        """Each rank gives its own piece, and gets all."""
+        write = quantize.encoder(self.fw, scatter_pieces(pieces.length, 1), self.fmt, self.arch)
+        return self._exchange(1, write, pieces, result, None)
+
+    def lost(self, x: Array, pieces: Pieces) -> Array:
+        """What quantizing takes from fp32 `x`."""
+        messages = quantize.encoder(self.fw, pieces, self.fmt, self.arch)(x)
+        return x - quantize.decoder(self.fw, pieces, self.fmt, Output(x.shape, "float32"), self.arch)(messages)
+
+    def _exchange(
+        self, rows: int, write: Run, pieces: Pieces, result: Output, reduction: Reduction | None
+    ) -> Collective:
+        read = quantize.decoder(self.fw, pieces, self.fmt, result, self.arch, reduction)
+        shape = rows, self.fmt.message_bytes(pieces.groups(self.fmt))
+        return lambda transport, x: transport.exchange(shape, lambda into: write(x, into), read)
+
+    def _if_empty(self, result: Output) -> Collective | None:
+        return (lambda _, x: self.fw.full(result.shape, 0, result.dtype, x)) if 0 in result.shape else None
 
 
 def narrowed(fw: Framework, x: Array, dtype: str, options: Options) -> Array:
@@ -124,41 +148,9 @@ def narrowed(fw: Framework, x: Array, dtype: str, options: Options) -> Array:
     )
 
 
-def sum_own_piece(fw: Framework, transport: Transport, x: Array, pieces: Pieces, options: Options) -> Array:
-    result = Output((pieces.length,), "float32")
-    return _sum_over_ranks(fw, transport, _encoder(fw, x, pieces, options), pieces, result, options)
-
-
-def share_pieces(
-    fw: Framework, transport: Transport, mine: Array, pieces: Pieces, result: Output, options: Options
-) -> Array:
-    fmt = options.fmt
-
-    def read(messages: Array, peers: Array | None) -> Array:
-        return quantize.decode_messages(fw, messages, peers, pieces, fmt, result, options.backend)
-
-    write = _encoder(fw, mine, scatter_pieces(pieces.length, 1), options)
-    return transport.exchange((1, fmt.message_bytes(pieces.groups(fmt))), write, read)
-
-
 def scatter_pieces(count: int, world_size: int) -> Pieces:
     return Pieces(count, world_size, count // world_size)
 
 
 def all_reduce_pieces(count: int, world_size: int, fmt: Format) -> Pieces:
     return Pieces(count, world_size, cdiv(count, world_size * fmt.group) * fmt.group)
-
-
-def _encoder(fw: Framework, x: Array, pieces: Pieces, options: Options) -> Writer:
-    return lambda into: quantize.encode_messages(fw, x, pieces, options.fmt, options.backend, into)
-
-
-def _sum_over_ranks(
-    fw: Framework, transport: Transport, write: Writer, pieces: Pieces, result: Output, options: Options
-) -> Array:
-    fmt, reduction = options.fmt, Reduction(transport.comm.rank, options.op == "mean")
-
-    def read(messages: Array, peers: Array | None) -> Array:
-        return quantize.decode_messages(fw, messages, peers, pieces, fmt, result, options.backend, reduction)
-
-    return transport.exchange((pieces.rows, fmt.message_bytes(pieces.groups(fmt))), write, read)

@@ -29,6 +29,9 @@ class Route(NamedTuple):
     overlapped: bool  # whether other work runs before its result is wanted
 
 
+Collective = tuple[Route, Sequence[Array]]  # the arguments of `start`
+
+
 class Communicator:
     """A group of one. The front-ends subclass it for real groups."""
 
@@ -53,6 +56,10 @@ class Communicator:
 
     def start(self, route: Route, arrays: Sequence[Array]) -> PendingTransfer:  # noqa: ARG002
         return lambda _: list(arrays)
+
+    def start_both(self, first: Collective, second: Collective) -> tuple[PendingTransfer, PendingTransfer]:
+        """Two collectives that hide behind the same work."""
+        return self.start(*first), self.start(*second)
 
     def together(self, arrays: T) -> T:
         """The same arrays, of which a compiler lets none be used before all are ready."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xkern.attention.spec import Operands, Spec
 from xkern.framework import Framework
-from xkern.launch.plan import ITEM_SIZE, cdiv
+from xkern.launch.plan import ITEM_SIZE, RECENT, cdiv
 from xkern.parallel import all_gather, heads, layouts, wire
 
 # An H100's, rounded.
@@ -68,7 +68,7 @@ def work_of(fw: Framework, operands: Operands, spec: Spec, ranks: int, backward:
     return Work(spec, ranks, batch, queries, keys, q_heads, kv_heads, dim, v_dim, item_size, segmented, backward)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=RECENT)
 def choose(work: Work) -> Choice:
     """The fastest of the choices that the options leave."""
     costs = {choice: cost(work, choice) for choice in choices(work)}

@@ -12,6 +12,8 @@ from xkern.parallel.communicator import Communicator, PendingTransfer, Unpack
 from xkern.parallel.schedule import Step
 from xkern.parallel.shards import Shards
 
+_TRAVELLING = [name for name, role in EVERY_ROLE.items() if role.travels]  # in one order on all ranks
+
 Terms = dict[str, list[Array]]  # what one step adds to the gradients of one chunk
 Add = Callable[[Array, list[Array], bool], Array]  # sums terms shaped like an array; the flag marks the final sum
 # Computes one step's blocks from its key chunks. In the backward pass it returns the terms of each chunk.
@@ -33,7 +35,7 @@ class Exchange:
         self.shards, self.schedule, self.keys = shards, shards.schedule, shards.keys
         chunks = self.schedule.k_chunks if len(self.schedule.steps) > 1 else ()
         self._own = {
-            n: {name: shards.cut(x, chunk) for name, x in arrays.items() if EVERY_ROLE[name].travels}
+            n: {name: shards.cut(arrays[name], chunk) for name in _TRAVELLING if name in arrays}
             for n, chunk in enumerate(chunks)
             if chunk.travels
         }

@@ -2,10 +2,8 @@
 
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Output
-from xkern.ops import quantize
-from xkern.ops.quantize import Pieces
 from xkern.parallel import collectives
-from xkern.parallel.collectives import Options, Transport
+from xkern.parallel.collectives import Options, Planner, Transport
 
 
 def with_residual(
@@ -23,22 +21,16 @@ def with_residual(
 
 def _reduce_scatter(fw: Framework, transport: Transport, x: Array, options: Options) -> tuple[Array, Array]:
     """This and `_all_reduce` take flat fp32."""
-    pieces = collectives.scatter_pieces(x.shape[0], transport.comm.size)
-    return collectives.reduce_scatter(fw, transport, x, options), lost(fw, x, pieces, options)
+    planner, pieces = Planner(fw, transport.comm, x, options), collectives.scatter_pieces(len(x), transport.comm.size)
+    return planner.reduce_scatter(x)(transport, x), planner.lost(x, pieces)
 
 
 def _all_reduce(fw: Framework, transport: Transport, x: Array, options: Options) -> tuple[Array, Array]:
     """The owner of a piece also takes on the error of quantizing its sum."""
-    size, count = transport.comm.size, x.shape[0]
+    size, count, planner = transport.comm.size, x.shape[0], Planner(fw, transport.comm, x, options)
     pieces = collectives.all_reduce_pieces(count, size, options.fmt)
-    mine = collectives.sum_own_piece(fw, transport, x, pieces, options)
-    result = collectives.share_pieces(fw, transport, mine, pieces, Output((count,), "float32"), options)
-    second = lost(fw, mine, collectives.scatter_pieces(pieces.length, 1), options)
+    mine = planner.sum_pieces(pieces, Output((pieces.length,), "float32"))(transport, x)
+    result = planner.share_pieces(pieces, Output((count,), "float32"))(transport, mine)
+    second = planner.lost(mine, collectives.scatter_pieces(pieces.length, 1))
     placed = fw.xp.where(fw.arange(size, x)[:, None] == transport.comm.rank, second[None], 0).reshape(-1)[:count]
-    return result, lost(fw, x, pieces, options) + placed * (size if options.op == "mean" else 1)
-
-
-def lost(fw: Framework, x: Array, pieces: Pieces, options: Options) -> Array:
-    messages = quantize.encode_messages(fw, x, pieces, options.fmt, options.backend)
-    like_x = Output(tuple(x.shape), "float32")
-    return x - quantize.decode_messages(fw, messages, None, pieces, options.fmt, like_x, options.backend)
+    return result, planner.lost(x, pieces) + placed * (size if options.op == "mean" else 1)

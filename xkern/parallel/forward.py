@@ -46,7 +46,7 @@ def _extend_totals(
     shards: Shards, step: Step, blocks: Alternatives, keys: list[Arrays], results: list[Accumulator[Result]], dtype: str
 ) -> None:
     def extend(band: Band, block: Operands, total: Result | None) -> Result:
-        return shards.backend.extend(band, block, total, None, dtype)
+        return shards.backend.extend(band, block, total, dtype)
 
     branches = []
     for pairing in blocks:

@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from xkern.attention.block import Band, band_of
-from xkern.launch.plan import cdiv
+from xkern.launch.plan import RECENT, cdiv
 from xkern.parallel import layouts
 
 
@@ -60,7 +60,7 @@ class Schedule(NamedTuple):
     partial: bool  # whether any result is a sum over several blocks
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=RECENT)
 def build(geometry: Geometry) -> Schedule:
     size = geometry.world_size
     q_chunks = _chunks(geometry, geometry.q_size, queries=True)

@@ -3,30 +3,29 @@
 import copy
 from collections.abc import Sequence
 
-from xkern.attention.block import Problem
-from xkern.attention.select import select
+from xkern.attention.problem import sizes_of
 from xkern.attention.spec import ROLES, Operands
 from xkern.framework import Array
 from xkern.launch.plan import cdiv
 from xkern.parallel import layouts, schedule
-from xkern.parallel.call import Arrays, Call
+from xkern.parallel.call import Arrays, AttentionPass
 from xkern.parallel.communicator import Communicator
 
 
 class Shards:
     """What both passes need to walk the schedule."""
 
-    def __init__(self, call: Call, operands: Operands, backward: bool) -> None:
+    def __init__(self, call: AttentionPass, operands: Operands) -> None:
         fw, spec = call.fw, call.spec
         self.call, self.fw, self.comm, self.operands, self.spec = call, fw, call.comm, operands, spec
         self.dtype, self._geometry = fw.dtype(operands.q), _geometry(call, operands)
         self.schedule = plan = schedule.build(self._geometry)
         keys, partial = self._geometry.k_size * call.comm.size + spec.joint_len, plan.partial or call.fp32_keys
-        context = call.context._replace(beside_transfers=True) if len(plan.steps) > 1 else call.context
-        problem = Problem(
-            operands, spec, self.dtype, fw.target(operands.q), plan.bands, keys, partial, backward, context
+        is_beside = call.context.beside_transfers or len(plan.steps) > 1
+        context = call.context._replace(partial=partial, beside_transfers=is_beside)
+        self.backend = call.selector.select(
+            operands, sizes_of(operands.q.shape[0], operands.q.shape[1], keys, plan.bands), context
         )
-        self.backend = select(fw, problem)
         self.idle = 0 in operands.q.shape or not plan.bands
         self.queries = [self._cut_all(chunk, travelling=False) for chunk in plan.q_chunks]
         self.keys = [self._cut_all(chunk, travelling=True) for chunk in plan.k_chunks]
@@ -45,7 +44,8 @@ class Shards:
             for axis, chunk, shifts in ((2, q_chunk, [0] * len(step.shifts)), (3, k_chunk, step.shifts)):
                 first = self.comm.mine([chunk.origins[n - x] // size for x in shifts for n in range(self.comm.size)])
                 mask = self.fw.narrow(mask, axis, first, cdiv(chunk.size, size))
-        return self.operands._replace(**self.queries[pairing.q_chunk], **keys[pairing.k_chunk], block_mask=mask)
+        sharded = self.queries[pairing.q_chunk] | keys[pairing.k_chunk]
+        return Operands(**sharded, block_mask=mask, scale_array=self.operands.scale_array)
 
     def cut(self, x: Array | None, chunk: schedule.Chunk, axis: int = 1) -> Array:
         return None if x is None else self.fw.narrow(x, axis, chunk.start, chunk.size)
@@ -66,7 +66,7 @@ class Shards:
         return mask
 
 
-def _geometry(call: Call, operands: Operands) -> schedule.Geometry:
+def _geometry(call: AttentionPass, operands: Operands) -> schedule.Geometry:
     spec, world_size = call.spec, call.comm.size
     return schedule.Geometry(
         world_size=world_size,

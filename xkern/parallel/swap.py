@@ -1,22 +1,38 @@
 """Turns shards of tokens into shards of heads, and back. Arrays of one dtype travel together."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xkern.attention.select import helpers
+from xkern.attention.block import ResultAndGrad
 from xkern.backends import choose
 from xkern.framework import Array
-from xkern.parallel.call import EVERY_ROLE, Arrays, Call
+from xkern.launch.plan import Run
+from xkern.parallel.call import EVERY_ROLE, Arrays, AttentionPass
 from xkern.parallel.communicator import Communicator, PendingTransfer, Route
 from xkern.parallel.heads import HeadSplit, Stage
 from xkern.parallel.repack import portable, triton
 from xkern.parallel.repack.messages import MAX_FIELDS, Field, Rows, local_heads, side_by_side
 
+_IDS = ("q_ids", "k_ids")
 
-class Bundle(NamedTuple):
+
+@dataclasses.dataclass(eq=False)
+class Bundle:
+    """The arrays that share a message."""
+
     names: tuple[str, ...]
     fields: tuple[Field, ...]
     rows: Rows
+    is_in_order: bool  # whether the message's rows are those of the head side as they stand
+    pack: Run | None = None  # these two are planned when their arrays first come
+    unpack: Run | None = None
+
+
+class Messages(NamedTuple):
+    bundles: list[Bundle]
+    route: Route
+    arrays: list[Array]
 
 
 class Pending(NamedTuple):
@@ -26,14 +42,21 @@ class Pending(NamedTuple):
 
 class Swap:
     def __init__(
-        self, call: Call, arrays: Arrays, split: HeadSplit, rows: Callable[[int], Rows], routes: tuple[Route, Route]
+        self,
+        call: AttentionPass,
+        arrays: Arrays,
+        split: HeadSplit,
+        rows: Callable[[int], Rows],
+        routes: tuple[Route, Route],
     ) -> None:
-        """`arrays` are on the token side. `rows` takes the size of a shard. `routes` lead to the heads, and back."""
-        self.fw, self.comm, self.split, self.routes = call.fw, call.comm, split, routes
-        uses_kernel = choose(helpers(call.fw, call.spec), call.fw.target(arrays["q"])) == "triton"
-        self.repack = triton if uses_kernel else portable
+        """`arrays` are like the token side's. `rows` takes a shard's size. `routes` lead to the heads, and back."""
+        self.fw, self.split, self.routes = call.fw, split, routes
+        self.repack = triton if choose(call.selector.helpers, call.selector.target) == "triton" else portable
         self.rows = {travels: rows(arrays[name].shape[1] - call.spec.joint_len) for travels, name in enumerate("qk")}
-        self.heads = dict.fromkeys(("out", "lse"), arrays["q"].shape[2]) | dict.fromkeys(("q_ids", "k_ids"), 1)
+        self._bundles: dict[tuple[Any, ...], list[Bundle]] = {}
+        self._joins: dict[str, Run] = {}
+        self.heads = dict.fromkeys(ResultAndGrad._fields, arrays["q"].shape[2]) | dict.fromkeys(_IDS, 1)
+        self.heads |= dict.fromkeys(("k_scales", "v_scales"), arrays["k"].shape[2])
         for name, x in arrays.items():
             if "heads" in (axes := EVERY_ROLE[name].axes):
                 self.heads[name] = x.shape[axes.index("heads")]
@@ -55,27 +78,36 @@ class Swap:
             heads_first=name in ("lse", "lse_grad"),
         )
 
-    def send_to_heads(self, stage: Stage, arrays: Arrays) -> Pending:
-        return self._send(
-            stage,
-            arrays,
-            False,
-            self.routes[0],
-            lambda xs, x: self.repack.split_heads(self.fw, xs, x.fields, self.split),
-        )
+    def pack_for_heads(self, stage: Stage, arrays: Arrays) -> Messages:
+        bundles, messages = self._bundle(stage, arrays, False), []
+        for bundle in bundles:
+            some = _with_4_axes(arrays, bundle)
+            bundle.pack = bundle.pack or self.repack.split_heads(self.fw, some, bundle.fields, self.split)
+            messages.append(bundle.pack(some))
+        return Messages(bundles, self.routes[0], messages)
 
-    def send_to_tokens(self, stage: Stage, arrays: Arrays, are_gradients: bool) -> Pending:
-        return self._send(stage, arrays, are_gradients, self.routes[1], self._split_rows)
+    def pack_for_tokens(self, stage: Stage, arrays: Arrays, are_gradients: bool) -> Messages:
+        bundles, messages = self._bundle(stage, arrays, are_gradients), []
+        for bundle in bundles:
+            some, rows = _with_4_axes(arrays, bundle), bundle.rows
+            if len(some) == 1 and bundle.is_in_order and rows.length == rows.ranks * rows.shard:
+                messages.append(some[0].reshape((rows.ranks, 1, rows.shard, -1)))
+            else:
+                bundle.pack = bundle.pack or self.repack.split_rows(self.fw, some, bundle.fields, rows)
+                messages.append(bundle.pack(some))
+        return Messages(bundles, self.routes[1], messages)
 
     def receive_heads(self, pending: Pending, work: Any) -> Arrays:
         """`work` is what the transfer was meant to hide behind."""
-        arrays = Arrays()
+        fw, arrays = self.fw, Arrays()
         for bundle, message in zip(pending.bundles, pending.transfer(work), strict=True):
-            if _is_in_order(bundle, message.shape[1]):
-                joined = [_view(message, field, bundle.rows.length) for field in bundle.fields]
+            if bundle.is_in_order:
+                length = bundle.rows.length
+                joined = [fw.columns(message, length, x.offset, local_heads(x), x.channels) for x in bundle.fields]
             else:
-                joined = self.repack.join_rows(self.fw, message, bundle.fields, bundle.rows)
-            arrays |= {name: _with_own_axes(name, x) for name, x in zip(bundle.names, joined, strict=True)}
+                bundle.unpack = bundle.unpack or self.repack.join_rows(fw, message, bundle.fields, bundle.rows)
+                joined = bundle.unpack(message)
+            arrays.update(zip(bundle.names, map(_with_own_axes, bundle.names, joined), strict=True))
         return arrays
 
     def receive_tokens(self, stages: Sequence[Pending], work: Any, dtypes: dict[str, str]) -> Arrays:
@@ -88,61 +120,76 @@ class Swap:
         arrays = {}
         for name, column in pieces.items():
             messages, fields = zip(*column, strict=True)
-            joined = self.repack.join_heads(self.fw, messages, fields, self.split, dtypes[name])
-            arrays[name] = _with_own_axes(name, joined)
+            if name not in self._joins:
+                self._joins[name] = self.repack.join_heads(self.fw, messages, fields, self.split, dtypes[name])
+            arrays[name] = _with_own_axes(name, self._joins[name](messages))
         return arrays
 
-    def _send(
-        self, stage: Stage, arrays: Arrays, are_gradients: bool, route: Route, pack: Callable[[Any, Bundle], Array]
-    ) -> Pending:
-        arrays = {name: x if x.ndim == 4 else x.reshape((*x.shape, 1, 1)[:4]) for name, x in arrays.items()}
+    def _bundle(self, stage: Stage, arrays: Arrays, are_gradients: bool) -> list[Bundle]:
+        if (known := self._bundles.get(key := (stage, are_gradients, *arrays))) is not None:
+            return known
+        channels = {name: x.shape[3] if x.ndim == 4 else 1 for name, x in arrays.items()}
         alike: dict[tuple[Rows, str, bool], list[str]] = {}
         for name, x in arrays.items():
             # An odd number of channels would leave the others unaligned.
-            kind = self.rows[EVERY_ROLE[name].travels], self.fw.dtype(x), x.shape[3] % 8 == 0
+            kind = self.rows[EVERY_ROLE[name].travels], self.fw.dtype(x), channels[name] % 8 == 0
             alike.setdefault(kind, []).append(name)
         bundles = []
         for (rows, _, _), names in alike.items():
             for some in (tuple(names[n : n + MAX_FIELDS]) for n in range(0, len(names), MAX_FIELDS)):
-                fields = [self.field(name, stage, arrays[name].shape[3], are_gradients) for name in some]
-                bundles.append(Bundle(some, side_by_side(fields), rows))
-        return Pending(bundles, self.comm.start(route, [pack([arrays[name] for name in x.names], x) for x in bundles]))
-
-    def _split_rows(self, arrays: Sequence[Array], bundle: Bundle) -> Array:
-        rows = bundle.rows
-        if len(arrays) == 1 and _is_in_order(bundle, len(arrays[0])) and rows.length == rows.ranks * rows.shard:
-            return arrays[0].reshape((rows.ranks, 1, rows.shard, -1))
-        return self.repack.split_rows(self.fw, arrays, bundle.fields, rows)
+                fields = [self.field(name, stage, channels[name], are_gradients) for name in some]
+                is_plain = arrays[some[0]].shape[0] == 1 and rows.layout == "contiguous" and not rows.text
+                # The kernels want ids dense, which columns of a message are not.
+                is_in_order = is_plain and some[0] not in _IDS and not any(x.heads_first for x in fields)
+                bundles.append(Bundle(some, side_by_side(fields), rows, is_in_order))
+        return self._bundles.setdefault(key, bundles)
 
 
-def one_ahead(comm: Communicator, stages: Sequence[tuple[Swap, Stage, Arrays]], work: Any) -> Iterator[Arrays]:
-    """Yields each stage's arrays on the head side, with the next stage's already on their way.
+class Pipeline:
+    """While a stage runs, the next one's arrays arrive and the last one's results return.
 
-    The caller keeps its latest results in `work`. A stage's dict is emptied when the next is asked for, to free it.
+    Those start as one transfer. A second would find every multiprocessor taken by attention, and wait for its end.
     """
-    pending = [stages[0][0].send_to_heads(*stages[0][1:])]
-    for number, (swap, _, _) in enumerate(stages):
-        mine = swap.receive_heads(pending.pop(), work)
-        for following, stage, arrays in stages[number + 1 : number + 2]:
-            tied, mine = comm.together((arrays, mine))
-            pending.append(following.send_to_heads(stage, tied))
-        yield mine
-        mine.clear()
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.leaving: list[Messages] = []  # the caller puts each stage's results here
+        self.returning: list[Pending] = []
+
+    def walk(self, stages: Sequence[tuple[Swap, Stage, Arrays]], work: Any) -> Iterator[Arrays]:
+        """Yields each stage's arrays on the head side, in a dict that is then emptied, to free them.
+
+        The caller keeps its latest results in `work`.
+        """
+        arriving = self._start(stages[0][0].pack_for_heads(*stages[0][1:]))
+        for number, (swap, _, _) in enumerate(stages):
+            mine = swap.receive_heads(arriving.pop(), work)
+            if number + 1 < len(stages):
+                following, stage, arrays = stages[number + 1]
+                tied, mine = self.comm.together((arrays, mine))
+                arriving = self._start(following.pack_for_heads(stage, tied))
+            else:
+                self._start()
+            yield mine
+            mine.clear()
+        self._start()
+
+    def _start(self, *inward: Messages) -> list[Pending]:
+        if self.leaving and inward:
+            back, (ahead,) = self.leaving.pop(), inward
+            returning, arriving = self.comm.start_both(back[1:], ahead[1:])
+            self.returning.append(Pending(back.bundles, returning))
+            return [Pending(ahead.bundles, arriving)]
+        if self.leaving:
+            back = self.leaving.pop()
+            self.returning.append(Pending(back.bundles, self.comm.start(*back[1:])))
+        return [Pending(x.bundles, self.comm.start(x.route, x.arrays)) for x in inward]
 
 
-def _is_in_order(bundle: Bundle, batch: int) -> bool:
-    """Whether a message's rows are those of the head side as they stand."""
-    rows = bundle.rows
-    return (
-        batch == 1 and rows.layout == "contiguous" and not rows.text and not any(x.heads_first for x in bundle.fields)
-    )
-
-
-def _view(message: Array, field: Field, length: int) -> Array:
-    end = field.offset + local_heads(field) * field.channels
-    columns = message.reshape((1, -1, field.width))[:, :length, field.offset : end]
-    return columns.reshape((1, length, local_heads(field), field.channels))
+def _with_4_axes(arrays: Arrays, bundle: Bundle) -> list[Array]:
+    return [x if (x := arrays[name]).ndim == 4 else x.reshape((*x.shape, 1, 1)[:4]) for name in bundle.names]
 
 
 def _with_own_axes(name: str, x: Array) -> Array:
-    return x.reshape(x.shape[: len(EVERY_ROLE[name].axes)])
+    count = len(EVERY_ROLE[name].axes)
+    return x if count == 4 else x.reshape(x.shape[:count])

@@ -1,7 +1,7 @@
 """Ulysses: within each run of `ulysses_size` ranks, swap tokens for heads, attend, and swap back.
 
-Across the runs it is a ring, so this is the hybrid too. The backward pass swaps the operands again, and so saves no
-more than the ring does.
+Across the runs it is a ring, so this is the hybrid too. The backward pass swaps again whatever the forward pass has not
+kept for it.
 """
 
 import dataclasses
@@ -10,61 +10,33 @@ from collections.abc import Iterator
 
 from xkern.attention import sinks
 from xkern.attention.block import Gradients, Result, ResultAndGrad
-from xkern.attention.select import helpers
 from xkern.attention.spec import ROLES
 from xkern.framework import Array
 from xkern.launch.plan import ITEM_SIZE, cdiv
 from xkern.ops.sum_parts import sum_parts
-from xkern.parallel import heads, ring
-from xkern.parallel.call import EVERY_ROLE, Arrays, Call
+from xkern.parallel import heads
+from xkern.parallel.call import EVERY_ROLE, Arrays, AttentionPass
 from xkern.parallel.communicator import Route, across
 from xkern.parallel.repack.messages import Rows
 from xkern.parallel.repack.portable import heads_of
-from xkern.parallel.swap import Pending, Swap, one_ahead
+from xkern.parallel.ring import Ring
+from xkern.parallel.swap import Pipeline, Swap
+
+_SHARDED = [name for name, role in EVERY_ROLE.items() if role.is_sharded]
 
 
-def forward(call: Call, arrays: Arrays) -> Result:
-    fw, plan, returning, results = call.fw, _Plan(call, arrays), list[Pending](), Arrays()
-    for stage, mine in plan.walk(results):
-        results.update(zip(("out", "lse")[: 1 + call.wants_lse], ring.forward(plan.inner, mine), strict=False))
-        returning.append(plan.swap.send_to_tokens(stage, results, are_gradients=False))
-    joined = plan.swap.receive_tokens(returning, results, {"out": fw.dtype(arrays["q"]), "lse": "float32"})
-    out, lse = joined["out"], joined.get("lse")
-    if lse is not None and "sinks" in arrays and plan.drops_padding:
-        lse = fw.dense(fw.xp.where(lse == -math.inf, fw.cast(arrays["sinks"], "float32")[None, :, None], lse))
-    return Result(out, lse)
+def kept_name(name: str, stage: int = 0) -> str:
+    return f"{name}/{stage}"
 
 
-def backward(call: Call, arrays: Arrays) -> Gradients:
-    fw, backend, result = call.fw, helpers(call.fw, call.spec), ResultAndGrad(*map(arrays.get, ResultAndGrad._fields))
-    dtypes = call.gradient_dtypes(arrays)
-    # Here, and not with the heads, so that each rank gets the gradient from its own queries.
-    result, grads = sinks.backward(fw, result, arrays.get("sinks"), backend)
-    plan = _Plan(call, {name: x for name, x in arrays.items() if name != "sinks"} | {"lse": result.lse})
-    is_shared = plan.swap.split.repeats > 1
-    inner = plan.inner._replace(fp32_keys=is_shared or plan.stages[-1].members.start > 0)
-    returning, terms, finished = list[Pending](), dict[str, list[Array]](), Arrays()
-    for number, (stage, mine) in enumerate(plan.walk(finished)):
-        terms = {name: [*terms.get(name, ()), term] for name, term in ring.backward(inner, mine).items()}
-        finished.clear()
-        finished |= {
-            name: sum_parts(fw, terms.pop(name), "float32" if is_shared and name != "q" else dtypes[name], backend)
-            for name in list(terms)
-            if not plan.is_same(name, number, number + 1)
-        }
-        returning.append(plan.swap.send_to_tokens(stage, finished, are_gradients=True))
-    grads |= plan.swap.receive_tokens(returning, finished, dtypes)
-    return {name: fw.cast(grads[name], dtypes[name]) for name in ROLES if name in grads}
-
-
-class _Plan:
-    def __init__(self, call: Call, arrays: Arrays) -> None:
-        fw, spec, (q, k), ranks = call.fw, call.spec, (arrays["q"], arrays["k"]), call.spec.ulysses_size or 1
-        self.call, self.arrays, text = call, arrays, spec.joint_len
+class Ulysses:
+    def __init__(self, call: AttentionPass, arrays: Arrays) -> None:
+        spec, (q, k), ranks = call.spec, (arrays["q"], arrays["k"]), call.spec.ulysses_size or 1
+        self.call, text = call, spec.joint_len
         outer, split = across(call.comm, ranks), heads.split_heads(q.shape[2], k.shape[2], ranks)
-        shard_bytes = (math.prod(q.shape) + math.prod(k.shape[:3]) * sum(call.dims)) * ITEM_SIZE[fw.dtype(q)]
+        shard_bytes = (math.prod(q.shape) + math.prod(k.shape[:3]) * sum(call.dims)) * ITEM_SIZE[call.selector.dtype]
         short_walks = heads.has_short_walks(spec, "q_ids" in arrays)
-        self.stages = heads.stages(split, shard_bytes, len(q) * ranks * q.shape[1], short_walks)
+        self.stages = heads.stages(split, shard_bytes, q.shape[0] * ranks * q.shape[1], short_walks)
         # Without its padding, a whole sequence is the very block that one GPU would compute. A block mask that
         # has text after the padding needs that kept.
         is_padded = spec.seq_len is not None and spec.seq_len < ranks * (q.shape[1] - text)
@@ -78,28 +50,71 @@ class _Plan:
         self.swap = Swap(call, arrays, split, rows, (route, route))
         context = call.context._replace(whole_heads=q.shape[2] * is_one_block, beside_transfers=route.overlapped)
         inner_spec = dataclasses.replace(spec, seq_len=None, joint_len=0) if is_one_block else spec
-        self.inner = call._replace(comm=outer, spec=inner_spec, context=context)
+        sums_keys = context.backward and (split.repeats > 1 or self.stages[-1].members.start > 0)
+        inner = call._replace(comm=outer, spec=inner_spec, context=context, fp32_keys=sums_keys)
+        self.rings = [Ring(inner) for _ in self.stages]
+        # For each stage, and past the last: the arrays of which it works on the same heads as the stage before.
+        self.same: list[set[str]] = [set() for _ in range(len(self.stages) + 1)]
+        for n in range(1, len(self.stages)):
+            names, before, now = self.swap.heads.keys() & _SHARDED, self.stages[n - 1], self.stages[n]
+            self.same[n] = {x for x in names if self.swap.field(x, before) == self.swap.field(x, now)}
 
-    def is_same(self, name: str, first: int, second: int) -> bool:
-        """Whether two stages exist, and work on the same heads of an array."""
-        fields = [self.swap.field(name, self.stages[n]) for n in (first, second) if 0 <= n < len(self.stages)]
-        return len(fields) == 2 and fields[0] == fields[1]
+    def forward(self, arrays: Arrays, kept: Arrays | None = None) -> Result:
+        """It fills `kept` with what the backward pass needs on the head side."""
+        fw, pipeline, results, has_sinks = self.call.fw, Pipeline(self.call.comm), Arrays(), "sinks" in arrays
+        returns_lse = self.call.wants_lse or (has_sinks and kept is not None)
+        for number, mine in enumerate(self._walk(pipeline, arrays, {}, results)):
+            mine["out"], mine["lse"] = self.rings[number].forward(mine)
+            results.update({name: mine[name] for name in ("out", "lse")[: 1 + returns_lse]})
+            if kept is not None:
+                # The gradient of the sinks comes from the result on the token side.
+                names = (mine.keys() & _SHARDED) - self.same[number] - ({"out", "lse"} if has_sinks else set())
+                kept |= {kept_name(name, number): mine[name] for name in sorted(names)}
+            pipeline.leaving.append(self.swap.pack_for_tokens(self.stages[number], results, are_gradients=False))
+        joined = self.swap.receive_tokens(pipeline.returning, results, {"out": fw.dtype(arrays["q"]), "lse": "float32"})
+        out, lse = joined["out"], joined.get("lse")
+        if lse is not None and has_sinks and self.drops_padding:
+            lse = fw.dense(fw.xp.where(lse == -math.inf, fw.cast(arrays["sinks"], "float32")[None, :, None], lse))
+        return Result(out, lse)
 
-    def walk(self, work: Arrays) -> Iterator[tuple[heads.Stage, Arrays]]:
-        sharded = {name: x for name, x in self.arrays.items() if EVERY_ROLE[name].is_sharded}
-        news = [
-            (self.swap, stage, {name: x for name, x in sharded.items() if not self.is_same(name, n - 1, n)})
-            for n, stage in enumerate(self.stages)
+    def backward(self, arrays: Arrays, kept: Arrays | None = None) -> Gradients:
+        """Of an array that was kept, it reads only the shape and dtype."""
+        fw, backend, dtypes = self.call.fw, self.call.selector.helpers, self.call.gradient_dtypes(arrays)
+        # Here, and not with the heads, so that each rank gets the gradient from its own queries.
+        result = ResultAndGrad(*map(arrays.get, ResultAndGrad._fields))
+        result, grads = sinks.backward(fw, result, arrays.get("sinks"), backend)
+        arrays = {name: x for name, x in arrays.items() if name != "sinks"} | {"lse": result.lse}
+        pipeline, terms, finished = Pipeline(self.call.comm), dict[str, list[Array]](), Arrays()
+        is_shared = self.swap.split.repeats > 1
+        for number, mine in enumerate(self._walk(pipeline, arrays, kept or {}, finished)):
+            terms = {name: [*terms.get(name, ()), x] for name, x in self.rings[number].backward(mine).items()}
+            finished.clear()
+            finished |= {
+                name: sum_parts(fw, terms.pop(name), "float32" if is_shared and name != "q" else dtypes[name], backend)
+                for name in list(terms)
+                if name not in self.same[number + 1]
+            }
+            pipeline.leaving.append(self.swap.pack_for_tokens(self.stages[number], finished, are_gradients=True))
+        grads |= self.swap.receive_tokens(pipeline.returning, finished, dtypes)
+        return {name: fw.cast(grads[name], dtypes[name]) for name in ROLES if name in grads}
+
+    def _walk(self, pipeline: Pipeline, arrays: Arrays, kept: Arrays, work: Arrays) -> Iterator[Arrays]:
+        whole = [name for name in arrays if name not in _SHARDED]
+        sent = [name for name in arrays if name in _SHARDED and kept_name(name) not in kept]
+        inward = [
+            (self.swap, stage, {name: arrays[name] for name in sent if name not in same})
+            for stage, same in zip(self.stages, self.same, strict=False)
         ]
-        kept = Arrays()
-        for number, mine in enumerate(one_ahead(self.call.comm, news, work)):
-            stage = self.stages[number]
-            mine |= kept | {name: self._my_part(name, stage) for name in self.arrays if name not in sharded}
-            kept = {name: mine[name] for name in sharded if self.is_same(name, number, number + 1)}
-            yield stage, mine
+        staying = Arrays()
+        for number, mine in enumerate(pipeline.walk(inward, work)):
+            mine |= staying | {name: self._my_part(name, arrays[name], self.stages[number]) for name in whole}
+            if kept:
+                mine |= {name: kept[key] for name in _SHARDED if (key := kept_name(name, number)) in kept}
+            staying = {name: x for name, x in mine.items() if name in self.same[number + 1]}
+            yield mine
 
-    def _my_part(self, name: str, stage: heads.Stage) -> Array:
-        fw, x, axes, split = self.call.fw, self.arrays[name], EVERY_ROLE[name].axes, self.swap.split
+    def _my_part(self, name: str, x: Array, stage: heads.Stage) -> Array:
+        fw, axes, split = self.call.fw, EVERY_ROLE[name].axes, self.swap.split
         if name == "block_mask" and self.drops_padding:
             blocks = cdiv(self.swap.rows[0].length, self.call.spec.block_size)
             x = x[:, :, :blocks, :blocks]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_api.hooks.transformers.masks import OWN_MASK, Mask
-from torch_api.hooks.transformers.watch import unwatched
+from torch_api.hooks.transformers.watch import outside
 
 NAME = "xkern_enabled"
 # Models hand all their keywords down to attention. These mean nothing to it, or the mask holds what they say.
@@ -63,15 +63,15 @@ def attend(
         )
     if mask.call is None:
         raise NotImplementedError("this model shares its config with an enabled one; enable it too, or copy the config")
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    return unwatched(mask.call, _attend, module, q, k, v, mask, scale=scaling, softcap=softcap, sinks=s_aux), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return outside(mask.call, _attend, module, q, k, v, mask, scale=scaling, softcap=softcap, sinks=s_aux), None
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
     tokens = mask.call.tokens
     if q.shape[1] != tokens.count:
         raise NotImplementedError("attention got other queries than the tokens of its layer")
-    if getattr(module, "tunes_temperature_by_token", False):
+    if "tunes_temperature_by_token" in vars(module):
         steps = ((tokens.index + tokens.past + 1.0) / module.floor_scale).floor()
         q = (q * (steps.log1p() * module.attn_scale + 1)[:, None, None]).to(q.dtype)
     return tokens.attend(module, q, k, v, mask, **options)

@@ -95,12 +95,15 @@ class SpreadLayer(DynamicLayer):
             self.kept = Kept(*(unwatched(current(), _resized, x, now) for x in (key_states, value_states)))
             self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
             return key_states, value_states
-        first, start = (now.rank - before.length) % now.size, len(now.shard) + now.share(now.later, before.length)
-        keys, values = (_resized(x, now) for x in self.kept.own())
-        for cached, new in ((keys, key_states), (values, value_states)):
-            cached[:, :, start : start + now.share(before.length, now.length)] = new[:, :, first :: now.size]
-        self.kept = Kept(keys, values)
-        return self.kept.own()
+        first, start = (now.rank - before.length) % now.size, now.shard.shape[0] + now.share(now.later, before.length)
+        keys, values = self.kept.own()
+        if now.dropped or keys.shape[2] != now.capacity:
+            self.kept = Kept(_resized(keys, now), _resized(values, now))
+            keys, values = self.kept.own()
+        if count := now.share(before.length, now.length):
+            for cached, new in ((keys, key_states), (values, value_states)):
+                cached.narrow(2, start, count).copy_(new if now.size == 1 else new[:, :, first :: now.size])
+        return keys, values
 
     def __copy__(self) -> "SpreadLayer":
         """Steps write in place, so two layers cannot share their tensors as stock ones can."""

@@ -43,6 +43,7 @@ class Call:
         self.watch: Any = None  # while user code runs for the first time
         self.seed: int | None = None
         self.records_gradients = False
+        self.inputs_agree: torch.Tensor | None = None  # on all ranks, if the host has not waited to see
         # The head sets these.
         self.wanted: int | None = 0  # how many last tokens of the result it needs. 0 is all, and None the shard
         self.to_backbone: dict[str, Any] = {}
@@ -53,6 +54,7 @@ class Call:
         self.kept: dict[Any, list[Any]] = {}
         self.visited: list[int] = []
         self.is_over = False
+        self.is_plain = False  # whether its layers get all tokens, and nothing watches or keeps what they do
 
     @property
     def is_split(self) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_api._runtime import compat
 from torch_api._runtime.communicator import identify
 from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import MeanGradient, Split
@@ -43,6 +44,7 @@ def one_thread(split: Split) -> Iterator[None]:
 
 class Decoder:
     settings: Settings
+    is_generating = False
 
     def __init__(self, module: Any) -> None:
         self.module, self.names, self.forward = module, parameter_names(module), module.forward
@@ -74,8 +76,8 @@ class Decoder:
                 self.has_user_code = any(x.xkern_role.is_users for x in modules)
                 self.tiled, self.code = [x for x in modules if x.xkern_role.is_tiled], parts.code_of(modules)
             layers.follow_checkpoints(self.layers)
-            counts = {x: user_code.adopt_hooks(x) for x in modules}
-            self.hooked, self.hooks = [x for x in modules if counts[x]], sum(counts.values())
+            counts = {x: user_code.adopt_hooks(x) for x in modules if any(compat.forward_hooks(x))}
+            self.hooked, self.hooks = [x for x, count in counts.items() if count], sum(counts.values())
             self.is_hooked_outside = any(not x.xkern_role.in_layer for x in self.hooked)
             self.is_training = any(x.training for x in modules)
             if self.settings.split.size > 1:
@@ -89,6 +91,7 @@ class Decoder:
         with one_thread(split):
             if is_first := not cache.length_of(past):  # later tokens are not split, so any code is right for them
                 self.refresh()
+            call = Call(self)
             if split.size > 1:
                 tensors = {name: embeddings.whole(x) for name, x in tensors_among(given).items()}
                 others = {
@@ -96,9 +99,12 @@ class Decoder:
                     "caches, or the same share of one": cache.summary(past, split),
                     "hooks on their layers": torch.tensor(self.hooks, device="cpu"),
                 }
-                check_same(tensors | others | (sample_weights(model) if is_first else {}), split.group)
+                others |= sample_weights(model) if is_first else {}
+                # A step does not wait for the verdict. `generate` does as it ends, and any other caller gets NaN.
+                inputs_agree = check_same(tensors | others, split.group, waits=is_first)
+                call.inputs_agree = None if is_first or self.is_generating else inputs_agree
                 given = map_values(self._with_mean_gradient, given)
-            return within(call := Call(self), run, call, given)
+            return within(call, run, call, given)
 
     def _with_mean_gradient(self, _name: str, x: Tensor) -> Tensor:
         return MeanGradient.apply(x, *identify(self.settings.split.group)) if x.requires_grad else x
@@ -177,6 +183,7 @@ class Decoder:
 
     def run(self, call: Call, tokens: Tokens, plan: Plan, given: dict[str, Any]) -> Any:
         call.tokens, call.plan, call.records_gradients = tokens, plan, torch.is_grad_enabled()
+        call.is_plain = not (tokens.is_split or call.is_probe or call.watch or self.settings.keep_attention)
         wants_dict = self.module.config.return_dict if given.get("return_dict") is None else given["return_dict"]
         if plan.is_flat:
             given = embeddings.shard_arguments(call, given)
@@ -189,6 +196,8 @@ class Decoder:
         for name, x in list(outputs.items()):
             if name == first:
                 outputs[name] = tokens.mine(name, x) if call.wanted is None else tokens.last(x, call.wanted)
+                if call.inputs_agree is not None:
+                    outputs[name] = outputs[name].where(call.inputs_agree.to(x.device), torch.nan)
             else:
                 to_shards = name == "router_logits" and call.wanted is None
                 outputs[name] = map_values(tokens.mine if to_shards else tokens.whole, {name: x})[name]

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
+from torch_api._runtime.communicator import identify
+from torch_api.hooks.same_inputs import settle
 from torch_api.hooks.shards import Split, stack, total
 from torch_api.hooks.transformers.call import generator_of
 from torch_api.hooks.transformers.decoder import Decoder, one_thread
@@ -29,9 +31,13 @@ def _generate(decoder: Decoder, stock: Callable[..., Any], /, *args: Any, **kwar
     own = (generator := generator_of(device)).get_state()
     with one_thread(split):
         generator.set_state(stack(own.to(device), split.group)[0].cpu().clone())
+        before, decoder.is_generating = decoder.is_generating, True
         try:
-            return stock(*args, **kwargs)
+            result = stock(*args, **kwargs)
+            settle(identify(split.group)[0])
+            return result
         finally:
+            decoder.is_generating = before
             if split.rank:
                 generator.set_state(own)
 

@@ -83,6 +83,12 @@ class Head:
                 self.decoder.say("its head or its loss is your own, or does not treat each token alone")
             return outputs
 
+        wants_dict = self.model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
+        if rule.has_logits and not is_split and loss.chunk_count(self.model, labels.numel()) == 1:
+            outputs = run(return_dict=True)
+            outputs["logits"] = None
+            return outputs if wants_dict else tuple(outputs.values())
+
         # The model runs as it was called, but its head gets two tokens. That gives all outputs but the head's.
         call.wanted, call.to_backbone = None, {"return_dict": True}
         if scalars.get("output_router_logits"):
@@ -98,7 +104,6 @@ class Head:
         outputs = type(outputs)(**{**outputs, **found})
         if rule.has_logits:
             outputs["logits"] = None
-        wants_dict = self.model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
         return outputs if wants_dict else tuple(outputs.values())
 
     def _has_plain_labels(self, given: dict[str, Any], shape: torch.Size) -> bool:

@@ -37,6 +37,10 @@ def _call(layer: Any, names: tuple[str, ...], forward: Callable[..., Any], /, *a
     call = current() or next((mask.call for mask in masks_among(given)), None)
     if call is None or call.tokens is None:
         raise NotImplementedError("a layer of an enabled model was called on its own; call the model")
+    if call.is_plain and call is current():  # a decoding step is all host time
+        if not call.is_over:
+            _meet(call, given)
+        return forward(*args, **kwargs)
     return within(call, unwatched, call, _run, call, layer, forward, given, len(args))
 
 

@@ -62,6 +62,10 @@ def for_two_tokens(given: Mapping[str, Any], scalars: Mapping[str, Any]) -> dict
     return changes | {name: given[name].new_zeros(len(given[name]), 2) for name in labels} | {"return_dict": True}
 
 
+def chunk_count(model: Any, tokens: int) -> int:
+    return max(cdiv(tokens * model.config.get_text_config().vocab_size, CHUNK_LOGITS), 1)
+
+
 def in_chunks(
     model: Any,
     rule: Rule,
@@ -91,8 +95,7 @@ def in_chunks(
         sums = {name: x.float() * labelled for name, x in found.items() if x.ndim == 0}
         return sums | {name: x[:, :length] * (labelled > 0) for name, x in found.items() if x.ndim}
 
-    vocabulary = model.config.get_text_config().vocab_size if rule.has_logits else 0
-    count = min(count or max(cdiv(tokens.rows * tokens.count * vocabulary, CHUNK_LOGITS), 1), tokens.count)
+    count = min(count or (chunk_count(model, tokens.rows * tokens.count) if rule.has_logits else 1), tokens.count)
     chunks = list(zip(hidden.tensor_split(count, 1), targets.tensor_split(count, 1), strict=True))
     results = tiles.in_tiles(chunk, chunks, model.get_output_embeddings().parameters())
 

@@ -45,8 +45,13 @@ class Mask:
 
 
 def masks_among(given: dict[str, Any]) -> list[Mask]:
-    values = [x for value in given.values() for x in (value.values() if type(value) is dict else [value])]
-    return [x for x in values if isinstance(x, Mask)]
+    found = []
+    for value in given.values():
+        if type(value) is Mask:
+            found.append(value)
+        elif type(value) is dict:
+            found += [x for x in value.values() if type(x) is Mask]
+    return found
 
 
 def describe(
@@ -79,15 +84,16 @@ def describe(
     mask = Mask(attention_mask, causal, window)
     if use_vmap or kind not in (*_PLAIN, "and_mask", "or_mask"):  # the model has added conditions of its own
         _read_conditions(mask, mask_function)
-    if attention_mask is not None and not _may_hold(~attention_mask):
+    is_step = q_length == 1 and q_offset > 0  # it assumes the worst, which costs less than a wait for the GPU
+    if attention_mask is not None and not is_step and not _may_hold(~attention_mask):
         mask.real = None
     if kind in _PLAIN:
         return mask
 
     rows, later = torch.arange(batch_size, device=device)[:, None], torch.arange(1, kv_length, device=device)[None]
     apart = ~mask_function(rows, 0, later, later - 1).expand(batch_size, -1)
-    mask.documents = _runs(apart) if _may_hold(apart) else None
-    if causal:
+    mask.documents = _runs(apart) if (is_step and mask.window) or _may_hold(apart) else None
+    if causal and not is_step:
         joined = mask_function(rows, 0, later - 1, later).expand(batch_size, -1)
         if kind != "or_mask" and not use_vmap and torch.compiler.is_compiling():
             compat.assert_on_device(~joined.any(), "xkern cannot compile packed documents that hold images")
@@ -103,7 +109,7 @@ def check_padding(mask: Any, rows: int, length: int) -> None:
 
 def follow_flash_attention(mask: Mask, given: dict[str, Any], rows: int, length: int) -> None:
     """FlashAttention keeps packed documents apart also when there is a cache, where the other attentions do not."""
-    if mask.real is not None or mask.documents is not None:
+    if mask.real is not None or mask.documents is not None or length == 1:
         return
     positions, ends = given.get("position_ids"), given.get("cu_seq_lens_q")
     if ends is not None:

@@ -130,14 +130,15 @@ class Shard(Tokens):
         if call.is_over and call.kept.get(module):
             unpack, packed = call.kept[module].pop(0)
             return self.split.resume_attention((unpack(packed[0]), unpack(packed[1])), q, k, v, **options)
-        result = self.split.attention(q, k, v, **options)
+        with torch.no_grad():  # both runs then resume, and so save the same tensors
+            result = self.split.attention(q, k, v, **options)
         is_checkpointed, hooks = compat.hooks_around_checkpoint()
         if not call.is_over and (is_checkpointed or compat.in_custom_function()):
             if len(set(call.visited)) < len(call.visited):
                 raise NotImplementedError("the model runs a layer twice, which keep_attention cannot follow; drop it")
             pack, unpack = hooks or (Tensor.detach, Tensor.detach)
             call.kept.setdefault(module, []).append((unpack, [pack(x.detach()) for x in result]))
-        return result
+        return self.split.resume_attention(result, q, k, v, **options)
 
     def _attend_with_blocks(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: Any) -> Tensor:
         """The earlier keys, and those of the query's block, less the ones that are both."""

@@ -54,6 +54,14 @@ def unwatched(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: 
     return watched(call, None, function, *args, **kwargs)
 
 
+def outside(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`unwatched`, and with the watch off the dispatcher, so that attention runs as it will when it is recomputed."""
+    if torch.compiler.is_dynamo_compiling() or call.watch is None:
+        return function(*args, **kwargs)
+    with compat.without_mode(call.watch):
+        return unwatched(call, function, *args, **kwargs)
+
+
 class Watch(compat.DispatchMode):
     def __init__(self, count: int, report: Callable[[Any, str], Any]) -> None:
         """`report` gets the module at fault, and what it does."""

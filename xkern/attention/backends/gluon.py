@@ -1,113 +1,98 @@
 """The Gluon kernels for Hopper. They take their tile lists, bias and row terms from the plain Triton kernels."""
 
-from collections.abc import Callable
-
 from xkern.attention.backends import gluon_plans
-from xkern.attention.backends.gluon_plans import Job
-from xkern.attention.backends.triton import Prepared, TritonBackend
-from xkern.attention.block import Band, Gradients, Problem, Result, ResultAndGrad
+from xkern.attention.backends.base import Backward
+from xkern.attention.backends.plans import Task
+from xkern.attention.backends.triton import Prepared, Start, TritonBackend
+from xkern.attention.block import Band, Gradients, ResultAndGrad
+from xkern.attention.problem import Problem
 from xkern.attention.spec import Operands
-from xkern.framework import Array, Framework
-from xkern.launch.plan import Launch
+from xkern.framework import Array
+from xkern.launch.plan import ArraySpec, live_strides
 from xkern.launch.signature import gluon_obstacle
+from xkern.launch.tiles import MainKernel
 from xkern.ops.sum_parts import sum_stacked
 
-_WIDEST, _WIDEST_WITH_QUERIES = 256, 128
-_SMALL_BLOCK = 2**25  # pairs, in whole tiles. Below this, Triton is as fast and costs less host time.
-_FOR_TRANSFERS = 4  # multiprocessors. The programs never leave theirs, so NCCL's kernels could not start otherwise.
+_WIDEST = 256
 
 
 class GluonBackend(TritonBackend):
-    name = "gluon"
-
-    def __init__(self, fw: Framework, problem: Problem) -> None:
-        super().__init__(fw, problem)
-        operands = problem.operands
-        ordered = problem.spec.deterministic or fw.wants_determinism()
-        listed = operands.q_ids is not None or operands.block_mask is not None
-        # Wide heads leave no registers for dQ, and tile lists give its terms no order. It then has a kernel of its own.
-        narrow = max(operands.q.shape[3], operands.v.shape[3]) <= _WIDEST_WITH_QUERIES
-        self._adds_queries = narrow and not (ordered and listed)
-        left_free = _FOR_TRANSFERS * problem.context.beside_transfers
-        self._multiprocessors = max(problem.target.multiprocessors - left_free, 1)
-        self._ordered = ordered and self._adds_queries
+    name, key_step = "gluon", 0
+    supports = frozenset({"q_ids", "positions", "block_mask", "key_bias", "scale_array", "softcap", "deterministic"})
 
     @classmethod
-    def obstacle(cls, fw: Framework, problem: Problem) -> str | None:  # noqa: ARG003
-        target, dim, v_dim = problem.target, problem.operands.q.shape[3], problem.operands.v.shape[3]
+    def obstacle(cls, problem: Problem) -> str | None:
+        target, dim, v_dim = problem.target, problem.dim, problem.v_dim
         if target.arch != 90:
             return gluon_obstacle(target.arch)
         if problem.dtype == "float32":
             return "it takes float16 and bfloat16 only"
-        if dim % 8 or v_dim % 8 or max(dim, v_dim) > _WIDEST:
+        if dim % 8 or v_dim % 8 or problem.widest > _WIDEST:
             return f"its head sizes are multiples of 8 up to {_WIDEST}, not {dim} and {v_dim}"
-        if problem.operands.block_indices is not None:
-            return "it takes no block_indices"
-        if problem.faint:
-            return "over more than 65,536 keys, fp16 weights that are too faint for it add up"
-        return target.no_gluon
-
-    @classmethod
-    def merit(cls, problem: Problem) -> float | None:
-        """As measured. Triton's is 3, and cuDNN's 4."""
-        operands = problem.operands
-        dim, v_dim = operands.q.shape[3], operands.v.shape[3]
-        if problem.target.arch != 90 or max(dim, v_dim) > _WIDEST:
-            return None
-        if max(dim, v_dim) <= 32 or (operands.block_mask is not None and problem.spec.block_size == 64):
-            return 2.5  # its tiles are larger than these
-        pairs = max([max(x.rows, 128) * x.columns for x in problem.bands], default=0)
-        if operands.q.shape[0] * problem.heads * pairs < _SMALL_BLOCK:
-            return 2.5
-        return 3.5 if problem.backward and gluon_plans.widths(dim, v_dim) == (192, 128) else 6
-
-    def extend(self, band: Band, block: Operands, earlier: Result | None, sinks: Array | None, dtype: str) -> Result:
-        extra = *(earlier or (None, None)), None if sinks is None else self.fw.dense(sinks)
-        job = Job(dtype, self._multiprocessors, continued=earlier is not None, sinks=sinks is not None)
-        out, lse, _ = self._run(gluon_plans.forward, job, band, block, extra)
-        return Result(out, lse)
+        if problem.fp16_may_underflow:
+            return "over more than 65,536 keys, fp16 weights that underflow in it add up"
+        return super().obstacle(problem) or target.no_gluon
 
     def prepare(self, result: ResultAndGrad) -> Prepared:
-        return super().prepare(result._replace(grad=self.fw.aligned(self.fw.dense(result.grad))))
+        grad = self.fw.dense(result.grad)
+        return super().prepare(result._replace(grad=grad if self.fw.starts_aligned(grad) else self.fw.copy(grad)))
 
-    def backward(self, band: Band, block: Operands, prepared: Prepared) -> Gradients:
-        grads = self.extend_gradients(band, block, prepared, {})
-        return grads | {"q": self.finish_query_sum(grads["q"], block.q, prepared, self.result_dtype)}
+    def plan_backward(self, band: Band, block: Operands) -> Backward:
+        add = self.plan_sums(band, block, False, False)
 
-    def extend_gradients(self, band: Band, block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
-        job = Job(self.result_dtype, self._multiprocessors, continued="k" in earlier)
-        job, q_sum = job._replace(wants_queries=self._adds_queries, ordered=self._ordered), None
-        if job.wants_queries:
-            q_sum = earlier["q"] if "q" in earlier else self.zero_gradient("q", block.q)
-        extra = *prepared, q_sum, earlier.get("k"), earlier.get("v")
-        q_sum, k_grad, v_grad, k_terms, v_terms, bias_terms, _ = self._run(
-            gluon_plans.backward, job, band, block, extra
-        )
-        if k_terms.ndim > 1:
-            k_grad, v_grad = (sum_stacked(self.fw, x, self.result_dtype) for x in (k_terms, v_terms))
-        if not job.wants_queries:
-            q_sum = self.query_grad(band, block, prepared, earlier.get("q"))
-        return {"q": q_sum, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
+        def run(block: Operands, prepared: Prepared) -> Gradients:
+            grads = add(block, prepared, {})
+            return grads | {"q": self.finish_query_sum(grads["q"], block, prepared, self.result_dtype)}
+
+        return run
+
+    def plan_sums(self, band: Band, block: Operands, has_queries: bool, has_keys: bool) -> Backward:
+        start = self.plan_main(Task(MainKernel.KEY_GRAD, self.result_dtype, has_keys), band, block)
+        for_queries = None
+        if not gluon_plans.adds_queries(self.problem):
+            for_queries = self.plan_main(Task(MainKernel.QUERY_GRAD, self.result_dtype, has_queries), band, block)
+
+        def run(block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
+            q_sum = None if for_queries else earlier["q"] if has_queries else self.zero_gradient("q", block.q)
+            outputs = start(block, *prepared, q_sum, earlier.get("k"), earlier.get("v"))
+            q_sum, k_grad, v_grad, k_terms, v_terms, bias_terms, _ = outputs
+            if k_terms.ndim > 1:
+                k_grad, v_grad = (sum_stacked(self.fw, x, self.result_dtype) for x in (k_terms, v_terms))
+            if for_queries:
+                (q_sum,) = for_queries(block, *prepared, earlier.get("q"))
+            return {"q": q_sum, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
+
+        return run
 
     def zero_gradient(self, name: str, operand: Array) -> Array:
-        if name != "q" or not self._adds_queries:
+        if name != "q" or not gluon_plans.adds_queries(self.problem):
             return super().zero_gradient(name, operand)
-        shape = gluon_plans.query_sums_shape(tuple(operand.shape), self.problem.operands.v.shape[3])
-        return self.fw.full(shape, 0, "float32", operand)
+        return self.fw.full(gluon_plans.query_sums_shape(operand.shape, self.problem.v_dim), 0, "float32", operand)
 
-    def finish_query_sum(self, total: Array, q: Array, prepared: Prepared, dtype: str) -> Array:
-        if not self._adds_queries:
-            return super().finish_query_sum(total, q, prepared, dtype)
-        operands = self.problem.operands
-        scale = self.problem.scale if operands.scale_array is None else None
-        plan = gluon_plans.query_grad(tuple(q.shape), operands.v.shape[3], dtype, scale)
-        return self.fw.launch(plan, [total, prepared[1], operands.scale_array])[0]
+    def finish_query_sum(self, total: Array, block: Operands, prepared: Prepared, dtype: str) -> Array:
+        if not gluon_plans.adds_queries(self.problem):
+            return super().finish_query_sum(total, block, prepared, dtype)
+        launch = self.launcher(gluon_plans.query_grad, block.q.shape, self.problem.v_dim, dtype, self.problem.scale)
+        return launch([total, prepared[1], block.scale_array])[0]
 
-    def _run(
-        self, planner: Callable[..., Launch], job: Job, band: Band, block: Operands, extra: tuple[Array, ...]
-    ) -> list[Array]:
-        fw = self.fw
-        block = block._replace(q=fw.aligned(block.q), k=fw.aligned(block.k), v=fw.aligned(block.v))
-        shapes = self.shapes(band, block)
-        plan = planner(job, self.features(block), shapes)
-        return fw.launch(plan, [*self.inputs(plan.arguments["cfg"], shapes, block), self.mask_bytes(block), *extra])
+    def plan_main(self, task: Task, band: Band, block: Operands) -> Start:
+        if task.kernel is MainKernel.QUERY_GRAD:
+            return super().plan_main(task, band, block)
+        fw, shapes = self.fw, self.shapes(band, block)
+        planner = gluon_plans.forward if task.kernel is MainKernel.FORWARD else gluon_plans.backward
+        suited = [_suits_tma(x) for x in shapes[:3]]
+        start = self.starter(planner(task, self.problem, shapes), shapes) if all(suited) else None
+
+        def run(block: Operands, *extra: Array) -> list[Array]:
+            if start is not None and fw.starts_aligned(block.q, block.k, block.v):
+                return start(block, self.mask_bytes(block), *extra)
+            qkv = [x if suits and fw.starts_aligned(x) else fw.copy(x) for x, suits in zip(block, suited, strict=False)]
+            return self.plan_main(task, band, copy := Operands._make((*qkv, *block[3:])))(copy, *extra)
+
+        return run
+
+
+def _suits_tma(x: ArraySpec) -> bool:
+    """It needs strides of whole 16 bytes, like the address."""
+    batch, row, head, channel = live_strides(x)
+    return channel == 1 and (batch | row | head) % 8 == 0

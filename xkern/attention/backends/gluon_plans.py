@@ -2,33 +2,23 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from xkern.attention.backends import plans
-from xkern.attention.backends.plans import Features, Shapes, WalkConfig
+from xkern.attention.backends.plans import Shapes, Task, WalkConfig
+from xkern.attention.problem import Problem
 from xkern.launch import tiles
-from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, cdiv, dense_spec, live_strides, planner
+from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, cdiv, dense_spec, live_strides
 
 _REGISTERS = 512  # that one thread of each warpgroup has together
 _MOST_REGISTERS = 240
 _MANY_ROWS, _LONG_WALK = 2**18, 4096  # the queries of all heads, and the keys that one sees
 _SQUARE = (16, 256)  # how TMA sees 64 queries and 64 channels of the sums for dQ
-# Places among the backward kernel's arrays.
-_GRAD, _EARLIER_Q, _Q_SUMS = 9, 11, 14
-_EARLIER_OUT, _EARLIER_LSE = 9, 10  # and among the forward kernel's
-
-
-class Job(NamedTuple):
-    """What a kernel gives."""
-
-    result_dtype: str
-    multiprocessors: int  # that it may take
-    continued: bool = False  # whether the output, or dK and dV, include earlier ones in fp32
-    sinks: bool = False
-    wants_queries: bool = False  # whether the backward kernel adds to the sums for dQ
-    ordered: bool = False  # whether it does so in a fixed order
+_WIDEST_WITH_QUERIES = 128
+# Multiprocessors. The programs never leave theirs, so a transfer that starts after them would have to wait.
+_FOR_TRANSFERS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +36,9 @@ class HopperConfig(WalkConfig):
     wants_queries: bool
     ordered: bool
 
+    def __hash__(self) -> int:
+        return self.digest
+
 
 def widths(dim: int, v_dim: int) -> tuple[int, int]:
     """What the head sizes are padded to."""
@@ -55,17 +48,24 @@ def widths(dim: int, v_dim: int) -> tuple[int, int]:
     return width, width
 
 
-def _tile(features: Features, shapes: Shapes, by_keys: bool) -> tiles.GluonTile:
-    """The batch size plays no part, so that a sequence gets the same bits in any batch."""
-    band, width = shapes.band, widths(shapes.q.shape[3], shapes.v.shape[3])[0]
+def adds_queries(problem: Problem) -> bool:
+    """Whether the backward kernel sums dQ. Wide heads leave no registers, and tile lists give its terms no order."""
+    is_listed = "q_ids" in problem.uses or problem.block_size > 0
+    return problem.widest <= _WIDEST_WITH_QUERIES and not (problem.deterministic and is_listed)
+
+
+def _multiprocessors(problem: Problem) -> int:
+    return max(problem.target.multiprocessors - _FOR_TRANSFERS * problem.context.beside_transfers, 1)
+
+
+def _tile(problem: Problem, by_keys: bool, is_large: bool) -> tiles.GluonTile:
+    width = widths(problem.dim, problem.v_dim)[0]
     tile = (tiles.GLUON_BACKWARD if by_keys else tiles.GLUON_FORWARD)[width]
-    if features.bias_heads or features.segmented:
+    if problem.bias_heads or "q_ids" in problem.uses:
         return tile._replace(registers=_MOST_REGISTERS)
-    if by_keys or features.block_size or features.softcap is not None:
+    if by_keys or problem.block_size or problem.softcap is not None or not is_large:
         return tile
-    is_long = min(band.columns, band.high - band.low + 1) >= _LONG_WALK
-    is_large = is_long and band.rows * features.whole_heads >= _MANY_ROWS
-    return tiles.GLUON_LARGE_FORWARD.get(width, tile) if is_large else tile
+    return tiles.GLUON_LARGE_FORWARD.get(width, tile)
 
 
 def _starting_registers(groups: int) -> int:
@@ -74,47 +74,54 @@ def _starting_registers(groups: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _configure(
-    job: Job, features: Features, tile: tiles.GluonTile, by_keys: bool, dtype: str, *sizes: int
-) -> HopperConfig:
-    heads, kv_heads, dim, v_dim = sizes
+def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonTile, dict[str, Any]]:
+    """The tile, and the fixed arguments."""
+    by_keys = task.kernel is tiles.MainKernel.KEY_GRAD
+    tile, wants_queries = _tile(problem, by_keys, is_large), by_keys and adds_queries(problem)
     groups = 2 if by_keys else tile.block_m // 64
-    return HopperConfig(
-        **plans.walk_fields(features, dtype),
-        **{name: x for name, x in job._asdict().items() if name not in ("result_dtype", "multiprocessors")},
+    config = HopperConfig(
+        **plans.walk_fields(problem),
         **{name: x for name, x in tile._asdict().items() if name != "l2_mebibytes"},
+        continued=task.continued,
+        sinks=task.sinks,
+        wants_queries=wants_queries,
+        ordered=wants_queries and problem.deterministic,
         by_keys=by_keys,
-        heads=heads,
-        kv_heads=kv_heads,
-        dim=dim,
-        v_dim=v_dim,
+        heads=problem.heads,
+        kv_heads=problem.kv_heads,
+        dim=problem.dim,
+        v_dim=problem.v_dim,
         banded=True,  # only edges pay for a band, so one kernel serves all blocks of a ring
         groups=groups,
         loader_registers=(groups + 1) * _starting_registers(groups) - groups * tile.registers,
-        parts=3 if widths(dim, v_dim)[0] == 192 else 1,
-        straddles=0 < features.block_size < max(tile.block_m, tile.block_n),
+        parts=3 if widths(problem.dim, problem.v_dim)[0] == 192 else 1,
+        straddles=0 < problem.block_size < max(tile.block_m, tile.block_n),
     )
+    return tile, plans.fixed_arguments(config, problem)
 
 
-def _splits(job: Job, config: HopperConfig, shapes: Shapes) -> int:
+def _splits(problem: Problem, config: HopperConfig, shapes: Shapes) -> int:
     """The fewest jobs for each group of heads that fill the GPU. Unequal walks need twice as many."""
-    group, wanted = config.heads // config.kv_heads, 0.9 * job.multiprocessors * (1 + shapes.band.cuts)
+    group, wanted = config.heads // config.kv_heads, 0.9 * _multiprocessors(problem) * (1 + shapes.band.cuts)
     count = plans.job_count(config, shapes)
     return next((n for n in range(1, group) if group % n == 0 and n * count >= wanted), group)
 
 
-def _arguments(job: Job, features: Features, shapes: Shapes, by_keys: bool) -> dict[str, Any]:
-    q, _, v, _, band = shapes
-    tile = _tile(features, shapes, by_keys)
-    config = _configure(job, features, tile, by_keys, q.dtype, q.shape[2], v.shape[2], q.shape[3], v.shape[3])
-    splits = _splits(job, config, shapes) if by_keys else 1
+def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
+    """The batch size plays no part in the tile, so that a sequence gets the same bits in any batch."""
+    band = shapes.band
+    is_long = min(band.columns, band.high - band.low + 1) >= _LONG_WALK
+    tile, fixed = _variant(task, problem, is_long and band.rows * problem.whole_heads >= _MANY_ROWS)
+    config = fixed["cfg"]
+    splits = _splits(problem, config, shapes) if config.by_keys else 1
     count = plans.job_count(config, shapes) * splits
     return {
-        **plans.walk_arguments(config, features, shapes, tile.l2_mebibytes if band.cuts else 0),
+        **fixed,
+        **plans.walk_arguments(config, shapes, tile.l2_mebibytes if band.cuts else 0),
         **plans.mask_strides(config, shapes),
-        **({"splits": splits} if by_keys else {}),
+        **({"splits": splits} if config.by_keys else {}),
         "job_count": count,
-        "queued": int(count > job.multiprocessors or job.ordered),
+        "queued": int(count > _multiprocessors(problem) or config.ordered),
     }
 
 
@@ -123,35 +130,40 @@ def _rows(x: ArraySpec, length: int, rows: int, width: int) -> Descriptor:
     return Descriptor((batch, length, heads, dim), live_strides(x), (1, rows, 1, 64 if width == 192 else width))
 
 
-def _descriptors(shapes: Shapes, q_rows: int, k_rows: int) -> dict[int, Descriptor]:
-    q, k, v, _, band = shapes
+def _descriptors(shapes: Shapes, q_rows: int, k_rows: int) -> dict[str, Descriptor]:
+    q, k, v, _, band, _ = shapes
     width, v_width = widths(q.shape[3], v.shape[3])
-    keys = _rows(k, band.columns, k_rows, width), _rows(v, band.columns, k_rows, v_width)
-    return dict(enumerate((_rows(q, band.rows, q_rows, width), *keys)))
+    return {
+        "q": _rows(q, band.rows, q_rows, width),
+        "k": _rows(k, band.columns, k_rows, width),
+        "v": _rows(v, band.columns, k_rows, v_width),
+    }
 
 
 def _launch(
     name: str,
-    job: Job,
+    problem: Problem,
     arguments: dict[str, Any],
     outputs: tuple[Output | None, ...],
-    descriptors: dict[int, Descriptor],
+    descriptors: dict[str, Descriptor],
 ) -> Launch:
-    kernel, programs = f"attention.hopper.{name}.{name}", min(arguments["job_count"], job.multiprocessors)
+    kernel, programs = f"attention.hopper.{name}.{name}", min(arguments["job_count"], _multiprocessors(problem))
     registers = _starting_registers(arguments["cfg"].groups)
     return Launch(kernel, programs, arguments, outputs, gluon=True, registers=registers, descriptors=descriptors)
 
 
-@planner
-def forward(job: Job, features: Features, shapes: Shapes) -> Launch:
-    arguments, (batch, size, heads, _) = _arguments(job, features, shapes, False), shapes.q.shape
-    config, in_place = arguments["cfg"], job.continued and job.result_dtype == "float32"  # or XLA's loop would copy it
+def forward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
+    arguments, (batch, size, heads, _) = _arguments(task, problem, shapes), shapes.q.shape
+    config, in_place = (
+        arguments["cfg"],
+        task.continued and task.result_dtype == "float32",
+    )  # or XLA's loop would copy it
     outputs = (
-        Output((batch, size, heads, shapes.v.shape[3]), job.result_dtype, reuses=_EARLIER_OUT if in_place else None),
-        Output((batch, heads, size), "float32", reuses=_EARLIER_LSE if in_place else None),
+        Output((batch, size, heads, shapes.v.shape[3]), task.result_dtype, reuses="earlier_out" if in_place else None),
+        Output((batch, heads, size), "float32", reuses="earlier_lse" if in_place else None),
         Output((1,), "int32", zeroed=bool(arguments["queued"])),
     )
-    return _launch("forward", job, arguments, outputs, _descriptors(shapes, config.block_m, config.block_n))
+    return _launch("forward", problem, arguments, outputs, _descriptors(shapes, config.block_m, config.block_n))
 
 
 def query_sums_shape(q_shape: tuple[int, ...], v_dim: int) -> tuple[int, int]:
@@ -160,29 +172,27 @@ def query_sums_shape(q_shape: tuple[int, ...], v_dim: int) -> tuple[int, int]:
     return squares * _SQUARE[0], _SQUARE[1]
 
 
-@planner
-def backward(job: Job, features: Features, shapes: Shapes) -> Launch:
-    q, k, v, _, band = shapes
-    arguments, sums = _arguments(job, features, shapes, True), query_sums_shape(q.shape, v.shape[3])
+def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
+    q, k, v, _, band, _ = shapes
+    arguments, sums = _arguments(task, problem, shapes), query_sums_shape(q.shape, v.shape[3])
     config, splits = arguments["cfg"], arguments["splits"]
     outputs = (
-        Output(sums, "float32", reuses=_EARLIER_Q) if job.wants_queries else None,
+        Output(sums, "float32", reuses="earlier_q") if config.wants_queries else None,
         # Neither pair is absent, since that would be another compilation.
-        *(Output(x.shape if splits == 1 else (1,), job.result_dtype) for x in (k, v)),
+        *(Output(x.shape if splits == 1 else (1,), task.result_dtype) for x in (k, v)),
         *(Output((1,) if splits == 1 else (x.shape[0], splits, *x.shape[1:]), "float32") for x in (k, v)),
         Output((*k.shape[:2], q.shape[2]), "float32") if config.biased else None,
         # The queue's counter, and each square's count of the terms that it has taken.
-        Output((1 + job.ordered * sums[0] // _SQUARE[0],), "int32", zeroed=bool(arguments["queued"])),
+        Output((1 + config.ordered * sums[0] // _SQUARE[0],), "int32", zeroed=bool(arguments["queued"])),
     )
     descriptors = _descriptors(shapes, config.block_n, config.block_m)
     grad = dense_spec((*q.shape[:3], v.shape[3]), q.dtype)
-    descriptors[_GRAD] = _rows(grad, band.rows, config.block_n, widths(q.shape[3], v.shape[3])[1])
-    if job.wants_queries:
-        descriptors[_Q_SUMS] = Descriptor(sums, (sums[1], 1), _SQUARE)
-    return _launch("backward", job, arguments, outputs, descriptors)
+    descriptors["grad"] = _rows(grad, band.rows, config.block_n, widths(q.shape[3], v.shape[3])[1])
+    if config.wants_queries:
+        descriptors["q_sums"] = Descriptor(sums, (sums[1], 1), _SQUARE)
+    return _launch("backward", problem, arguments, outputs, descriptors)
 
 
-@planner
 def query_grad(shape: tuple[int, ...], v_dim: int, dtype: str, scale: float | None) -> Launch:
     batch, size, heads, dim = shape
     arguments = {

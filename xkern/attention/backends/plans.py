@@ -1,32 +1,29 @@
 """What the launch plans of the Triton and Gluon kernels share, and those of the small kernels that prepare for them."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from xkern.attention.block import Band
+from xkern.attention.problem import Problem
 from xkern.launch import tiles
-from xkern.launch.plan import ITEM_SIZE, ArraySpec, Launch, Output, cdiv, live_strides, next_power_of_2, planner
+from xkern.launch.plan import ITEM_SIZE, ArraySpec, Launch, Output, cdiv, live_strides, next_power_of_2
 
 PADDING = 256  # of the row terms and the bias: a multiple of every tile
 _LARGEST_QUICK_SOFTCAP = 256  # the quick tanh is off by 1e-7, and the softcap multiplies that
 
 
-class Features(NamedTuple):
-    arch: int
-    products: str
-    segmented: bool
-    block_size: int  # 0 without a block mask or block indices
-    bias_heads: int  # 0 without a bias
-    scale: float | None  # None if it is an array
-    softcap: float | None
-    faint: bool
-    whole_heads: int
-    positions: bool = False
-    lookback: int = -1
-    choices: int = 0  # block indices for each query
-    pack: int = 1
+class Task(NamedTuple):
+    """Which main kernel runs, and what it gives."""
+
+    kernel: tiles.MainKernel
+    result_dtype: str
+    continued: bool = False  # whether it includes an earlier fp32 result
+    sinks: bool = False
+    wants_keys: bool = True
+    wants_values: bool = True
 
 
 class Shapes(NamedTuple):
@@ -35,6 +32,7 @@ class Shapes(NamedTuple):
     v: ArraySpec
     mask: ArraySpec | None
     band: Band
+    choices: int = 0  # block indices for each query
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,39 +62,56 @@ class WalkConfig:
     fp32: bool
     padding: int = PADDING
 
+    @functools.cached_property
+    def digest(self) -> int:
+        """The hash, which each new length would compute again."""
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
-def walk_fields(features: Features, dtype: str) -> dict[str, Any]:
+
+def walk_fields(problem: Problem, pack: int = 1) -> dict[str, Any]:
     """The fields of a `WalkConfig` that follow from the call's options."""
+    segmented = "q_ids" in problem.uses
     return {
-        "bias_heads": features.bias_heads or 1,
-        "segmented": features.segmented,
-        "positions": features.positions,
-        "lookback": features.lookback,
-        "selected": features.choices > 0,
-        "pack": features.pack,
-        "block_size": features.block_size,
-        "listed": features.segmented or features.block_size > 0,
-        "biased": features.bias_heads > 0,
-        "capped": features.softcap is not None,
-        "exact_tanh": dtype == "float32" or (features.softcap or 0) > _LARGEST_QUICK_SOFTCAP,
-        "scale_in_memory": features.scale is None,
-        "fp32": dtype == "float32",
+        "bias_heads": problem.bias_heads or 1,
+        "segmented": segmented,
+        "positions": "positions" in problem.uses,
+        "lookback": problem.lookback,
+        "selected": problem.selected,
+        "pack": pack,
+        "block_size": problem.block_size,
+        "listed": segmented or problem.block_size > 0,
+        "biased": problem.bias_heads > 0,
+        "capped": problem.softcap is not None,
+        "exact_tanh": problem.dtype == "float32" or (problem.softcap or 0) > _LARGEST_QUICK_SOFTCAP,
+        "scale_in_memory": problem.scale is None,
+        "fp32": problem.dtype == "float32",
     }
 
 
-def walk_arguments(config: WalkConfig, features: Features, shapes: Shapes, l2_mebibytes: int) -> dict[str, Any]:
-    band, (list_batch, list_heads, outer_tiles, list_width) = shapes.band, list_shape(config, features, shapes)
+def fixed_arguments(config: WalkConfig, problem: Problem) -> dict[str, Any]:
+    """A main kernel's arguments that no size changes."""
+    return {"scale": np.float32(problem.scale or 0), "softcap": np.float32(problem.softcap or 0), "cfg": config}
+
+
+def walk_arguments(config: WalkConfig, shapes: Shapes, l2_mebibytes: int) -> dict[str, Any]:
+    rows, columns, low, high = shapes.band
+    list_batch, list_heads, outer_tiles, list_width = list_shape(config, shapes) if config.listed else (0, 0, 0, 0)
     return {
         "q_size": shapes.q.shape[1], "k_size": shapes.k.shape[1],
-        "q_length": band.rows, "k_length": band.columns, "low": band.low, "high": band.high,
+        "q_length": rows, "k_length": columns, "low": low, "high": high,
         "list_b": list_heads * outer_tiles if list_batch > 1 else 0,
         "list_h": outer_tiles if list_heads > 1 else 0,
         "list_width": list_width,
         "swizzle": _swizzle(config, shapes, l2_mebibytes) if l2_mebibytes else 1,
-        "scale": np.float32(features.scale or 0),
-        "softcap": np.float32(features.softcap or 0),
-        "cfg": config,
     }  # fmt: skip
+
+
+def products(problem: Problem) -> str:
+    """How the kernels multiply fp32 operands. Tensor cores split each one, which takes room that large heads lack."""
+    if problem.tf32:
+        return "tf32"
+    is_split = problem.dtype == "float32" and problem.target.arch == 90 and problem.widest <= 128
+    return tiles.FP32_PRODUCTS if is_split else "ieee"
 
 
 def job_count(config: WalkConfig, shapes: Shapes) -> int:
@@ -111,14 +126,14 @@ def mask_strides(config: WalkConfig, shapes: Shapes) -> dict[str, int]:
     return {"mask_b": batch, "mask_h": head, "mask_outer": outer, "mask_inner": inner}
 
 
-def list_shape(config: WalkConfig, features: Features, shapes: Shapes) -> tuple[int, int, int, int]:
+def list_shape(config: WalkConfig, shapes: Shapes) -> tuple[int, int, int, int]:
     outer, inner = (shapes.k, shapes.q) if config.by_keys else (shapes.q, shapes.k)
     batch, size, _, _ = outer.shape
     outer_tiles, inner_tiles = cdiv(size, config.block_m), cdiv(inner.shape[1], config.block_n)
     if config.selected and config.by_keys:
         return batch, config.kv_heads, cdiv(size, config.block_size), 1
     if config.selected:
-        most = config.block_m // config.pack * features.choices * config.block_size // config.block_n
+        most = config.block_m // config.pack * shapes.choices * config.block_size // config.block_n
         return batch, config.kv_heads, outer_tiles, 2 + 2 * min(most, inner_tiles)
     mask_batch, mask_heads = shapes.mask.shape[:2] if shapes.mask else (1, 1)
     return batch if config.segmented else mask_batch, mask_heads, outer_tiles, 2 + inner_tiles
@@ -135,10 +150,9 @@ def _swizzle(config: WalkConfig, shapes: Shapes, l2_mebibytes: int) -> int:
     return count
 
 
-@planner
-def lists(config: WalkConfig, features: Features, shapes: Shapes) -> Launch:
+def lists(config: WalkConfig, shapes: Shapes) -> Launch:
     band = shapes.band
-    shape = batch, heads, outer_tiles, width = list_shape(config, features, shapes)
+    shape = batch, heads, outer_tiles, width = list_shape(config, shapes)
     if config.by_keys:
         band = Band(band.columns, band.rows, -band.high, -band.low)
     arguments = {
@@ -157,16 +171,14 @@ def lists(config: WalkConfig, features: Features, shapes: Shapes) -> Launch:
     return Launch("attention.tile_lists.list_tiles", batch * heads * outer_tiles, arguments, outputs, warps=1)
 
 
-@planner
-def ranges(ids: ArraySpec, rows: int) -> Launch:
-    batch, length = ids.shape
+def ranges(shape: tuple[int, ...], dtype: str, rows: int) -> Launch:
+    batch, length = shape
     count = cdiv(length, rows)
     arguments = {"length": length, "tiles": count, "ROWS": rows}
-    outputs = (Output((batch, count, 3), ids.dtype),)
+    outputs = (Output((batch, count, 3), dtype),)
     return Launch("attention.tile_lists.segment_ranges", batch * count, arguments, outputs, warps=1)
 
 
-@planner
 def pack_bias(bias: ArraySpec, length: int, segmented: bool) -> Launch:
     batch, size, heads = bias.shape
     padded_size = cdiv(size, PADDING) * PADDING
@@ -176,9 +188,8 @@ def pack_bias(bias: ArraySpec, length: int, segmented: bool) -> Launch:
     return Launch("attention.scores.pack_bias", batch * heads * padded_size // PADDING, arguments, outputs)
 
 
-@planner
-def row_terms(out: ArraySpec, has_lse_grad: bool, biased: bool, products: str, pack: int) -> Launch:
-    batch, size, heads, dim = out.shape
+def row_terms(problem: Problem, shape: tuple[int, ...], dtype: str, has_lse_grad: bool, pack: int) -> Launch:
+    batch, size, heads, dim = shape
     tile, padded_size = tiles.STREAMING["attention_rows"], cdiv(size, PADDING) * PADDING
     rows = max(tile.elements // max(next_power_of_2(dim), 16), 16)
     arguments = {
@@ -189,8 +200,8 @@ def row_terms(out: ArraySpec, has_lse_grad: bool, biased: bool, products: str, p
         "DIM": dim,
         "ROWS": rows,
         "PACK": pack,
-        "NATURAL": biased or out.dtype == "float32",
-        "PRODUCTS": "ieee" if products == "tf32" else products,
+        "NATURAL": problem.bias_heads > 0 or dtype == "float32",
+        "PRODUCTS": "ieee" if problem.tf32 else products(problem),
     }
     outputs = (Output((batch, heads, 2, padded_size), "float32"),)
     return Launch("attention.backward.row_terms", batch * heads * padded_size // rows, arguments, outputs, tile.warps)

@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
-from xkern.attention.block import Backend, Band, Gradients, Problem, Result, ResultAndGrad
+from xkern.attention.backends.base import Backend
+from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
+from xkern.attention.problem import Problem
 from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 from xkern.launch.plan import cdiv
@@ -12,15 +14,10 @@ _SCORES_PER_TILE = 2**24
 
 
 class PortableBackend(Backend):
-    name, repeats, helpers = "portable", True, "portable"
-
-    @classmethod
-    def obstacle(cls, fw: Framework, problem: Problem) -> None:  # noqa: ARG003
-        return None
-
-    @classmethod
-    def merit(cls, problem: Problem) -> int:  # noqa: ARG003
-        return 0
+    name, helpers = "portable", "portable"
+    supports = frozenset(
+        {"q_ids", "positions", "block_mask", "block_indices", "key_bias", "scale_array", "softcap", "deterministic"}
+    )
 
     def forward(self, band: Band, block: Operands) -> Result:
         xp, tiles = self.fw.xp, _Tiles(self.fw, self.problem, band, block)
@@ -92,7 +89,7 @@ class _Tiles:
     def __init__(self, fw: Framework, problem: Problem, band: Band, block: Operands) -> None:
         self.fw, self.problem, self.band, self.block = fw, problem, band, block
         batch, size, _, _ = block.q.shape
-        self.rows = min(max(_SCORES_PER_TILE // (batch * problem.heads * block.k.shape[1]), 16), 256, size)
+        self.rows = min(max(_SCORES_PER_TILE // (batch * problem.whole_heads * block.k.shape[1]), 16), 256, size)
         self.count = cdiv(size, self.rows)
         self.padding = self.count * self.rows - size
         q_ids = self._ids(block.q, block.q_ids, band.rows)
@@ -148,8 +145,8 @@ class _Tiles:
         row, column = index * self.rows + fw.arange(self.rows, block.q), fw.arange(block.k.shape[1], block.q)
         distance = (column[None, :] - row[:, None])[None, None, None]
         q_ids = fw.narrow(self.q_ids, 1, index * self.rows, self.rows)[:, None, None, :, None]
-        k_ids, lookback, size = self.k_ids[:, None, None, None, :], self.problem.lookback, self.problem.spec.block_size
-        visible = (k_ids >= 0) & (k_ids <= q_ids if self.problem.spec.positions else k_ids == q_ids)
+        k_ids, lookback, size = self.k_ids[:, None, None, None, :], self.problem.lookback, self.problem.block_size
+        visible = (k_ids >= 0) & (k_ids <= q_ids if "positions" in self.problem.uses else k_ids == q_ids)
         visible = visible & (distance >= self.band.low) & (distance <= self.band.high)
         if lookback >= 0:
             visible = visible & (q_ids - k_ids <= lookback)

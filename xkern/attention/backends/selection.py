@@ -4,10 +4,14 @@ A tile visits every block that any of its queries chose, so it should hold few q
 so they pass as adjacent rows, and fill the tile in place of more queries.
 """
 
+from collections.abc import Callable
+
 from xkern.attention.backends import plans
-from xkern.attention.backends.plans import Features, Shapes, WalkConfig
+from xkern.attention.backends.base import Backend
+from xkern.attention.backends.plans import Shapes, WalkConfig
 from xkern.attention.backends.triton import Prepared, TritonBackend
-from xkern.attention.block import Band, Gradients, Problem, Result, ResultAndGrad
+from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
+from xkern.attention.problem import Problem
 from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch, Output, cdiv, planner
@@ -17,22 +21,18 @@ _CHUNK = 256
 
 
 class SelectionBackend(TritonBackend):
-    fuses = False  # a tile's rows would each have another sink
+    supports = frozenset({"q_ids", "block_indices", "key_bias", "scale_array", "softcap", "deterministic"})
+    # A tile's rows would each have another sink, so it works block by block around the kernels' own plans.
+    fuses, plan_forward, plan_backward = False, Backend.plan_forward, Backend.plan_backward
 
     def __init__(self, fw: Framework, problem: Problem) -> None:
         super().__init__(fw, problem)
-        q, k, bias = problem.operands.q, problem.operands.k, problem.operands.key_bias
-        group = q.shape[2] // k.shape[2] if 0 not in k.shape else 1
-        shares_bias = bias is None or bias.shape[2] <= k.shape[2]
-        self.pack = min(group & -group, _LARGEST_PACK) if shares_bias else 1
-
-    @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.operands.block_indices is not None
+        group = problem.heads // problem.kv_heads if problem.kv_heads else 1
+        self.pack = min(group & -group, _LARGEST_PACK) if problem.bias_heads <= problem.kv_heads else 1
 
     def forward(self, band: Band, block: Operands) -> Result:
-        dtype = self.result_dtype if block.sinks is None else "float32"
-        out, lse = self.extend(*self._packed(band, block), None, None, dtype)
+        band, rows = self._packed(band, block._replace(sinks=None))
+        out, lse = super().plan_forward(band, rows, self.result_dtype if block.sinks is None else "float32")(rows)
         batch, length, heads, _ = block.q.shape
         lse = self.fw.dense(lse.reshape((batch, -1, length, self.pack)).mT).reshape((batch, heads, length))
         return Result(self._as_heads(out), lse)
@@ -48,13 +48,15 @@ class SelectionBackend(TritonBackend):
         return super().prepare(ResultAndGrad(self._as_rows(out), by_head(lse), self._as_rows(grad), lse_grad))
 
     def backward(self, band: Band, block: Operands, prepared: Prepared) -> Gradients:
-        grads = super().backward(*self._packed(band, block), prepared)
+        band, rows = self._packed(band, block)
+        grads = super().plan_backward(band, rows)(rows, prepared)
         return grads | {"q": self._as_heads(grads["q"])}
 
-    def tile_lists(self, config: WalkConfig, shapes: Shapes, block: Operands) -> Array:
+    def plan_lists(self, config: WalkConfig, shapes: Shapes) -> Callable[[Operands, Array, Array], Array]:
         if config.by_keys:
-            return _lists_by_keys(self.fw, config, shapes, block.block_indices)
-        return lists_by_queries(self.fw, config, self.features(block), shapes, block.block_indices)
+            return lambda block, *_: _lists_by_keys(self.fw, config, shapes, block.block_indices)
+        plan = plan_by_queries(config, shapes)
+        return lambda block, *_: self.fw.launch(plan, [self.fw.dense(block.block_indices)])[0]
 
     def _packed(self, band: Band, block: Operands) -> tuple[Band, Operands]:
         fw, ids = self.fw, block.q_ids
@@ -71,11 +73,6 @@ class SelectionBackend(TritonBackend):
         return x.reshape((batch, -1, heads * self.pack, dim))
 
 
-def lists_by_queries(fw: Framework, config: WalkConfig, features: Features, shapes: Shapes, indices: Array) -> Array:
-    """`shapes` counts the queries in rows."""
-    return fw.launch(_plan_by_queries(config, features, shapes), [fw.dense(indices)])[0]
-
-
 def _lists_by_keys(fw: Framework, config: WalkConfig, shapes: Shapes, indices: Array) -> Array:
     """Where each block's entries start in this array, and then all entries. One block may have every query's."""
     xp, blocks = fw.xp, cdiv(shapes.band.columns, config.block_size)
@@ -86,12 +83,12 @@ def _lists_by_keys(fw: Framework, config: WalkConfig, shapes: Shapes, indices: A
     return fw.concat([fw.cast(2 * bounds + count, "int32"), entries[order].reshape((-1,))], 0)
 
 
-@planner
-def _plan_by_queries(config: WalkConfig, features: Features, shapes: Shapes) -> Launch:
-    shape = batch, heads, tiles, width = plans.list_shape(config, features, shapes)
+def plan_by_queries(config: WalkConfig, shapes: Shapes) -> Launch:
+    """`shapes` counts the queries in rows."""
+    shape = batch, heads, tiles, width = plans.list_shape(config, shapes)
     rows, columns, low, high = shapes.band
     arguments = {
-        "q_size": rows // config.pack, "choices": features.choices, "k_length": columns, "low": low, "high": high,
+        "q_size": rows // config.pack, "choices": shapes.choices, "k_length": columns, "low": low, "high": high,
         "list_width": width, "CHUNK": _CHUNK, "cfg": config,
     }  # fmt: skip
     outputs = (Output(shape, "int32"),)

@@ -1,11 +1,16 @@
 """The shared Triton kernels."""
 
+from collections.abc import Callable
+
 from xkern.attention.backends import plans, triton_plans
-from xkern.attention.backends.triton_plans import Job
-from xkern.attention.block import Backend, Band, Gradients, Problem, Result, ResultAndGrad
+from xkern.attention.backends.base import Backend, Backward, Forward, Grown
+from xkern.attention.backends.plans import Shapes, Task, WalkConfig
+from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
+from xkern.attention.problem import KEY_STEP, Problem
 from xkern.attention.spec import Operands
-from xkern.framework import Array, Framework
-from xkern.launch.tiles import Kernel
+from xkern.framework import Array
+from xkern.launch.plan import Launch
+from xkern.launch.tiles import MainKernel
 from xkern.ops.sum_parts import sum_parts
 from xkern.ops.sum_rows import sum_rows
 
@@ -13,56 +18,61 @@ _WIDEST_FOR_ONE_PASS = 128  # beyond it, the sums for dK and dV do not fit the r
 _LARGE_SHARED_MEMORY = (90, 100, 103)
 
 Prepared = tuple[Array, Array]  # the dense output gradient, and the row terms
+Start = Callable[..., list[Array]]  # launches a main kernel on a block, and on the inputs that follow the block's
 
 
 class TritonBackend(Backend):
-    name, repeats, fuses, helpers = "triton", True, True, "triton"
+    name, fuses, helpers = "triton", True, "triton"
+    supports = frozenset({"q_ids", "positions", "block_mask", "key_bias", "scale_array", "softcap", "deterministic"})
+    key_step = KEY_STEP
     pack = 1  # heads that take turns as a tile's rows
 
     @classmethod
-    def obstacle(cls, fw: Framework, problem: Problem) -> str | None:  # noqa: ARG003
-        target, operands = problem.target, problem.operands
-        wide_fp32 = problem.dtype == "float32" and max(operands.q.shape[3], operands.v.shape[3]) > 256
+    def obstacle(cls, problem: Problem) -> str | None:
+        target, wide_fp32 = problem.target, problem.dtype == "float32" and problem.widest > 256
         if wide_fp32 and target.gpu and target.arch not in _LARGE_SHARED_MEMORY:
             return "fp32 heads larger than 256 do not fit this GPU's shared memory"
-        return target.no_triton
+        return super().obstacle(problem) or target.no_triton
 
-    @classmethod
-    def merit(cls, problem: Problem) -> float | None:
-        return 3 if problem.target.gpu else None
+    def plan_forward(self, band: Band, block: Operands, dtype: str, continued: bool = False) -> Forward:
+        fw, start = (
+            self.fw,
+            self.plan_main(Task(MainKernel.FORWARD, dtype, continued, block.sinks is not None), band, block),
+        )
 
-    def forward(self, band: Band, block: Operands) -> Result:
-        return self.extend(band, block, None, None, self.result_dtype)
+        def run(x: Operands, earlier: tuple[Array, Array] | None = None, grown: Grown | None = None) -> Result:
+            extra = *(earlier or (None, None)), None if x.sinks is None else fw.dense(x.sinks)
+            outputs = start(x, *extra, grown=grown) if grown else start(x, *extra)
+            return Result(outputs[0], outputs[1])
 
-    def extend(self, band: Band, block: Operands, earlier: Result | None, sinks: Array | None, dtype: str) -> Result:
-        extra = *(earlier or (None, None)), None if sinks is None else self.fw.dense(sinks)
-        job = Job(Kernel.FORWARD, dtype, continued=earlier is not None, sinks=sinks is not None)
-        return Result(*self.run(job, band, block, extra))
+        return run
 
     def prepare(self, result: ResultAndGrad) -> Prepared:
-        fw = self.fw
-        out, lse, grad, lse_grad = (None if x is None else fw.dense(x) for x in result)
-        biased = self.problem.operands.key_bias is not None
-        plan = plans.row_terms(fw.describe(out), lse_grad is not None, biased, self._products(), self.pack)
-        return grad, fw.launch(plan, [out, grad, lse, lse_grad])[0]
+        fw, (out, lse, grad, lse_grad) = self.fw, result
+        inputs = fw.dense(out), fw.dense(grad), fw.dense(lse), None if lse_grad is None else fw.dense(lse_grad)
+        launch = self.launcher(plans.row_terms, self.problem, out.shape, fw.dtype(out), lse_grad is not None, self.pack)
+        return inputs[1], launch(inputs)[0]
 
-    def backward(self, band: Band, block: Operands, prepared: Prepared) -> Gradients:
-        return self.extend_gradients(band, block, prepared, {})
+    def plan_backward(self, band: Band, block: Operands) -> Backward:
+        run = self.plan_sums(band, block, False, False)
+        return lambda block, prepared: run(block, prepared, {})
 
-    def extend_gradients(self, band: Band, block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
-        q_grad = self.query_grad(band, block, prepared, earlier.get("q"))
-        job = Job(Kernel.KEY_GRAD, self.result_dtype, continued="k" in earlier)
-        extra = *prepared, earlier.get("k"), earlier.get("v")
-        if max(block.q.shape[3], block.v.shape[3]) <= _WIDEST_FOR_ONE_PASS:
-            k_grad, v_grad, bias_terms = self.run(job, band, block, extra)
-        else:
-            k_grad, _, bias_terms = self.run(job._replace(wants_values=False), band, block, extra)
-            _, v_grad, _ = self.run(job._replace(wants_keys=False), band, block, extra)
-        return {"q": q_grad, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
+    def plan_sums(self, band: Band, block: Operands, has_queries: bool, has_keys: bool) -> Backward:
+        for_queries = self.plan_main(Task(MainKernel.QUERY_GRAD, self.result_dtype, has_queries), band, block)
+        task = Task(MainKernel.KEY_GRAD, self.result_dtype, has_keys)
+        apart = self.problem.widest > _WIDEST_FOR_ONE_PASS
+        for_keys = self.plan_main(task._replace(wants_values=False) if apart else task, band, block)
+        for_values = self.plan_main(task._replace(wants_keys=False), band, block) if apart else None
 
-    def query_grad(self, band: Band, block: Operands, prepared: Prepared, earlier: Array | None) -> Array:
-        job = Job(Kernel.QUERY_GRAD, self.result_dtype, continued=earlier is not None)
-        return self.run(job, band, block, (*prepared, earlier))[0]
+        def run(block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
+            (q_grad,) = for_queries(block, *prepared, earlier.get("q"))
+            extra = *prepared, earlier.get("k"), earlier.get("v")
+            k_grad, v_grad, bias_terms = for_keys(block, *extra)
+            if for_values is not None:
+                _, v_grad, _ = for_values(block, *extra)
+            return {"q": q_grad, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
+
+        return run
 
     def bias_grad(self, block: Operands, terms: Array, earlier: Gradients) -> Gradients:
         """From one term for each query head."""
@@ -75,60 +85,62 @@ class TritonBackend(Backend):
         parts = [earlier["key_bias"], terms] if "key_bias" in earlier else [terms]
         return {"key_bias": sum_parts(self.fw, parts, "float32", self.helpers)}
 
-    def run(self, job: Job, band: Band, block: Operands, extra: tuple[Array, ...]) -> list[Array]:
-        """One of the three main kernels."""
-        fw = self.fw
-        block = block._replace(q=fw.unit_stride(block.q), k=fw.unit_stride(block.k), v=fw.unit_stride(block.v))
+    def plan_main(self, task: Task, band: Band, block: Operands) -> Start:
         shapes = self.shapes(band, block)
-        plan = triton_plans.main(job, self.features(block), shapes)
-        return fw.launch(plan, [*self.inputs(plan.arguments["cfg"], shapes, block), *extra])
+        if not has_adjacent_channels(shapes):
+            return lambda block, *extra: self.plan_main(task, band, copy := self.adjacent(block))(copy, *extra)
+        return self.starter(triton_plans.main(task, self.problem, shapes, self.pack), shapes)
 
-    def shapes(self, band: Band, block: Operands) -> plans.Shapes:
-        describe = self.fw.describe
-        mask = None if block.block_mask is None else describe(block.block_mask)
-        return plans.Shapes(describe(block.q), describe(block.k), describe(block.v), mask, band)
-
-    def features(self, block: Operands) -> plans.Features:
-        problem = self.problem
-        return plans.Features(
-            arch=problem.target.arch,
-            products=self._products(),
-            segmented=block.q_ids is not None,
-            block_size=0 if block.block_mask is None and block.block_indices is None else problem.spec.block_size,
-            bias_heads=0 if block.key_bias is None else block.key_bias.shape[2],
-            scale=problem.scale if block.scale_array is None else None,
-            softcap=problem.softcap,
-            faint=problem.faint,
-            whole_heads=problem.heads,
-            positions=problem.spec.positions,
-            lookback=problem.lookback,
-            pack=self.pack,
-            choices=0 if block.block_indices is None else block.block_indices.shape[3],
+    def shapes(self, band: Band, block: Operands) -> Shapes:
+        describe, mask, indices = self.fw.describe, block.block_mask, block.block_indices
+        q, k, v, choices = (
+            describe(block.q),
+            describe(block.k),
+            describe(block.v),
+            0 if indices is None else indices.shape[3],
         )
+        return Shapes(q, k, v, None if mask is None else describe(mask), band, choices)
 
-    def inputs(self, config: plans.WalkConfig, shapes: plans.Shapes, block: Operands) -> list[Array]:
-        """Those that every main kernel starts with. Small kernels make its tile lists and pack its bias."""
-        fw, bias = self.fw, None
-        q_ids, k_ids = (None, None) if block.q_ids is None else (fw.dense(block.q_ids), fw.dense(block.k_ids))
-        lists = self.tile_lists(config, shapes, block._replace(q_ids=q_ids, k_ids=k_ids)) if config.listed else None
-        if config.biased:
-            packing = plans.pack_bias(fw.describe(block.key_bias), shapes.band.columns, config.segmented)
-            (bias,) = fw.launch(packing, [block.key_bias, k_ids])
-        return [block.q, block.k, block.v, q_ids, k_ids, lists, bias, block.scale_array]
+    def adjacent(self, block: Operands) -> Operands:
+        return Operands._make((*map(self.fw.unit_stride, block[:3]), *block[3:]))
 
-    def tile_lists(self, config: plans.WalkConfig, shapes: plans.Shapes, block: Operands) -> Array:
-        outer, inner = (block.k_ids, block.q_ids) if config.by_keys else (block.q_ids, block.k_ids)
-        ranges = self._ranges(outer, config.block_m), self._ranges(inner, config.block_n)
-        return self.fw.launch(plans.lists(config, self.features(block), shapes), [*ranges, self.mask_bytes(block)])[0]
+    def starter(self, plan: Launch, shapes: Shapes) -> Start:
+        """Every main kernel's inputs start alike. Small kernels make its tile lists and pack its bias."""
+        launch, config = self.fw.launcher(plan), plan.arguments["cfg"]
+        if not (config.listed or config.biased):
+            return lambda x, *extra, grown=None: launch(
+                (x.q, x.k, x.v, None, None, None, None, x.scale_array, *extra),
+                grown and triton_plans.grown_arguments(config, *grown),
+            )
+        fw, list_tiles = self.fw, self.plan_lists(config, shapes) if config.listed else None
+
+        def start(x: Operands, *extra: Array) -> list[Array]:
+            q_ids, k_ids = (None, None) if x.q_ids is None else (fw.dense(x.q_ids), fw.dense(x.k_ids))
+            lists, bias = None if list_tiles is None else list_tiles(x, q_ids, k_ids), None
+            if x.key_bias is not None:
+                pack = self.launcher(plans.pack_bias, fw.describe(x.key_bias), shapes.band.columns, config.segmented)
+                (bias,) = pack([x.key_bias, k_ids])
+            return launch((x.q, x.k, x.v, q_ids, k_ids, lists, bias, x.scale_array, *extra))
+
+        return start
+
+    def plan_lists(self, config: WalkConfig, shapes: Shapes) -> Callable[[Operands, Array, Array], Array]:
+        """The result takes a block and its dense ids."""
+        launch = self.fw.launcher(plans.lists(config, shapes))
+
+        def ranges(ids: Array | None, rows: int) -> Array | None:
+            return None if ids is None else self.launcher(plans.ranges, ids.shape, self.fw.dtype(ids), rows)([ids])[0]
+
+        def run(block: Operands, q_ids: Array, k_ids: Array) -> Array:
+            outer, inner = (k_ids, q_ids) if config.by_keys else (q_ids, k_ids)
+            return launch((ranges(outer, config.block_m), ranges(inner, config.block_n), self.mask_bytes(block)))[0]
+
+        return run
 
     def mask_bytes(self, block: Operands) -> Array | None:
         return None if block.block_mask is None else self.fw.bitcast(block.block_mask, "uint8")
 
-    def _ranges(self, ids: Array | None, rows: int) -> Array | None:
-        return None if ids is None else self.fw.launch(plans.ranges(self.fw.describe(ids), rows), [ids])[0]
 
-    def _products(self) -> str:
-        """How the kernels multiply fp32 operands."""
-        if self.problem.dtype != "float32":
-            return "ieee"
-        return "tf32" if self.fw.tf32_allowed() else triton_plans.exact_products(self.problem)
+def has_adjacent_channels(shapes: Shapes) -> bool:
+    q, k, v = shapes[:3]
+    return q.strides[3] == k.strides[3] == v.strides[3] == 1 or all(1 in (x.strides[3], x.shape[3]) for x in (q, k, v))

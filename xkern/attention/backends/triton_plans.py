@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xkern.attention.backends.plans import Features, Shapes, WalkConfig, job_count, walk_arguments, walk_fields
-from xkern.attention.block import Problem
+from xkern.attention.backends import plans
+from xkern.attention.backends.plans import Shapes, Task, WalkConfig
+from xkern.attention.problem import Problem
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, live_strides, next_power_of_2, planner
-from xkern.launch.tiles import Case, Kernel
+from xkern.launch.plan import ArraySpec, Launch, Output, next_power_of_2
+from xkern.launch.tiles import Case, MainKernel
 
 _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
 _LONG_WALK, _LONG_BANDED_WALK = 4096, 32768  # keys that a query sees
@@ -18,25 +19,10 @@ _CHOOSERS = 32  # queries in a tile, under a selection: one for each bit of an i
 _FAR = 2**30 // 128  # a row stride from which offsets within a tile need 64 bits
 
 
-class Job(NamedTuple):
-    """Which kernel runs, and what it gives."""
-
-    kernel: Kernel
-    result_dtype: str
-    continued: bool = False  # whether it includes an earlier fp32 result
-    sinks: bool = False
-    wants_keys: bool = True
-    wants_values: bool = True
-
-
 class Geometry(NamedTuple):
     """All that a kernel's code depends on of the shapes. No field changes with a length or the batch size."""
 
-    dtype: str
     heads: int
-    kv_heads: int
-    dim: int
-    v_dim: int
     unit: int
     dense_rows: bool
     far_rows: bool
@@ -49,7 +35,7 @@ class KernelConfig(WalkConfig):
     unit: int  # strides come in this many elements, which proves them aligned
     dense_rows: bool  # whether rows follow each other as in [B, S, H, D], so that their strides are constants
     far_rows: bool
-    faint: bool
+    fp16_may_underflow: bool
     products: str
     in_registers: bool
     registers: int
@@ -59,105 +45,113 @@ class KernelConfig(WalkConfig):
     wants_keys: bool
     wants_values: bool
 
-
-def exact_products(problem: Problem) -> str:
-    """Tensor cores reach fp32's precision by splitting each operand, which takes room that large heads lack."""
-    small = max(problem.operands.q.shape[3], problem.operands.v.shape[3]) <= 128
-    return tiles.FP32_PRODUCTS if problem.target.arch == 90 and small else "ieee"
+    def __hash__(self) -> int:
+        return self.digest
 
 
-def _case(kernel: Kernel, features: Features, shapes: Shapes) -> Case:
+def _case(kernel: MainKernel, problem: Problem, shapes: Shapes, banded: bool) -> Case:
     """The batch size plays no part, so that a sequence gets the same bits in any batch."""
     _, size, heads, _ = shapes.q.shape
-    extra_work = features.segmented or features.softcap is not None or features.faint
-    if features.choices and kernel is Kernel.FORWARD and not features.faint:
-        return Case.SELECTED
-    if kernel is Kernel.KEY_GRAD:
-        grouped_lists = features.block_size and heads > shapes.k.shape[2]
-        return Case.FEW_REGISTERS if extra_work or grouped_lists or features.bias_heads else Case.USUAL
-    if kernel is Kernel.QUERY_GRAD:
+    extra_work = "q_ids" in problem.uses or problem.softcap is not None or problem.fp16_may_underflow
+    if kernel is MainKernel.KEY_GRAD:
+        grouped_lists = problem.block_size and heads > problem.kv_heads
+        return Case.FEW_REGISTERS if extra_work or grouped_lists or problem.bias_heads else Case.USUAL
+    if kernel is MainKernel.QUERY_GRAD:
         return Case.USUAL
-    if features.faint:
-        return Case.FAINT
-    band = shapes.band
-    banded = band.cuts
+    if problem.fp16_may_underflow:
+        return Case.FP16_UNDERFLOW
+    if problem.selected:
+        return Case.SELECTED
     # Under a band, walks differ in length, and it takes a second wave to even them out.
-    if size * features.whole_heads <= _WAVE * (1 + banded) or features.block_size == 64:
+    if size * problem.whole_heads <= _WAVE * (1 + banded) or problem.block_size == 64:
         return Case.SHORT_BANDED if banded else Case.SHORT
-    if features.bias_heads:
+    if problem.bias_heads:
         return Case.BIASED
+    band = shapes.band
     is_long = min(band.columns, band.high - band.low + 1) >= (_LONG_BANDED_WALK if banded else _LONG_WALK)
-    return Case.LONG if is_long and not extra_work and not features.block_size else Case.USUAL
+    return Case.LONG if is_long and not extra_work and not problem.block_size else Case.USUAL
 
 
-def widest(geometry: Geometry) -> int:
-    """The larger head size, padded."""
-    return max(next_power_of_2(max(geometry.dim, geometry.v_dim)), 16)
+def padded_width(problem: Problem) -> int:
+    return max(next_power_of_2(problem.widest), 16)
 
 
-@functools.lru_cache(maxsize=1024)
-def configure(job: Job, features: Features, geometry: Geometry, tile: tiles.AttentionTile) -> KernelConfig:
+def configure(task: Task, problem: Problem, geometry: Geometry, tile: tiles.AttentionTile, pack: int) -> KernelConfig:
     # With many loads in a step, their offsets crowd the registers, and loads then wait for each other's address.
     sweep = tile.warps * 32 * 8  # the elements that one load by every thread covers
     return KernelConfig(
-        **{name: x for name, x in geometry._asdict().items() if name != "dtype"},
-        **{name: x for name, x in job._asdict().items() if name not in ("kernel", "result_dtype")},
+        **geometry._asdict(),
+        **{name: x for name, x in task._asdict().items() if name not in ("kernel", "result_dtype")},
+        **plans.walk_fields(problem, pack),
+        kv_heads=problem.kv_heads,
+        dim=problem.dim,
+        v_dim=problem.v_dim,
         block_m=tile.block_m,
         block_n=tile.block_n,
-        narrowest=min(widest(geometry), _FULL_WIDTH),
-        **walk_fields(features, geometry.dtype),
-        by_keys=job.kernel is Kernel.KEY_GRAD,
-        faint=features.faint,
-        products=features.products,
+        narrowest=min(padded_width(problem), _FULL_WIDTH),
+        by_keys=task.kernel is MainKernel.KEY_GRAD,
+        fp16_may_underflow=problem.fp16_may_underflow,
+        products=plans.products(problem),
         in_registers=tile.in_registers,
         registers=tile.registers,
-        sweep=sweep if tile.block_n * widest(geometry) >= 8 * sweep else 0,
+        sweep=sweep if tile.block_n * padded_width(problem) >= 8 * sweep else 0,
     )
 
 
-def _tile(kernel: Kernel, features: Features, shapes: Shapes, geometry: Geometry) -> tiles.AttentionTile:
-    """A tile never straddles two blocks."""
-    tile = tiles.attention_tile(
-        kernel, _case(kernel, features, shapes), features.arch, geometry.dtype, widest(geometry)
-    )
-    if not features.block_size:
-        return tile
-    keys, queries = features.block_size, _CHOOSERS * features.pack if features.choices else features.block_size
-    return tile.within(keys, queries) if kernel is Kernel.KEY_GRAD else tile.within(queries, keys)
+@functools.lru_cache(maxsize=1024)
+def _variant(
+    task: Task, problem: Problem, geometry: Geometry, case: Case, pack: int
+) -> tuple[str, tiles.AttentionTile, dict[str, Any]]:
+    """The kernel's name, its tile, and its fixed arguments."""
+    tile = tiles.attention_tile(task.kernel, case, problem.target.arch, problem.dtype, padded_width(problem))
+    if keys := problem.block_size:  # a tile never straddles two blocks
+        queries = _CHOOSERS * pack if problem.selected else keys
+        tile = tile.within(keys, queries) if task.kernel is MainKernel.KEY_GRAD else tile.within(queries, keys)
+    return task.kernel.value, tile, plans.fixed_arguments(configure(task, problem, geometry, tile, pack), problem)
 
 
-def geometry_and_strides(features: Features, shapes: Shapes) -> tuple[Geometry, dict[str, int]]:
-    q, k, v, _, band = shapes
+def _outer_strides(x: ArraySpec) -> tuple[int, int, int]:
+    """An axis of one element may have any stride, and gets 0."""
+    (batch, size, heads, _), (b, s, h, _), _ = x
+    return b if batch > 1 else 0, s if size > 1 else 0, h if heads > 1 else 0
+
+
+def geometry_and_strides(problem: Problem, shapes: Shapes) -> tuple[Geometry, dict[str, int]]:
+    q, k, v, _, band, _ = shapes
     (_, q_size, heads, dim), (_, k_size, kv_heads, v_dim) = q.shape, v.shape
-    (q_b, q_s, q_h, _), (k_b, k_s, k_h, _), (v_b, v_s, v_h, _) = live_strides(q), live_strides(k), live_strides(v)
+    (q_b, q_s, q_h), (k_b, k_s, k_h), (v_b, v_s, v_h) = _outer_strides(q), _outer_strides(k), _outer_strides(v)
     dense = (q_size == 1 or q_s == heads * dim) and (k_size == 1 or (k_s, v_s) == (kv_heads * dim, kv_heads * v_dim))
     unit = 1 if (q_b | q_h | k_b | k_h | v_b | v_h | (0 if dense else q_s | k_s | v_s)) % 8 else 8
-    far = max(q_s, k_s, v_s, heads * max(dim, v_dim)) >= _FAR
+    far = max(q_s, k_s, v_s, heads * dim, heads * v_dim) >= _FAR
     strides = {
         "q_b": q_b // unit, "q_s": q_s // unit, "q_h": q_h // unit,
         "k_b": k_b // unit, "k_s": k_s // unit, "k_h": k_h // unit,
         "v_b": v_b // unit, "v_s": v_s // unit, "v_h": v_h // unit,
     }  # fmt: skip
-    return Geometry(q.dtype, heads, kv_heads, dim, v_dim, unit, dense, far, band.cuts or features.choices > 0), strides
+    return Geometry(heads, unit, dense, far, band.cuts or problem.selected), strides
 
 
-@planner
-def main(job: Job, features: Features, shapes: Shapes) -> Launch:
-    q, k, v, _, _ = shapes
-    (batch, q_size, heads, _), (_, k_size, _, v_dim) = q.shape, v.shape
-    geometry, strides = geometry_and_strides(features, shapes)
-    tile = _tile(job.kernel, features, shapes, geometry)
-    config = configure(job, features, geometry, tile)
-    arguments = strides | walk_arguments(config, features, shapes, tile.l2_mebibytes if config.banded else 0)
-    dtype, outputs = job.result_dtype, tuple[Output | None, ...]()
-    if job.kernel is Kernel.FORWARD:
-        outputs = Output((batch, q_size, heads, v_dim), dtype), Output((batch, heads, q_size), "float32")
-    elif job.kernel is Kernel.QUERY_GRAD:
-        outputs = (Output(q.shape, dtype),)
+def grown_arguments(config: KernelConfig, band: Any, k_b: int, v_b: int) -> dict[str, int]:
+    (_, keys, low, high), unit = band, config.unit
+    return {"k_b": k_b // unit, "v_b": v_b // unit, "k_size": keys, "k_length": keys, "low": low, "high": high}
+
+
+def main(task: Task, problem: Problem, shapes: Shapes, pack: int) -> Launch:
+    (batch, q_size, heads, _), dtype = shapes.q.shape, task.result_dtype
+    geometry, arguments = geometry_and_strides(problem, shapes)
+    name, tile, fixed = _variant(task, problem, geometry, _case(task.kernel, problem, shapes, geometry.banded), pack)
+    config = fixed["cfg"]
+    arguments |= plans.walk_arguments(config, shapes, tile.l2_mebibytes if config.banded else 0)
+    arguments |= fixed
+    outputs: tuple[Output | None, ...]
+    if task.kernel is MainKernel.FORWARD:
+        outputs = Output((batch, q_size, heads, problem.v_dim), dtype), Output((batch, heads, q_size), "float32")
+    elif task.kernel is MainKernel.QUERY_GRAD:
+        outputs = (Output(shapes.q.shape, dtype),)
     else:
         outputs = (
-            Output(k.shape, dtype) if job.wants_keys else None,
-            Output(v.shape, dtype) if job.wants_values else None,
-            Output((batch, k_size, heads), "float32") if job.wants_keys and config.biased else None,
+            Output(shapes.k.shape, dtype) if task.wants_keys else None,
+            Output(shapes.v.shape, dtype) if task.wants_values else None,
+            Output((batch, shapes.k.shape[1], heads), "float32") if task.wants_keys and config.biased else None,
         )
-    return Launch(job.kernel.value, job_count(config, shapes), arguments, outputs, tile.warps, tile.stages)
+    return Launch(name, plans.job_count(config, shapes), arguments, outputs, tile.warps, tile.stages)

@@ -1,10 +1,11 @@
 """Fits blocks to the cuDNN and FlashAttention kernels that the frameworks supply."""
 
 import math
-from abc import abstractmethod
 from typing import NamedTuple, Protocol
 
-from xkern.attention.block import Backend, Band, Gradients, Problem, Result, ResultAndGrad
+from xkern.attention.backends.base import Backend
+from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
+from xkern.attention.problem import Problem, Sizes
 from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 
@@ -12,8 +13,6 @@ Window = tuple[int, int]  # left and right of the bottom-right diagonal; -1 is u
 UNMASKED: Window = (-1, -1)
 CAUSAL: Window = (-1, 0)
 _MOST_FP16_KEYS = 2**18
-_LACKED = {name: name for name in ("block_mask", "block_indices", "key_bias")}
-_LACKED |= {"q_ids": "segment_ids or positions", "scale_array": "array as scale"}
 
 
 class Scores(NamedTuple):
@@ -27,7 +26,7 @@ class VendorKernel(Protocol):
     def missing(self, problem: Problem) -> str | None:
         """What this installation lacks for the call, if anything."""
 
-    def admits(self, problem: Problem) -> bool:
+    def admits(self, problem: Problem, sizes: Sizes) -> bool:
         """Whether `"auto"` should let it prepare for these shapes."""
 
     def forward(self, q: Array, k: Array, v: Array, window: Window, scores: Scores) -> tuple[Array, Array]: ...
@@ -55,51 +54,47 @@ def crop(band: Band) -> Crop:
 
 
 class VendorBackend(Backend):
-    repeats, framework_kernel = False, True
+    framework_kernel = True
 
     def __init__(self, fw: Framework, problem: Problem) -> None:
         super().__init__(fw, problem)
-        self.result_dtype = problem.dtype
-        self.kernel, self.scores = self.kernel_of(fw), Scores(problem.scale, problem.softcap)
+        self.result_dtype, self.scores = problem.dtype, Scores(problem.scale or 0, problem.softcap)
+
+    @property
+    def kernel(self) -> VendorKernel:
+        """It may take long to import, so only a backend that is about to be taken asks."""
+        return self.fw.vendor_kernels[self.name]()
 
     @classmethod
-    def kernel_of(cls, fw: Framework) -> VendorKernel:
-        return fw.vendor_kernels[cls.name]()
-
-    @classmethod
-    def obstacle(cls, fw: Framework, problem: Problem) -> str | None:
-        operands, target = problem.operands, problem.target
-        batch, length, heads, dim = operands.q.shape
-        for name, label in _LACKED.items():
-            if getattr(operands, name) is not None:
-                return f"it takes no {label}"
-        if not target.gpu or target.arch < 80:
+    def obstacle(cls, problem: Problem) -> str | None:
+        if reason := super().obstacle(problem):
+            return reason
+        if not problem.target.gpu or problem.target.arch < 80:
             return "it needs an NVIDIA GPU of compute capability 80 or later"
         if problem.dtype == "float32":
             return "it takes float16 and bfloat16 only"
-        if dim % 8:
-            return f"it has no kernel for head size {dim}"
-        if problem.faint and any(min(x.columns, x.high - x.low + 1) > _MOST_FP16_KEYS for x in problem.bands):
+        if problem.dim % 8 or not cls.has_heads(problem):
+            return f"it has no kernel for head sizes {problem.dim} and {problem.v_dim}"
+        return "it needs a positive scale" if (problem.scale or 0) <= 0 else None
+
+    @classmethod
+    def has_heads(cls, problem: Problem) -> bool:
+        raise NotImplementedError
+
+    def size_obstacle(self, sizes: Sizes) -> str | None:
+        problem, bands = self.problem, sizes.bands
+        if problem.fp16_may_underflow and any(min(x.columns, x.high - x.low + 1) > _MOST_FP16_KEYS for x in bands):
             return f"it drops fp16 weights under 2^-25, and more than {_MOST_FP16_KEYS:,} of those in a block add up"
-        if problem.scale <= 0:
-            return "it needs a positive scale"
-        if max(batch, heads) > 65535 or batch * max(length, operands.k.shape[1]) * heads * dim >= 2**31:
+        length = max([sizes.queries, *(x.columns for x in bands)])
+        if max(sizes.batch, problem.heads) > 65535 or sizes.batch * length * problem.heads * problem.dim >= 2**31:
             return "it takes at most 65,535 sequences or heads, and under 2^31 elements"
-        return cls.kernel_obstacle(problem) or cls.kernel_of(fw).missing(problem)
+        return next(filter(None, map(self.mask_obstacle, map(crop, bands))), None) or self.kernel.missing(problem)
 
-    @classmethod
-    @abstractmethod
-    def kernel_obstacle(cls, problem: Problem) -> str | None:
-        """What this vendor lacks, beyond what all do."""
+    def mask_obstacle(self, block: Crop) -> str | None:
+        raise NotImplementedError
 
-    @classmethod
-    def merit(cls, problem: Problem) -> int | None:
-        return cls.gpu_merit(problem) if problem.target.gpu and not problem.faint else None
-
-    @classmethod
-    @abstractmethod
-    def gpu_merit(cls, problem: Problem) -> int:
-        """Triton's is 3."""
+    def is_worth_preparing(self, sizes: Sizes) -> bool:
+        return self.kernel.admits(self.problem, sizes)
 
     def forward(self, band: Band, block: Operands) -> Result:
         rows, columns, window = crop(band)

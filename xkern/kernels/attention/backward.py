@@ -75,7 +75,7 @@ def row_terms(
 
 @triton.jit
 def _empty_sum(DIM: tl.constexpr, cfg: tl.constexpr):
-    """A sum of products, and with `cfg.faint` the unit in which each of its rows counts."""
+    """A sum of products, and with `cfg.fp16_may_underflow` the unit in which each of its rows counts."""
     acc = tl.zeros([cfg.block_m, padded(DIM, cfg.narrowest)], tl.float32)
     return acc, tl.full([cfg.block_m], 2.0**-100, tl.float32)
 
@@ -83,7 +83,7 @@ def _empty_sum(DIM: tl.constexpr, cfg: tl.constexpr):
 @triton.jit
 def _add(total, factors, rows, cfg: tl.constexpr):
     acc, unit = total
-    if cfg.faint:
+    if cfg.fp16_may_underflow:
         # A power of two that follows each row's largest factor so far, so that fp16 keeps the small ones.
         larger = tl.maximum(unit, as_float(as_bits(tl.max(tl.abs(factors), 1) * (1.0 / FP16_ROOM)) & 0x7F800000))
         inverse = tl.div_rn(1.0, larger)
@@ -94,7 +94,7 @@ def _add(total, factors, rows, cfg: tl.constexpr):
 @triton.jit
 def _finished(total, cfg: tl.constexpr):
     acc, unit = total
-    if cfg.faint:
+    if cfg.fp16_may_underflow:
         acc *= unit[:, None]
     return acc
 

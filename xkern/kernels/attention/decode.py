@@ -108,8 +108,8 @@ def attend_part(
         logits = masked(logits, -INF, outer, inner, band, choosers, cfg)
         factors, shrink, peak = against_maximum(logits, biases, peak, cfg)
         total = tl.fma(total, shrink, tl.sum(factors, 1))
-        acc = add_product(acc * shrink[:, None], factors * FP16_ROOM if cfg.faint else factors, value, cfg)
-    if cfg.faint:
+        acc = add_product(acc * shrink[:, None], factors * FP16_ROOM if cfg.fp16_may_underflow else factors, value, cfg)
+    if cfg.fp16_may_underflow:
         acc *= 1.0 / FP16_ROOM
 
     at, exists = (batch * q_size + token) * cfg.heads + head, (token < q_size) & (member < GROUP)

@@ -66,7 +66,7 @@ def _attend_online(query, outer, keys, walk, end, band, scaling, cfg: tl.constex
         logits = scores_of(query, key, scaling, cfg) * logit_scale(scaling, cfg)
         logits = masked(logits, -INF, outer, inner, band, choosers, cfg)
         weights, shrink, new_peak = against_maximum(logits, bias, peak, cfg)
-        if cfg.faint:
+        if cfg.fp16_may_underflow:
             # Kahan's sum, since a tile may add only a few units in the last place.
             kept, added = total * shrink, tl.fma(lost, shrink, tl.sum(weights, 1))
             total = kept + added
@@ -77,7 +77,7 @@ def _attend_online(query, outer, keys, walk, end, band, scaling, cfg: tl.constex
         weights = narrow(weights, value.dtype)
         acc = add_product(acc * shrink[:, None], weights, value, cfg)
         peak = new_peak
-    if cfg.faint:
+    if cfg.fp16_may_underflow:
         acc *= 1.0 / FP16_ROOM
     return acc, peak, total
 
@@ -136,7 +136,7 @@ def forward(
     walk = plan_walk(lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg)
     steps = walk.edge_count + walk.full_count
 
-    if cfg.fp32 or cfg.faint:
+    if cfg.fp32 or cfg.fp16_may_underflow:
         state = _attend_online(query, outer, keys, walk, steps, band, scaling, cfg)
     else:
         state, online, pending = _blank(cfg), tl.minimum(walk.edge_count + 1, steps), steps > 0

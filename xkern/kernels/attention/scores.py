@@ -81,7 +81,7 @@ def add_product(acc, factors, rows, cfg: tl.constexpr):
     # Tensor cores truncate their sums, which would add up over a long walk.
     if cfg.fp32 and cfg.products != "ieee":
         acc += dot(factors, rows, None, cfg.products)
-    elif cfg.faint:
+    elif cfg.fp16_may_underflow:
         # Triton would fold a plain sum into the product.
         acc = tl.fma(dot(narrow(factors, rows.dtype), rows, None, cfg.products), 1.0, acc)
     else:

@@ -1,14 +1,22 @@
 """Repacking in framework arithmetic. The messages are the kernel's, so ranks may differ in which they use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from xkern.framework import Array, Framework
+from xkern.launch.plan import Run
 from xkern.parallel import layouts
 from xkern.parallel.heads import HeadSplit
 from xkern.parallel.repack.messages import Field, Rows, local_heads
 
 
+def _planned(function: Callable[..., Any]) -> Callable[..., Run]:
+    """In the form of the kernel's functions, though there is nothing to plan."""
+    return lambda fw, _example, *rest: lambda arrays: function(fw, arrays, *rest)
+
+
+@_planned
 def split_heads(fw: Framework, arrays: Sequence[Array], fields: Sequence[Field], split: HeadSplit) -> Array:
     xp, pieces = fw.xp, []
     for x, field in zip(arrays, fields, strict=True):
@@ -29,6 +37,7 @@ def heads_of(fw: Framework, rank: int | Array, field: Field, split: HeadSplit, l
     return head, (key < field.keys) & (member < field.members)
 
 
+@_planned
 def join_rows(fw: Framework, message: Array, fields: Sequence[Field], rows: Rows) -> list[Array]:
     xp, arrays = fw.xp, []
     for field in fields:
@@ -41,6 +50,7 @@ def join_rows(fw: Framework, message: Array, fields: Sequence[Field], rows: Rows
     return arrays
 
 
+@_planned
 def split_rows(fw: Framework, arrays: Sequence[Array], fields: Sequence[Field], rows: Rows) -> Array:
     xp, pieces = fw.xp, []
     for x, field in zip(arrays, fields, strict=True):
@@ -55,6 +65,7 @@ def split_rows(fw: Framework, arrays: Sequence[Array], fields: Sequence[Field], 
     return fw.dense(xp.concat(pieces, axis=3))
 
 
+@_planned
 def join_heads(
     fw: Framework, messages: Sequence[Array], fields: Sequence[Field], split: HeadSplit, dtype: str
 ) -> Array:

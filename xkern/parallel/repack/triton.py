@@ -1,4 +1,4 @@
-"""Repacking by the shared kernel."""
+"""Repacking by the shared kernel. Each function plans for arrays like the given ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from xkern.launch.plan import (
     ArraySpec,
     Launch,
     Output,
+    Run,
     cdiv,
     dense_spec,
     live_strides,
     next_power_of_2,
-    planner,
     stride_unit,
 )
 from xkern.parallel.heads import HeadSplit
@@ -37,23 +37,29 @@ class Config:
     unit: int
 
 
-def split_heads(fw: Framework, arrays: Sequence[Array], fields: Fields, split: HeadSplit) -> Array:
+def split_heads(fw: Framework, arrays: Sequence[Array], fields: Fields, split: HeadSplit) -> Run:
     rows = _whole(split, arrays[0].shape[2 if fields[0].heads_first else 1])
     return _to_message(fw, arrays, fields, rows, split.repeats)
 
 
-def split_rows(fw: Framework, arrays: Sequence[Array], fields: Fields, rows: Rows) -> Array:
+def split_rows(fw: Framework, arrays: Sequence[Array], fields: Fields, rows: Rows) -> Run:
     return _to_message(fw, arrays, fields, rows, None)
 
 
-def join_rows(fw: Framework, message: Array, fields: Fields, rows: Rows) -> list[Array]:
-    plan = _plan_join_rows(message.shape[1], fw.dtype(message), fields, rows)
-    return fw.launch(plan, _filled([message]))[: len(fields)]
+def join_rows(fw: Framework, message: Array, fields: Fields, rows: Rows) -> Run:
+    batch, dtype = message.shape[1], fw.dtype(message)
+    outputs = [Output(array_shape(x, batch, rows.length + rows.text, local_heads(x)), dtype) for x in fields]
+    arrays = [dense_spec(x.shape, dtype) for x in outputs]
+    launch = fw.launcher(_plan(arrays, outputs, fields, rows, None, to_message=False))
+    return lambda message: launch(_filled([message]))[: len(fields)]
 
 
-def join_heads(fw: Framework, messages: Sequence[Array], fields: Fields, split: HeadSplit, dtype: str) -> Array:
+def join_heads(fw: Framework, messages: Sequence[Array], fields: Fields, split: HeadSplit, dtype: str) -> Run:
     _, batch, size, _ = messages[0].shape
-    return fw.launch(_plan_join_heads(batch, dtype, fields, _whole(split, size), split.repeats), _filled(messages))[0]
+    shape = array_shape(fields[0], batch, size, fields[0].keys * fields[0].members)
+    arrays, outputs = [dense_spec(shape, dtype)] * len(fields), [Output(shape, dtype)]
+    launch = fw.launcher(_plan(arrays, outputs, fields, _whole(split, size), split.repeats, to_message=False))
+    return lambda messages: launch(_filled(messages))[0]
 
 
 def _whole(split: HeadSplit, size: int) -> Rows:
@@ -65,28 +71,12 @@ def _filled(items: Sequence[Array]) -> list[Array]:
     return [*items, *[None] * (MAX_FIELDS - len(items))]
 
 
-def _to_message(fw: Framework, arrays: Sequence[Array], fields: Fields, rows: Rows, repeats: int | None) -> Array:
-    arrays = [fw.unit_stride(x) for x in arrays]
-    return fw.launch(_plan_to_message(tuple(map(fw.describe, arrays)), fields, rows, repeats), _filled(arrays))[0]
-
-
-@planner
-def _plan_to_message(arrays: tuple[ArraySpec, ...], fields: Fields, rows: Rows, repeats: int | None) -> Launch:
-    message = Output((rows.ranks, arrays[0].shape[0], rows.shard + rows.text, fields[0].width), arrays[0].dtype)
-    return _plan(arrays, [message], fields, rows, repeats, to_message=True)
-
-
-@planner
-def _plan_join_rows(batch: int, dtype: str, fields: Fields, rows: Rows) -> Launch:
-    outputs = [Output(array_shape(x, batch, rows.length + rows.text, local_heads(x)), dtype) for x in fields]
-    return _plan([dense_spec(x.shape, dtype) for x in outputs], outputs, fields, rows, None, to_message=False)
-
-
-@planner
-def _plan_join_heads(batch: int, dtype: str, fields: Fields, rows: Rows, repeats: int) -> Launch:
-    shape = array_shape(fields[0], batch, rows.shard, fields[0].keys * fields[0].members)
-    arrays = [dense_spec(shape, dtype)] * len(fields)
-    return _plan(arrays, [Output(shape, dtype)], fields, rows, repeats, to_message=False)
+def _to_message(fw: Framework, arrays: Sequence[Array], fields: Fields, rows: Rows, repeats: int | None) -> Run:
+    specs = [fw.describe(x) for x in arrays]
+    adjacent = [x if 1 in (x.strides[3], x.shape[3]) else dense_spec(x.shape, x.dtype) for x in specs]
+    message = Output((rows.ranks, specs[0].shape[0], rows.shard + rows.text, fields[0].width), specs[0].dtype)
+    launch, copies = fw.launcher(_plan(adjacent, [message], fields, rows, repeats, to_message=True)), adjacent != specs
+    return lambda arrays: launch(_filled([*map(fw.unit_stride, arrays)] if copies else arrays))[0]
 
 
 def _plan(
