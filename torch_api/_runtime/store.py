@@ -29,6 +29,8 @@ def fresh(store: Any, rank: int, size: int, seconds: float) -> Any:
     no earlier answer can have, and rank 0 answers with its name.
     """
     name, answered = uuid.uuid4().hex, set[str]()
+    if size == 1:  # as in the benchmarks, whose one rank sends to itself
+        return dist.PrefixStore(f"xkern/{name}", store)
     if rank:
         store.append("xkern/asking", f"{name} ")
     for _ in polls(seconds):
