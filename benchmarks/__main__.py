@@ -19,22 +19,34 @@ def measure(words: Sequence[str], path: Path) -> int:
         elif words:
             sys.exit(f"{path} comes from another GPU or other versions. Run all rows, or name a new file with --out.")
     failures: list[str] = []
-    row_words = [word for word in words if word != "counters"]
+    row_words = [word for word in words if word not in ("counters", "peaks")]
     for so_far in runner.run(row_words, failures) if row_words or not words else ():
         measured = machine | so_far
         results.save(results.updated(earlier, measured), path)
     if ("counters" in words or not words) and (counted := counters.read()):
         measured = measured | {"counters": counted}
         results.save(results.updated(earlier, measured), path)
+    if "peaks" in words or not words:
+        measured = measured | _peaks_and_errors()
+        results.save(results.updated(earlier, measured), path)
     if not words and not failures:
         results.save(measured, path)  # without the rows that no longer exist
     return len(failures)
 
 
+def _peaks_and_errors() -> results.Report:
+    from benchmarks import memory, wire
+    from benchmarks.one_rank import as_torch_groups
+
+    with as_torch_groups():
+        peaks = {"ring_peak_bytes": memory.ring_peaks(), "strategy_peak_bytes": memory.strategy_peaks()}
+        return peaks | {"wire_errors": wire.errors()}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "words", nargs="*", help="renew only the rows whose section or name holds one of these; or counters"
+        "words", nargs="*", help="renew only the rows whose section or name holds one of these; or counters, or peaks"
     )
     parser.add_argument("--out", type=Path, help="keep the results in this file, and leave the docs alone")
     parser.add_argument("--docs-only", action="store_true", help="rewrite the docs from the stored results")

@@ -14,7 +14,7 @@ from xkern.attention.spec import STRATEGIES
 
 
 def extra_bytes(function: Callable[[], object]) -> int:
-    """The most that a call allocates. A first call takes another path than later ones, so both count."""
+    """The most that a call allocates. A first call plans too, so it counts beside a later one."""
     peaks = []
     for _ in range(2):
         gc.collect()  # compiling leaves cycles that hold the caller's tensors

@@ -29,20 +29,16 @@ def run(words: Sequence[str], failures: list[str]) -> Iterator[Report]:
         total = sum(pipe.recv() for _, pipe in workers)
         if not total:
             sys.exit(f"No row holds any of {list(words)}.")
-        facts: Report = {}
         ceilings: dict[str, float] = {}
         done: dict[int, list[Any]] = {}
         for process, pipe in workers:
             pipe.send("time")
             for index, name, outcome in iter(pipe.recv, None):
-                if index is None:
-                    facts[name] = outcome
-                else:
-                    failures += [name] if isinstance(outcome, str) else []
-                    done[index] = [] if isinstance(outcome, str) else [_with_ceiling(x, ceilings) for x in outcome]
-                    progress = f"{len(done)}/{total}, {time.monotonic() - started:.0f} s"
-                    print(f"[{progress}] {name}: {_summary(outcome)}", flush=True)
-                yield facts | {"rows": [result for index in sorted(done) for result in done[index]]}
+                failures += [name] if isinstance(outcome, str) else []
+                done[index] = [] if isinstance(outcome, str) else [_with_ceiling(x, ceilings) for x in outcome]
+                progress = f"{len(done)}/{total}, {time.monotonic() - started:.0f} s"
+                print(f"[{progress}] {name}: {_summary(outcome)}", flush=True)
+                yield {"rows": [result for index in sorted(done) for result in done[index]]}
             process.kill()
             process.join()
     finally:
@@ -77,7 +73,7 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     import torch._dynamo
     import torch._functorch.config
 
-    from benchmarks import attention, decoding, hopper, host, llama, memory, options, parallel, streaming, timing, wire
+    from benchmarks import attention, decoding, hopper, host, llama, options, parallel, streaming, timing
     from benchmarks.one_rank import as_torch_groups
 
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
@@ -112,9 +108,4 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
             except Exception:
                 pipe.send((index, row.name, traceback.format_exc()[-1500:]))
             torch.cuda.empty_cache()
-    if number == 0 and any(row.section == parallel.RING for _, row in chosen):
-        pipe.send((None, "ring_peak_bytes", memory.ring_peaks()))
-    if number == 0 and any(row.section == parallel.AUTO for _, row in chosen):
-        pipe.send((None, "strategy_peak_bytes", memory.strategy_peaks()))
-        pipe.send((None, "wire_errors", wire.errors()))
     pipe.send(None)

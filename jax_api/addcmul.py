@@ -18,7 +18,7 @@ from xkern.ops import addcmul as shared
 from xkern.scalars import plain_scalars
 
 
-class _Call(NamedTuple):
+class _AddcmulCall(NamedTuple):
     fw: JaxFramework
     value: complex
     dtype: str
@@ -32,7 +32,7 @@ def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: complex = 1,
     operands = [jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in (input, tensor1, tensor2)]
     fw = framework_for(input)
     shared.check(fw, operands, value, backend)
-    call = _Call(fw, value, jnp.result_type(*operands).name, requested(backend))
+    call = _AddcmulCall(fw, value, jnp.result_type(*operands).name, requested(backend))
     if "complex" in call.dtype:
         # JAX already knows the gradients between real and complex operands.
         return shared.forward(fw, list(map(jnp.asarray, operands)), *call[1:])
@@ -45,13 +45,13 @@ def _axes(operands: Sequence[Array]) -> list[str]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _addcmul_jit(call: _Call, operands: list[Array]) -> Array:
+def _addcmul_jit(call: _AddcmulCall, operands: list[Array]) -> Array:
     axes = _axes(operands)
     return over_explicit_axes(lambda x: _addcmul(call, vary_together(x)), axes, max(axes, key=len), operands)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _addcmul(call: _Call, operands: list[Array]) -> Array:
+def _addcmul(call: _AddcmulCall, operands: list[Array]) -> Array:
     @jax.custom_batching.custom_vmap
     def compute(*operands: Array) -> Array:
         axes = _axes(operands)
@@ -74,12 +74,12 @@ class _Wanted(tuple[bool, ...]):
     """Carries which operands need gradients to the backward pass, untraced."""
 
 
-def _forward(call: _Call, primals: Any) -> Any:
+def _forward(call: _AddcmulCall, primals: Any) -> Any:
     operands = custom_vjp_primal_tree_values(primals)
     return _addcmul(call, operands), (operands, _Wanted(x.perturbed for x in primals))
 
 
-def _backward(call: _Call, saved: Any, grad: Array) -> tuple[list[Array | None]]:
+def _backward(call: _AddcmulCall, saved: Any, grad: Array) -> tuple[list[Array | None]]:
     operands, wanted = saved
     passes_through = wanted[0] and operands[0].shape == grad.shape
     computed = (wanted[0] and not passes_through, *wanted[1:])

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Unpack, overload
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,10 +22,7 @@ from xkern.attention.select import offered
 from xkern.attention.spec import (
     DEFAULT_BLOCK_SIZE,
     ROLES,
-    LocalKeywords,
     Operands,
-    ParallelKeywords,
-    RingKeywords,
     Sparse,
     Spec,
     parse,
@@ -41,18 +38,6 @@ RESULT_AXES = Result("b.h.", "bh.")
 _OF_THE_MESH = ("mesh", "axis_name", "spec", "order")
 
 
-@overload
-def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **_: Unpack[LocalKeywords[Array]]
-) -> Array: ...
-@overload
-def attention(
-    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **_: Unpack[LocalKeywords[Array]]
-) -> tuple[Array, Array]: ...
-@overload
-def attention(
-    q: Array, k: Array, v: Array, *, return_lse: bool, **_: Unpack[LocalKeywords[Array]]
-) -> Array | tuple[Array, Array]: ...
 @docstrings.attention
 @plain_scalars
 def attention(
@@ -78,36 +63,6 @@ def attention(
     return _run(locals(), None)
 
 
-@overload
-def ring_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: Literal[False] = False,
-    **_: Unpack[RingKeywords[Array]],
-) -> Array: ...
-@overload
-def ring_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: Literal[True],
-    **_: Unpack[RingKeywords[Array]],
-) -> tuple[Array, Array]: ...
-@overload
-def ring_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: bool,
-    **_: Unpack[RingKeywords[Array]],
-) -> Array | tuple[Array, Array]: ...
 @docstrings.attention_over_ranks
 @plain_scalars
 def ring_attention(
@@ -137,36 +92,6 @@ def ring_attention(
     return _run(locals(), axis_name)
 
 
-@overload
-def parallel_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: Literal[False] = False,
-    **_: Unpack[ParallelKeywords[Array]],
-) -> Array: ...
-@overload
-def parallel_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: Literal[True],
-    **_: Unpack[ParallelKeywords[Array]],
-) -> tuple[Array, Array]: ...
-@overload
-def parallel_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: bool,
-    **_: Unpack[ParallelKeywords[Array]],
-) -> Array | tuple[Array, Array]: ...
 @docstrings.attention_over_ranks
 @plain_scalars
 def parallel_attention(
@@ -244,12 +169,12 @@ def attend(operands: Operands, spec: Spec, axis_name: AxisName | None, known: Re
     shared.check_strategy(spec, communicator.axis_size(axis_name))
     operands, too_large = with_signed_ids(operands)
     if known is not None:
-        return _known(_Call(fw, spec, axis_name), *communicator.vary_with_ranks((operands, known), axis_name))
-    out, lse = _attention_jit(_Call(fw, spec, axis_name), operands)
+        return _known(_AttentionCall(fw, spec, axis_name), *communicator.vary_with_ranks((operands, known), axis_name))
+    out, lse = _attention_jit(_AttentionCall(fw, spec, axis_name), operands)
     return Result(*spoiled(out, lse, too_large))
 
 
-class _Call(NamedTuple):
+class _AttentionCall(NamedTuple):
     fw: JaxFramework
     spec: Spec
     axis_name: AxisName | None
@@ -283,17 +208,17 @@ def mappable(function: Callable[..., Any], operands: Operands) -> Callable[..., 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(call: _Call, operands: Operands) -> Result:
+def _attention(call: _AttentionCall, operands: Operands) -> Result:
     return mappable(call.forward, operands)(operands)
 
 
-def _forward(call: _Call, primals: Operands) -> Any:
+def _forward(call: _AttentionCall, primals: Operands) -> Any:
     operands = custom_vjp_primal_tree_values(primals)
     result = Result(*(checkpoint_name(x, SAVED_NAME) for x in _attention(call, operands)))
     return result, (operands, result)
 
 
-def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tuple[Operands]:
+def _backward(call: _AttentionCall, saved: tuple[Operands, Result], grads: Result) -> tuple[Operands]:
     operands, (out, lse) = saved
     grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads.out, SymbolicZero) else grads.out
     result = ResultAndGrad(out, lse, grad, None if isinstance(grads.lse, SymbolicZero) else grads.lse)
@@ -303,11 +228,11 @@ def _backward(call: _Call, saved: tuple[Operands, Result], grads: Result) -> tup
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _known(_call: _Call, _operands: Operands, result: Result) -> Result:
+def _known(_call: _AttentionCall, _operands: Operands, result: Result) -> Result:
     return result
 
 
-def _known_forward(_call: _Call, *primals: Any) -> Any:
+def _known_forward(_call: _AttentionCall, *primals: Any) -> Any:
     operands, result = custom_vjp_primal_tree_values(primals)
     return result, (operands, result)
 
@@ -317,7 +242,7 @@ _known.defvjp(_known_forward, lambda *arguments: (*_backward(*arguments), None),
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _attention_jit(call: _Call, operands: Operands) -> Result:
+def _attention_jit(call: _AttentionCall, operands: Operands) -> Result:
     def on_shards(operands: Operands) -> Result:
         return _attention(call, communicator.vary_with_ranks(operands, call.axis_name))
 

@@ -1,7 +1,7 @@
 """Attention over a cache on one rank or many, for JAX."""
 
 import functools
-from typing import Any, Literal, Unpack, overload
+from typing import Any
 
 import jax
 from jax import Array
@@ -14,44 +14,11 @@ from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api.attention import RESULT_AXES, axes_of, mappable, parsed
 from xkern import docstrings
 from xkern.attention.block import Result
-from xkern.attention.spec import CacheKeywords, Operands, Spec
+from xkern.attention.spec import Operands, Spec
 from xkern.parallel import attention as shared
 from xkern.scalars import plain_scalars
 
 
-@overload
-def cached_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    q_positions: Array,
-    k_positions: Array,
-    *,
-    return_lse: Literal[False] = False,
-    **_: Unpack[CacheKeywords[Array]],
-) -> Array: ...
-@overload
-def cached_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    q_positions: Array,
-    k_positions: Array,
-    *,
-    return_lse: Literal[True],
-    **_: Unpack[CacheKeywords[Array]],
-) -> tuple[Array, Array]: ...
-@overload
-def cached_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    q_positions: Array,
-    k_positions: Array,
-    *,
-    return_lse: bool,
-    **_: Unpack[CacheKeywords[Array]],
-) -> Array | tuple[Array, Array]: ...
 @docstrings.cached_attention
 @plain_scalars
 def cached_attention(
@@ -73,42 +40,6 @@ def cached_attention(
     return _run(locals(), None)
 
 
-@overload
-def parallel_cached_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    q_positions: Array,
-    k_positions: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: Literal[False] = False,
-    **_: Unpack[CacheKeywords[Array]],
-) -> Array: ...
-@overload
-def parallel_cached_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    q_positions: Array,
-    k_positions: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: Literal[True],
-    **_: Unpack[CacheKeywords[Array]],
-) -> tuple[Array, Array]: ...
-@overload
-def parallel_cached_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    q_positions: Array,
-    k_positions: Array,
-    *,
-    axis_name: AxisName | None = None,
-    return_lse: bool,
-    **_: Unpack[CacheKeywords[Array]],
-) -> Array | tuple[Array, Array]: ...
 @docstrings.cached_attention
 @plain_scalars
 def parallel_cached_attention(

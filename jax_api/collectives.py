@@ -1,7 +1,7 @@
 """Quantized collectives for JAX, called inside `shard_map`."""
 
 import functools
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,7 @@ from xkern.scalars import plain_scalars
 Tree = TypeVar("Tree")  # an array, or a pytree of them
 
 
-class _Keywords(TypedDict, total=False):
-    axis_name: AxisName | None
-    op: str
-    backend: str | None
-
-
-class _Call(NamedTuple):
+class _CollectiveCall(NamedTuple):
     kind: str
     fw: JaxFramework
     options: shared.Options
@@ -43,10 +37,10 @@ class _Call(NamedTuple):
         return shared.Planner(self.fw, communicator.find(self.axis_name), like, self.options)
 
 
-def _begin(kind: str, x: Any, axis_name: AxisName | None, format: str, op: str, backend: str | None) -> _Call:
+def _begin(kind: str, x: Any, axis_name: AxisName | None, format: str, op: str, backend: str | None) -> _CollectiveCall:
     communicator.check_named(axis_name)
     options = shared.Options(format, op, requested(backend))
-    return _Call(kind, framework_for(x), options, axis_name, communicator.axis_size(axis_name))
+    return _CollectiveCall(kind, framework_for(x), options, axis_name, communicator.axis_size(axis_name))
 
 
 @docstrings.quant_reduce_scatter
@@ -70,10 +64,6 @@ def quant_reduce_scatter(
     return call.planner(data).quant_reduce_scatter(call.transport, data, scales, dtype)
 
 
-@overload
-def reduce_scatter(x: Tree, format: str = ..., *, residual: None = None, **_: Unpack[_Keywords]) -> Tree: ...
-@overload
-def reduce_scatter(x: Tree, format: str = ..., *, residual: Tree, **_: Unpack[_Keywords]) -> tuple[Tree, Tree]: ...
 @docstrings.collective
 @plain_scalars
 def reduce_scatter(
@@ -89,10 +79,6 @@ def reduce_scatter(
     return _run("reduce_scatter", x, residual, axis_name, format, op, backend)
 
 
-@overload
-def all_reduce(x: Tree, format: str = ..., *, residual: None = None, **_: Unpack[_Keywords]) -> Tree: ...
-@overload
-def all_reduce(x: Tree, format: str = ..., *, residual: Tree, **_: Unpack[_Keywords]) -> tuple[Tree, Tree]: ...
 @docstrings.collective
 @plain_scalars
 def all_reduce(
@@ -135,7 +121,7 @@ def _run(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _exchange(call: _Call, leaves: list[Array], residuals: list[Array]) -> tuple[list[Array], list[Array]]:
+def _exchange(call: _CollectiveCall, leaves: list[Array], residuals: list[Array]) -> tuple[list[Array], list[Array]]:
     if not any(x.size for x in leaves):
         return _exact(call, leaves), residuals
     if len(leaves) == 1:
@@ -160,7 +146,7 @@ def _exchange(call: _Call, leaves: list[Array], residuals: list[Array]) -> tuple
     return results, unpacked(lost[0], [x.shape for x in leaves]) if lost else []
 
 
-def _one_array(call: _Call, x: Array, residual: Array | None = None) -> tuple[list[Array], list[Array]]:
+def _one_array(call: _CollectiveCall, x: Array, residual: Array | None = None) -> tuple[list[Array], list[Array]]:
     x = traced_for(call.fw, call.options.backend, x)
     if residual is None:
         return [getattr(call.planner(x), call.kind)(x)(call.transport, x)], []
@@ -168,7 +154,7 @@ def _one_array(call: _Call, x: Array, residual: Array | None = None) -> tuple[li
     return [result], [lost]
 
 
-def _exact(call: _Call, leaves: list[Array]) -> list[Array]:
+def _exact(call: _CollectiveCall, leaves: list[Array]) -> list[Array]:
     if call.axis_name is None:
         return leaves
     if call.kind == "all_gather":
@@ -179,7 +165,7 @@ def _exact(call: _Call, leaves: list[Array]) -> list[Array]:
     return [x / call.world_size for x in sums] if call.options.op == "mean" else sums
 
 
-def _forward(call: _Call, leaves: list[Array], residuals: list[Array]) -> Any:
+def _forward(call: _CollectiveCall, leaves: list[Array], residuals: list[Array]) -> Any:
     return _exchange(call, leaves, residuals), jax.vjp(functools.partial(_exact, call), leaves)[1]
 
 

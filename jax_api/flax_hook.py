@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -68,7 +68,7 @@ def flax_attention_fn(
     fields = {name: x for name, x in options.items() if name in Spec.__dataclass_fields__}
     check_spec(checked := Spec(**fields, causal=causal, left=left, right=right))
     check_strategy(checked, math.prod(mesh.shape[axis] for axis in ring))
-    whole_sequence = functools.partial(sharded_attention, **options)
+    whole_sequence: Any = functools.partial(sharded_attention, **options)
     one_step = functools.partial(_decode, scale=scale, window=window, softcap=softcap, backend=backend)
 
     # Linen passes only the parameters that are named here, so all must be.
@@ -122,4 +122,4 @@ def flax_attention_fn(
 def _decode(q: Array, k: Array, v: Array, filled: Array, **options: Any) -> Array:
     """The query's own slot is the last that it may see."""
     positions = jnp.where(filled.astype(bool), lax.broadcasted_iota(jnp.int32, filled.shape, 1), -1)
-    return cached_attention(q, k, v, positions.max(1, keepdims=True), positions, **options)
+    return cast(Array, cached_attention(q, k, v, positions.max(1, keepdims=True), positions, **options))

@@ -48,7 +48,7 @@ def nosa_mean_pooling(
     return _run(cis_score, cu_seqlens, shared.Options(max_seqlen, kernel_size, stride, False, 0.0, True, backend))
 
 
-class _Call(NamedTuple):
+class _PoolingCall(NamedTuple):
     fw: JaxFramework
     options: shared.Options
     tokens: int
@@ -63,23 +63,23 @@ def _run(x: Array, cu_seqlens: Array, options: shared.Options) -> Array:
             jax.debug.callback(check, cu_seqlens)
         else:
             check(cu_seqlens)
-    return _pool_jit(_Call(fw, options._replace(backend=requested(options.backend)), len(x)), x, cu_seqlens)
+    return _pool_jit(_PoolingCall(fw, options._replace(backend=requested(options.backend)), len(x)), x, cu_seqlens)
 
 
-def _axes(call: _Call, count: int) -> tuple[str, str]:
+def _axes(call: _PoolingCall, count: int) -> tuple[str, str]:
     """Those of x, which has `count`, and of the result. Each of a token's numbers is pooled alone."""
     features = letters(count - 1)
     return f".{features}", f"{features}.." if call.options.nosa else f"..{features}"
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _pool_jit(call: _Call, x: Array, cu_seqlens: Array) -> Array:
+def _pool_jit(call: _PoolingCall, x: Array, cu_seqlens: Array) -> Array:
     axes, result = _axes(call, x.ndim)
     return over_explicit_axes(lambda *x: _pool(call, *vary_together(x)), (axes, "."), result, x, cu_seqlens)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _pool(call: _Call, x: Array, cu_seqlens: Array) -> Array:
+def _pool(call: _PoolingCall, x: Array, cu_seqlens: Array) -> Array:
     def compute(x: Array, cu_seqlens: Array) -> Array:
         return shared.forward(call.fw, x, cu_seqlens, call.options)
 
@@ -87,11 +87,11 @@ def _pool(call: _Call, x: Array, cu_seqlens: Array) -> Array:
     return over_auto_axes(call.fw, call.options.backend, compute, (axes, "."), result, x, cu_seqlens)
 
 
-def _forward(call: _Call, x: Array, cu_seqlens: Array) -> Any:
+def _forward(call: _PoolingCall, x: Array, cu_seqlens: Array) -> Any:
     return _pool(call, x, cu_seqlens), cu_seqlens
 
 
-def _backward(call: _Call, cu_seqlens: Array, grad: Array) -> tuple[Array, None]:
+def _backward(call: _PoolingCall, cu_seqlens: Array, grad: Array) -> tuple[Array, None]:
     def compute(grad: Array, cu_seqlens: Array) -> Array:
         features = grad.shape[:1] if call.options.nosa else grad.shape[2:]
         return shared.backward(call.fw, grad, cu_seqlens, (call.tokens, *features), call.options)

@@ -1,7 +1,5 @@
 """`parallel_attention` for global arrays, `shard_map` included."""
 
-from typing import Literal, Unpack, overload
-
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
@@ -13,52 +11,13 @@ from jax_api._runtime.segments import spoiled, with_signed_ids
 from jax_api.attention import SegmentIds, parsed
 from jax_api.over_mesh import attend_over_mesh, length_multiple
 from xkern import docstrings, validate
-from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ParallelKeywords, Sparse
+from xkern.attention.spec import DEFAULT_BLOCK_SIZE, Sparse
 from xkern.parallel.attention import check, check_strategy
 from xkern.scalars import plain_scalars
 
 ORDERS = ("natural", "ring")
 
 
-@overload
-def sharded_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    mesh: Mesh | AbstractMesh,
-    axis_name: AxisName,
-    spec: P | None = None,
-    order: str = "natural",
-    return_lse: Literal[False] = False,
-    **_: Unpack[ParallelKeywords[Array]],
-) -> Array: ...
-@overload
-def sharded_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    mesh: Mesh | AbstractMesh,
-    axis_name: AxisName,
-    spec: P | None = None,
-    order: str = "natural",
-    return_lse: Literal[True],
-    **_: Unpack[ParallelKeywords[Array]],
-) -> tuple[Array, Array]: ...
-@overload
-def sharded_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    mesh: Mesh | AbstractMesh,
-    axis_name: AxisName,
-    spec: P | None = None,
-    order: str = "natural",
-    return_lse: bool,
-    **_: Unpack[ParallelKeywords[Array]],
-) -> Array | tuple[Array, Array]: ...
 @docstrings.attention_over_mesh
 @plain_scalars
 def sharded_attention(

@@ -1,7 +1,7 @@
 """Attention on one rank or many, for PyTorch."""
 
 from collections.abc import Hashable
-from typing import Any, Literal, Unpack, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,7 @@ from xkern import docstrings, validate
 from xkern.attention.spec import (
     DEFAULT_BLOCK_SIZE,
     ROLES,
-    LocalKeywords,
     Operands,
-    ParallelKeywords,
-    RingKeywords,
     Sparse,
     Spec,
     parse,
@@ -59,18 +56,6 @@ def _bind(**arguments: Any) -> Bound | None:
     return plan_lowered
 
 
-@overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **_: Unpack[LocalKeywords[Tensor]]
-) -> Tensor: ...
-@overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **_: Unpack[LocalKeywords[Tensor]]
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **_: Unpack[LocalKeywords[Tensor]]
-) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.attention
 @bound_attention()
 @plain_scalars
@@ -103,30 +88,6 @@ def attention(
     return run(arguments, None, 1)
 
 
-@overload
-def ring_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    group: Group = None,
-    return_lse: Literal[False] = False,
-    **_: Unpack[RingKeywords[Tensor]],
-) -> Tensor: ...
-@overload
-def ring_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    group: Group = None,
-    return_lse: Literal[True],
-    **_: Unpack[RingKeywords[Tensor]],
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[RingKeywords[Tensor]]
-) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.attention_over_ranks
 @communicator.refusing_together
 @bound_attention()
@@ -165,30 +126,6 @@ def ring_attention(
     return run(arguments, *communicator.identify(group))
 
 
-@overload
-def parallel_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    group: Group = None,
-    return_lse: Literal[False] = False,
-    **_: Unpack[ParallelKeywords[Tensor]],
-) -> Tensor: ...
-@overload
-def parallel_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    group: Group = None,
-    return_lse: Literal[True],
-    **_: Unpack[ParallelKeywords[Tensor]],
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def parallel_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, group: Group = None, return_lse: bool, **_: Unpack[ParallelKeywords[Tensor]]
-) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.attention_over_ranks
 @communicator.refusing_together
 @bound_attention()

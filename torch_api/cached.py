@@ -1,7 +1,5 @@
 """Attention over a cache on one rank or many, for PyTorch."""
 
-from typing import Literal, Unpack, overload
-
 from torch import Tensor
 
 from torch_api._runtime import communicator
@@ -9,42 +7,8 @@ from torch_api._runtime.communicator import Group
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import bound_attention, run
 from xkern import docstrings
-from xkern.attention.spec import CacheKeywords
 
 
-@overload
-def cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_positions: Tensor,
-    k_positions: Tensor,
-    *,
-    return_lse: Literal[False] = False,
-    **_: Unpack[CacheKeywords[Tensor]],
-) -> Tensor: ...
-@overload
-def cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_positions: Tensor,
-    k_positions: Tensor,
-    *,
-    return_lse: Literal[True],
-    **_: Unpack[CacheKeywords[Tensor]],
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_positions: Tensor,
-    k_positions: Tensor,
-    *,
-    return_lse: bool,
-    **_: Unpack[CacheKeywords[Tensor]],
-) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.cached_attention
 @bound_attention("q_positions", "k_positions")
 @plain_scalars
@@ -71,42 +35,6 @@ def cached_attention(
     return run(arguments, None, 1)
 
 
-@overload
-def parallel_cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_positions: Tensor,
-    k_positions: Tensor,
-    *,
-    group: Group = None,
-    return_lse: Literal[False] = False,
-    **_: Unpack[CacheKeywords[Tensor]],
-) -> Tensor: ...
-@overload
-def parallel_cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_positions: Tensor,
-    k_positions: Tensor,
-    *,
-    group: Group = None,
-    return_lse: Literal[True],
-    **_: Unpack[CacheKeywords[Tensor]],
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def parallel_cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_positions: Tensor,
-    k_positions: Tensor,
-    *,
-    group: Group = None,
-    return_lse: bool,
-    **_: Unpack[CacheKeywords[Tensor]],
-) -> Tensor | tuple[Tensor, Tensor]: ...
 @docstrings.cached_attention
 @communicator.refusing_together
 @bound_attention("q_positions", "k_positions")

@@ -1,7 +1,7 @@
 """Quantized collectives for PyTorch."""
 
 import functools
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,16 +21,6 @@ from xkern.parallel import collectives as shared
 TRANSPORTS = ("auto", "collective", "peer")
 
 
-class _GatherKeywords(TypedDict, total=False):
-    group: communicator.Group
-    transport: str
-    backend: str | None
-
-
-class _Keywords(_GatherKeywords, total=False):
-    op: str
-
-
 def _bind(
     kind: str, x: Tensor, format: str, group: Any, transport: str, backend: Any, op: str = "sum", **others: Any
 ) -> Bound | None:
@@ -42,26 +32,6 @@ def _bind(
     return ops.bind(kind, x, call)
 
 
-@overload
-def quant_reduce_scatter(
-    data: Tensor,
-    scales: Tensor,
-    format: str,
-    *,
-    out_dtype: torch.dtype = ...,
-    async_op: Literal[False] = False,
-    **_: Unpack[_Keywords],
-) -> Tensor: ...
-@overload
-def quant_reduce_scatter(
-    data: Tensor,
-    scales: Tensor,
-    format: str,
-    *,
-    out_dtype: torch.dtype = ...,
-    async_op: Literal[True],
-    **_: Unpack[_Keywords],
-) -> Pending[Tensor]: ...
 @docstrings.quant_reduce_scatter
 @communicator.refusing_together
 @plain_scalars
@@ -86,22 +56,6 @@ def quant_reduce_scatter(
     return _run(ops.quant_reduce_scatter, as_bytes(data, scales, format), (dtype,), call, async_op)
 
 
-@overload
-def reduce_scatter(
-    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[False] = False, **_: Unpack[_Keywords]
-) -> Tensor: ...
-@overload
-def reduce_scatter(
-    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[False] = False, **_: Unpack[_Keywords]
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def reduce_scatter(
-    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[True], **_: Unpack[_Keywords]
-) -> Pending[Tensor]: ...
-@overload
-def reduce_scatter(
-    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[True], **_: Unpack[_Keywords]
-) -> Pending[tuple[Tensor, Tensor]]: ...
 @docstrings.collective
 @communicator.refusing_together
 @bound(functools.partial(_bind, "reduce_scatter"), ["x"])
@@ -122,22 +76,6 @@ def reduce_scatter(
     return _reduce("reduce_scatter", x, residual, call, async_op)
 
 
-@overload
-def all_reduce(
-    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[False] = False, **_: Unpack[_Keywords]
-) -> Tensor: ...
-@overload
-def all_reduce(
-    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[False] = False, **_: Unpack[_Keywords]
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def all_reduce(
-    x: Tensor, format: str = ..., *, residual: None = None, async_op: Literal[True], **_: Unpack[_Keywords]
-) -> Pending[Tensor]: ...
-@overload
-def all_reduce(
-    x: Tensor, format: str = ..., *, residual: Tensor, async_op: Literal[True], **_: Unpack[_Keywords]
-) -> Pending[tuple[Tensor, Tensor]]: ...
 @docstrings.collective
 @communicator.refusing_together
 @bound(functools.partial(_bind, "all_reduce"), ["x"])
@@ -158,14 +96,6 @@ def all_reduce(
     return _reduce("all_reduce", x, residual, call, async_op)
 
 
-@overload
-def all_gather(
-    x: Tensor, format: str = ..., *, async_op: Literal[False] = False, **_: Unpack[_GatherKeywords]
-) -> Tensor: ...
-@overload
-def all_gather(
-    x: Tensor, format: str = ..., *, async_op: Literal[True], **_: Unpack[_GatherKeywords]
-) -> Pending[Tensor]: ...
 @docstrings.collective
 @communicator.refusing_together
 @bound(functools.partial(_bind, "all_gather"), ["x"])

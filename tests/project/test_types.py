@@ -1,7 +1,12 @@
 """A type checker knows what the attention functions return."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+import xkern.jax
+import xkern.torch
 from tests.commands import python
 
 CALLS = """
@@ -26,3 +31,9 @@ def calls(t: torch.Tensor, a: jax.Array, mesh: jax.sharding.Mesh) -> None:
 def test_results_have_their_types(tmp_path):
     (path := tmp_path / "calls.py").write_text(CALLS)
     assert python("-m", "mypy", path).startswith("Success")
+
+
+@pytest.mark.parametrize("api", [xkern.torch, xkern.jax])
+def test_the_stub_has_every_public_name(api):
+    stub = Path(f"{api.__file__}i").read_text()
+    assert set(api.__all__) <= set(re.findall(r"(?:def| as) (\w+)", stub))

@@ -16,11 +16,11 @@ from torch_api._runtime import communicator
 from torch_api._runtime.compat import Guard, is_traced, tensor_guard
 from torch_api._runtime.library import PLAIN, is_direct
 from xkern.launch.plan import Bound, Recent
+from xkern.launch.spelling import Roles, Spelling, spell
 from xkern.parallel.communicator import Communicator
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
-_Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 _MOST_OPTIONS = 1024
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
@@ -38,17 +38,6 @@ class _Kinds(NamedTuple):
     recent: Recent  # the last sizes, which a model's layers repeat
 
 
-class _Spelling(NamedTuple):
-    """For one way to write the call: what picks each sort of argument from the values."""
-
-    tensors: _Picker
-    arrays: _Picker  # in the order that the op takes them, with None for those that are absent
-    options: _Picker
-    sizes: _Picker
-    size_names: list[str]
-    kinds: dict[Hashable, _Kinds]
-
-
 def bound(
     bind: Callable[..., Bound | None],
     arrays: Sequence[str],
@@ -59,13 +48,19 @@ def bound(
     """The function's own body then serves traced calls, arguments that are not plain, and kinds that bind to None.
 
     `bind` takes all arguments by name, and checks them. Its result takes the `arrays` in order, and by name those of
-    the `sizes` that were given. An array may be named "pair[0]". `settings` gives, for the first tensor, any global
-    state that `bind` reads.
+    the `sizes` that were given. `settings` gives, for the first tensor, any global state that `bind` reads.
     """
 
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
-        signature, spellings = inspect.signature(function), dict[Hashable, _Spelling | None]()
+        signature, spellings = (
+            inspect.signature(function),
+            dict[Hashable, tuple[Spelling | None, dict[Hashable, _Kinds]]](),
+        )
         is_collective = "group" in signature.parameters and "comm" not in signature.parameters
+        roles = Roles(arrays, sizes, ["group"] * is_collective, lambda x: type(x) in PLAIN, _is_constant)
+
+        def spelled(key: Hashable, args: Any, kwargs: Any) -> tuple[Spelling | None, dict[Hashable, _Kinds]]:
+            return spellings.setdefault(key, (spell(signature, roles, args, kwargs), {}))
 
         def bound_for(kinds: _Kinds, tensors: tuple[Any, ...], args: Any, kwargs: Any) -> Bound | None:
             for guards, known in kinds.bound:
@@ -86,11 +81,10 @@ def bound(
             if tuple in (key := (*kwargs, *map(type, values))):
                 values += tuple([item for x in values if type(x) is tuple and len(x) == 2 for item in x])
                 key = *kwargs, *map(type, values)
-            if (spelling := spellings.get(key, ())) == ():
-                spelling = spellings[key] = _spelling(signature, args, kwargs, arrays, sizes, is_collective)
-            if not spelling:
+            spelling, by_options = spellings.get(key) or spelled(key, args, kwargs)
+            if spelling is None:
                 return function(*args, **kwargs)
-            pick_tensors, pick_arrays, pick_options, pick_sizes, size_names, by_options = spelling
+            pick_tensors, pick_arrays, pick_options, pick_sizes, size_names = spelling
             tensors, operands, lengths = pick_tensors(values), pick_arrays(values), pick_sizes(values)
             comm = is_collective and communicator.find(communicator.identify(kwargs.get("group"))[0])
             state = _ENVIRONMENT.get(_BACKEND), _ENVIRONMENT.get(_CHECK), settings and settings(tensors[0])
@@ -113,32 +107,8 @@ def bound(
     return decorate
 
 
-def _spelling(
-    signature: inspect.Signature, args: Any, kwargs: Any, arrays: Sequence[str], sizes: Sequence[str], has_group: bool
-) -> _Spelling | None:
-    """None if an argument is not plain. The values are the arguments, a None, and then the items of any pairs."""
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError:
-        return None
-    given = [*zip(signature.parameters, args, strict=False), *kwargs.items(), ("", None)]
-    absent, pairs = len(given) - 1, {name: x for name, x in given if type(x) is tuple and len(x) == 2}
-    given += [(f"{name}[{n}]", x[n]) for name, x in pairs.items() for n in range(2)]
-    tensors = {name: n for n, (name, x) in enumerate(given) if type(x) in PLAIN}
-    constants = {name: n for n, (name, x) in enumerate(given) if type(x) in _CONSTANTS or isinstance(x, Communicator)}
-    places = [tensors.get(name, tensors.get(name.partition("[")[0], absent)) for name in arrays]
-    others = dict(given).keys() - {*tensors, *constants, *pairs, *["group"] * has_group}
-    if others or not tensors or not {*tensors.values()} <= {*places}:
-        return None
-    lengths = {name: constants.pop(name) for name in sizes if name in constants}
-    pickers = [_picker([*x]) for x in (tensors.values(), places, constants.values(), lengths.values())]
-    return _Spelling._make((*pickers, [*lengths], {}))
-
-
-def _picker(places: list[int]) -> _Picker:
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+def _is_constant(x: Any) -> bool:
+    return type(x) in _CONSTANTS or isinstance(x, Communicator)
 
 
 def backend_variable() -> Hashable:

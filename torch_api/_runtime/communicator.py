@@ -19,11 +19,7 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 Group = Any  # a ProcessGroup, or None for the world
 
-_COLLECTIVES: dict[str, Callable[..., Any]] = {
-    "all_to_all": dist.all_to_all_single,
-    "all_gather": compat.all_gather,
-    "reduce_scatter": compat.reduce_scatter,
-}
+_COLLECTIVES = {"all_gather": compat.all_gather, "reduce_scatter": compat.reduce_scatter}
 _agreements: "weakref.WeakKeyDictionary[Any, Agreement | None]" = weakref.WeakKeyDictionary()
 _communicators: "weakref.WeakKeyDictionary[Any, GroupCommunicator]" = weakref.WeakKeyDictionary()
 _LARGEST_PACKED = 2**25  # bytes. Below this, a second send costs the host more than the copy costs the GPU
@@ -92,7 +88,7 @@ def _agreement(group: dist.ProcessGroup) -> Agreement | None:
 
 
 class _Transfer(NamedTuple):
-    calls: list[Callable[[], Any]]  # each starts a part, and returns its request
+    calls: Sequence[Callable[[], Any]]  # each starts a part, and returns its request
     sent: list[Tensor]
     received: list[Tensor]
 
@@ -101,6 +97,10 @@ class GroupCommunicator(Communicator):
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.size, self.rank = weakref.ref(group), group.size(), group.rank()
         self._backend = dist.get_backend(group)
+        setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+        self._has_no_watchdog = setting.lower() in ("1", "y", "yes", "t", "true")  # as NCCL's group has read it
+        self._options = [dist.AllToAllOptions(), dist.AllToAllOptions()]
+        self._options[0].asyncOp, self._options[1].asyncOp = self._has_no_watchdog, True
 
     @property
     def group(self) -> Any:
@@ -150,27 +150,35 @@ class GroupCommunicator(Communicator):
             )
             for tag, x in enumerate(tensors)
         ]
-        return _Transfer([*calls], sent, received)
+        return _Transfer(calls, sent, received)
 
     def _collective(self, route: Route, arrays: Sequence[Tensor]) -> _Transfer:
-        sent, rows = [x.contiguous() for x in arrays], 1 if route.kind == "reduce_scatter" else route.ranks
-        received = [x.new_empty((rows, *x.shape[1:])) for x in sent]
-        keywords = {"group": self.group, "async_op": route.overlapped or _nccl_has_no_watchdog()}
-        if route.ranks < self.size:
+        group, sent = self.group, [x.contiguous() for x in arrays]
+        if route.kind == "all_to_all":
             # A group for each run would have to be made by all ranks of the world, also those outside this group.
-            counts = [int(rank // route.ranks == self.rank // route.ranks) for rank in range(self.size)]
-            keywords |= {"output_split_sizes": counts, "input_split_sizes": counts}
-        calls = [functools.partial(_COLLECTIVES[route.kind], *x, **keywords) for x in zip(received, sent, strict=True)]
-        return _Transfer([*calls], sent, received)
+            ranks = range(self.size if route.ranks < self.size else 0)
+            counts = [int(rank // route.ranks == self.rank // route.ranks) for rank in ranks]
+            received, rest = [*map(torch.empty_like, sent)], (counts, counts, self._options[route.overlapped])
+            calls = [functools.partial(compat.all_to_all, group, *x, *rest) for x in zip(received, sent, strict=True)]
+            return _Transfer(calls, sent, received)
+        received = [x.new_empty((1 if route.kind == "reduce_scatter" else route.ranks, *x.shape[1:])) for x in sent]
+        start = functools.partial(
+            _COLLECTIVES[route.kind], group=group, async_op=route.overlapped or self._has_no_watchdog
+        )
+        return _Transfer([functools.partial(start, *x) for x in zip(received, sent, strict=True)], sent, received)
 
     def _launch(self, *transfers: _Transfer) -> list[PendingTransfer]:
         """As one NCCL kernel. Its blocks come in clusters, for which a second would find no room beside attention."""
         calls, first = [call for x in transfers for call in x.calls], transfers[0].sent[0]
         if len(calls) > 1 and first.is_cuda and "nccl" in self._backend:
-            requests = [[compat.coalesced(self.group, first.device, calls)]] * len(transfers)
+            requests = [compat.coalesced(self.group, first.device, calls)]
         else:
-            requests = [[call() for call in x.calls] for x in transfers]
-        return [_pending([*filter(None, mine)], *x[1:]) for mine, x in zip(requests, transfers, strict=True)]
+            requests = [call() for call in calls]
+        requests = [x for x in requests if x is not None]
+        if first.is_cuda and self._has_no_watchdog:
+            # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
+            _wait(requests)
+        return [functools.partial(_received, requests, x.sent, x.received) for x in transfers]
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
         received = torch.empty_like(pieces)
@@ -184,23 +192,16 @@ class GroupCommunicator(Communicator):
 
     def _run(self, collective: Callable[..., Any], *tensors: Any) -> None:
         # Without the watchdog only a wait times out, and NCCL skips that for a synchronous call.
-        if work := collective(*tensors, group=self.group, async_op=_nccl_has_no_watchdog()):
+        if work := collective(*tensors, group=self.group, async_op=self._has_no_watchdog):
             work.wait()
 
 
-def _pending(requests: list[Any], sent: list[Tensor], received: list[Tensor]) -> PendingTransfer:
-    def transfer(_: Any) -> list[Tensor]:
-        while requests:
-            requests.pop(0).wait()
-        sent.clear()
-        return received
-
-    if received[0].is_cuda and requests and _nccl_has_no_watchdog():
-        # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
-        transfer(None)
-    return transfer
+def _wait(requests: list[Any]) -> None:
+    while requests:
+        requests.pop(0).wait()
 
 
-def _nccl_has_no_watchdog() -> bool:
-    setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
-    return setting.lower() in ("1", "y", "yes", "t", "true")
+def _received(requests: list[Any], sent: list[Tensor], received: list[Tensor], _work: Any) -> list[Tensor]:
+    _wait(requests)
+    sent.clear()
+    return received

@@ -32,6 +32,8 @@ Guard = Callable[[Any], bool]
 # PyTorch 2.13 renamed these, and warns of the old names.
 all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_GROUP: Any = dist.ProcessGroup
+all_to_all = getattr(_GROUP, "all_to_all_single", None) or _GROUP.alltoall_base
 
 # The public attention call neither returns nor accepts the LSE.
 cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default

@@ -1,7 +1,7 @@
 """PyTorch's side of `xkern.framework`."""
 
 import functools
-import operator
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -59,7 +59,7 @@ class TorchFramework(Framework):
         return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
 
     def starts_aligned(self, *arrays: Tensor) -> bool:
-        return not functools.reduce(operator.or_, map(Tensor.data_ptr, arrays)) % 16
+        return not math.gcd(16, *map(Tensor.data_ptr, arrays)) % 16
 
     def copy(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)

@@ -132,12 +132,18 @@ def _interpret(plan: Launch, tensors: Sequence[Tensor | None], addresses: list[i
 
 
 def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> _Loaded:
-    from triton import knobs
+    import triton
 
     from xkern.launch.compiler import Pointer, compile_plan
 
     major, minor = torch.cuda.get_device_capability(device)
     kernel = compile_plan(plan, [Pointer(*x) for x in _pointers(tensors)], 10 * major + minor, device)
     run = kernel.run  # this loads it, which sets `function`
-    unhooked = kernel.function, kernel.packed_metadata, None, None, None
-    return _Loaded(kernel, run, unhooked, tuple(arguments_of(plan).constants.values()), knobs.runtime)
+    unhooked: tuple[Any, ...] = kernel.function, kernel.packed_metadata, None, None, None
+    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+        # There `run` only adds these four, in a tenth of a small call's time.
+        run, unhooked = (
+            run.launch,
+            (unhooked[0], run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked[1:]),
+        )
+    return _Loaded(kernel, run, unhooked, tuple(arguments_of(plan).constants.values()), triton.knobs.runtime)

@@ -1,7 +1,7 @@
 """Quantized gradient reduction for FSDP2 and DDP."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -53,7 +53,7 @@ def enable_quantized_ddp(
             if flat.is_sparse:
                 return _exact_sparse_mean(flat, group)
             if state is None:
-                return flat.copy_(all_reduce(flat, format, group=group, op="mean"))
+                return flat.copy_(cast(Tensor, all_reduce(flat, format, group=group, op="mean")))
             return flat.copy_(state.all_reduce(bucket, group, Options(format, "mean", None)))
 
         return background.start_future(average, flat)
@@ -115,4 +115,4 @@ class _ReduceScatter:
             result = reduce_scatter(input_tensor, self.format, group=group, op=reduction)
         else:
             result = self.state.reduce_scatter(self.name, input_tensor, group, Options(self.format, reduction, None))
-        output_tensor.copy_(result)
+        output_tensor.copy_(cast(Tensor, result))

@@ -6,7 +6,7 @@ The op schemas, the ranks' agreement, the sharding specs, what travels in the ri
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, Generic, NamedTuple, TypedDict, TypeVar, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 from xkern import validate
 from xkern.framework import Array, Framework
@@ -19,7 +19,6 @@ LARGEST_HEAD = 512
 ESTIMATE_METHODS = ("antidiagonal", "mean_pool")
 ESTIMATE_DEFAULTS: dict[str, Any] = {"method": "antidiagonal", "threshold": 0.9, "stride": 8, "backend": None}
 
-A = TypeVar("A")
 Sparse = Mapping[Any, Any]  # keywords of `estimate_block_mask`
 
 
@@ -106,48 +105,6 @@ ROLES: dict[str, Role] = {name: x.__metadata__[0] for name, x in get_type_hints(
 OPTIONS = tuple(field.name for field in dataclasses.fields(Spec))
 _KEYWORD_OPERANDS = tuple(name for name in ROLES if name not in ("q_ids", "k_ids", "scale_array"))
 _PARSED = (*OPTIONS, *_KEYWORD_OPERANDS, "window", "segment_ids", "q_positions", "k_positions", "sparse", "return_lse")
-
-
-class Keywords(TypedDict, Generic[A], total=False):
-    """For the overloads that tell a type checker what `return_lse` does."""
-
-    causal: bool
-    scale: float | A | None
-    window: tuple[int, int] | None
-    softcap: float | None
-    segment_ids: A | tuple[A, A] | None
-    block_mask: A | None
-    block_size: int
-    sinks: A | None
-    key_bias: A | None
-    deterministic: bool
-    backend: str | None
-
-
-class LocalKeywords(Keywords[A], total=False):
-    block_indices: A | None
-
-
-class CacheKeywords(TypedDict, Generic[A], total=False):
-    scale: float | A | None
-    window: tuple[int, int] | None
-    softcap: float | None
-    sinks: A | None
-    key_bias: A | None
-    backend: str | None
-
-
-class RingKeywords(Keywords[A], total=False):
-    layout: str
-    seq_len: int | None
-    joint_len: int
-
-
-class ParallelKeywords(RingKeywords[A], total=False):
-    strategy: str
-    ulysses_size: int | None
-    wire: str | None
-    sparse: Sparse | None
 
 
 def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:

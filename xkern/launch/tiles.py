@@ -33,7 +33,7 @@ class GluonTile(NamedTuple):
     block_n: int
     stages: int
     outer_stages: int = 1
-    registers: int = 232  # for each thread of the computing warpgroups; the loader has what they leave
+    registers: int = 232  # for each thread of the consumer warpgroups; the producer has what they leave
     l2_mebibytes: int = 32
     early: int = 0  # keys of a forward step whose weights are computed under the product before
 

@@ -29,15 +29,18 @@ class Bundle:
     unpack: Run | None = None
 
 
+class Pending(NamedTuple):
+    bundles: list[Bundle]
+    transfer: PendingTransfer
+
+
 class Messages(NamedTuple):
     bundles: list[Bundle]
     route: Route
     arrays: list[Array]
 
-
-class Pending(NamedTuple):
-    bundles: list[Bundle]
-    transfer: PendingTransfer
+    def start(self, comm: Communicator) -> Pending:
+        return Pending(self.bundles, comm.start(self.route, self.arrays))
 
 
 class Swap:
@@ -181,9 +184,8 @@ class Pipeline:
             self.returning.append(Pending(back.bundles, returning))
             return [Pending(ahead.bundles, arriving)]
         if self.leaving:
-            back = self.leaving.pop()
-            self.returning.append(Pending(back.bundles, self.comm.start(*back[1:])))
-        return [Pending(x.bundles, self.comm.start(x.route, x.arrays)) for x in inward]
+            self.returning.append(self.leaving.pop().start(self.comm))
+        return [x.start(self.comm) for x in inward]
 
 
 def _with_4_axes(arrays: Arrays, bundle: Bundle) -> list[Array]:

@@ -61,6 +61,8 @@ class Ulysses:
 
     def forward(self, arrays: Arrays, kept: Arrays | None = None) -> Result:
         """It fills `kept` with what the backward pass needs on the head side."""
+        if len(arrays) == 3 and len(self.stages) == 1 and kept is None and not self.call.wants_lse:
+            return self._forward_at_once(arrays)
         fw, pipeline, results, has_sinks = self.call.fw, Pipeline(self.call.comm), Arrays(), "sinks" in arrays
         returns_lse = self.call.wants_lse or (has_sinks and kept is not None)
         for number, mine in enumerate(self._walk(pipeline, arrays, {}, results)):
@@ -76,6 +78,14 @@ class Ulysses:
         if lse is not None and has_sinks and self.drops_padding:
             lse = fw.dense(fw.xp.where(lse == -math.inf, fw.cast(arrays["sinks"], "float32")[None, :, None], lse))
         return Result(out, lse)
+
+    def _forward_at_once(self, qkv: Arrays) -> Result:
+        """The same without a pipeline, for shards so short that their time is the host's."""
+        swap, comm, (stage,) = self.swap, self.call.comm, self.stages
+        mine = swap.receive_heads(swap.pack_for_heads(stage, qkv).start(comm), None)
+        mine = {"out": self.rings[0].forward(mine).out}
+        returning = swap.pack_for_tokens(stage, mine, are_gradients=False).start(comm)
+        return Result(swap.receive_tokens([returning], None, {"out": self.call.selector.dtype})["out"], None)
 
     def backward(self, arrays: Arrays, kept: Arrays | None = None) -> Gradients:
         """Of an array that was kept, it reads only the shape and dtype."""

@@ -1,5 +1,7 @@
 """The Gluon kernels for Hopper. They take their tile lists, bias and row terms from the plain Triton kernels."""
 
+from typing import Any
+
 from xkern.attention.backends import gluon_plans
 from xkern.attention.backends.base import Backward
 from xkern.attention.backends.plans import Task
@@ -85,11 +87,19 @@ class GluonBackend(TritonBackend):
 
         def run(block: Operands, *extra: Array) -> list[Array]:
             if start is not None and fw.starts_aligned(block.q, block.k, block.v):
-                return start(block, self.mask_bytes(block), *extra)
+                return start(block, *extra)
             qkv = [x if suits and fw.starts_aligned(x) else fw.copy(x) for x, suits in zip(block, suited, strict=False)]
             return self.plan_main(task, band, copy := Operands._make((*qkv, *block[3:])))(copy, *extra)
 
         return run
+
+    def own_inputs(self, config: Any, block: Operands | None, lists: Array) -> tuple[Array, ...]:
+        """The block mask, and in the backward pass the order of the tiles."""
+        if not isinstance(config, gluon_plans.HopperConfig):
+            return ()
+        mask = block and self.mask_bytes(block)
+        order = self.launcher(gluon_plans.sorting, lists.shape)([lists])[0] if config.sorted else None
+        return (mask, order) if config.by_keys else (mask,)
 
 
 def _suits_tma(x: ArraySpec) -> bool:

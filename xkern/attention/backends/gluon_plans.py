@@ -1,6 +1,7 @@
 """Launch plans for the Gluon kernels."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +18,20 @@ _MOST_REGISTERS = 240
 _MANY_ROWS, _LONG_WALK = 2**18, 4096  # the queries of all heads, and the keys that one sees
 _SQUARE = (16, 256)  # how TMA sees 64 queries and 64 channels of the sums for dQ
 _WIDEST_WITH_QUERIES = 128
+# Tiles of keys for each multiprocessor. With so few, a long document that starts late would leave most of them idle.
+# With more, the natural order is better, since neighbours share their queries in the L2 cache.
+_FEW_JOBS = 8
 # Multiprocessors. The programs never leave theirs, so a transfer that starts after them would have to wait.
 _FOR_TRANSFERS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(WalkConfig):
-    groups: int  # the warpgroups that compute
+    groups: int  # the consumer warpgroups
     stages: int
     outer_stages: int
     registers: int
-    loader_registers: int
+    producer_registers: int
     early: int
     parts: int  # of a head of q or k
     straddles: bool  # whether a tile covers several blocks of the block mask
@@ -35,6 +39,7 @@ class HopperConfig(WalkConfig):
     sinks: bool
     wants_queries: bool
     ordered: bool
+    sorted: bool  # whether the tiles with the longest lists start first
 
     def __hash__(self) -> int:
         return self.digest
@@ -69,12 +74,14 @@ def _tile(problem: Problem, by_keys: bool, is_large: bool) -> tiles.GluonTile:
 
 
 def _starting_registers(groups: int) -> int:
-    """The loader is a warpgroup too, and registers come in eights."""
+    """The producer is a warpgroup too, and registers come in eights."""
     return _REGISTERS // (groups + 1) // 8 * 8
 
 
 @functools.lru_cache(maxsize=1024)
-def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonTile, dict[str, Any]]:
+def _variant(
+    task: Task, problem: Problem, is_large: bool, has_few_jobs: bool
+) -> tuple[tiles.GluonTile, dict[str, Any]]:
     """The tile, and the fixed arguments."""
     by_keys = task.kernel is tiles.MainKernel.KEY_GRAD
     tile, wants_queries = _tile(problem, by_keys, is_large), by_keys and adds_queries(problem)
@@ -86,6 +93,7 @@ def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonT
         sinks=task.sinks,
         wants_queries=wants_queries,
         ordered=wants_queries and problem.deterministic,
+        sorted=by_keys and has_few_jobs and "q_ids" in problem.uses and not problem.block_size,
         by_keys=by_keys,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -93,7 +101,7 @@ def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonT
         v_dim=problem.v_dim,
         banded=True,  # only edges pay for a band, so one kernel serves all blocks of a ring
         groups=groups,
-        loader_registers=(groups + 1) * _starting_registers(groups) - groups * tile.registers,
+        producer_registers=(groups + 1) * _starting_registers(groups) - groups * tile.registers,
         parts=3 if widths(problem.dim, problem.v_dim)[0] == 192 else 1,
         straddles=0 < problem.block_size < max(tile.block_m, tile.block_n),
     )
@@ -111,7 +119,8 @@ def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
     """The batch size plays no part in the tile, so that a sequence gets the same bits in any batch."""
     band = shapes.band
     is_long = min(band.columns, band.high - band.low + 1) >= _LONG_WALK
-    tile, fixed = _variant(task, problem, is_long and band.rows * problem.whole_heads >= _MANY_ROWS)
+    has_few_jobs = math.prod(shapes.k.shape[:3]) <= _FEW_JOBS * 128 * problem.target.multiprocessors
+    tile, fixed = _variant(task, problem, is_long and band.rows * problem.whole_heads >= _MANY_ROWS, has_few_jobs)
     config = fixed["cfg"]
     splits = _splits(problem, config, shapes) if config.by_keys else 1
     count = plans.job_count(config, shapes) * splits
@@ -191,6 +200,13 @@ def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
     if config.wants_queries:
         descriptors["q_sums"] = Descriptor(sums, (sums[1], 1), _SQUARE)
     return _launch("backward", problem, arguments, outputs, descriptors)
+
+
+def sorting(shape: tuple[int, ...]) -> Launch:
+    """For tile lists of this shape, which all heads share."""
+    batch, _, count, width = shape
+    arguments, outputs = {"tiles": count, "width": width, "CHUNK": 64}, (Output((batch, count), "int32"),)
+    return Launch("attention.tile_lists.sort_tiles", batch * cdiv(count, 64), arguments, outputs)
 
 
 def query_grad(shape: tuple[int, ...], v_dim: int, dtype: str, scale: float | None) -> Launch:

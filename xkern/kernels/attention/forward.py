@@ -3,7 +3,7 @@
 Softmax needs a reference to subtract, but any visible logit will do as long as nothing overflows. So the
 edge tiles and one full tile set the reference, and the other tiles skip the running maximum and the
 rescaling. A program that overflows starts again with the running maximum throughout, as fp32 always does.
-So does fp16 over very many keys, which spends the room above the maximum on keeping faint weights.
+So does fp16 over very many keys, which spends the room above the maximum on weights that would underflow.
 """
 
 from typing import Any, NamedTuple

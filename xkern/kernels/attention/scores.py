@@ -11,7 +11,7 @@ import triton.language as tl
 
 from xkern.kernels.numerics import LOG2_E, dot, load_wide, narrow, tanh
 
-FP16_ROOM = tl.constexpr(2.0**14)  # what the largest of some faint values is scaled to, before they become fp16
+FP16_ROOM = tl.constexpr(2.0**14)  # what the largest of some tiny values is scaled to, before they become fp16
 
 
 class Scaling(NamedTuple):

@@ -1,4 +1,4 @@
-"""The running softmax: a row's reference, its total weight, and the result that they give."""
+"""The online softmax: a row's reference, its total weight, and the result that they give."""
 
 import triton
 import triton.language as tl

@@ -1,6 +1,6 @@
 """The backward pass: a job keeps some keys of one key head, and walks over the queries of its group of heads.
 
-This file is the loader and the loop over jobs. `backward_steps.py` has the arithmetic, and `query_sums.py` adds up dQ.
+Here are the producer and the loop over jobs. `backward_steps.py` has the arithmetic, and `query_sums.py` adds up dQ.
 """
 
 from typing import Any, NamedTuple
@@ -21,12 +21,12 @@ from xkern.kernels.numerics import INF
 class Shared(NamedTuple):
     mailbox: Any
     outer_pipe: Any  # guards the keys and values
-    pipe: Any  # guards a step's queries, output gradients, notes, shifts and deltas
+    pipe: Any  # guards a step's queries, output gradients, mask flags, shifts and deltas
     k: Any
     v: Any
     q: Any
     grad: Any
-    notes: Any
+    flags: Any
     shifts: Any
     deltas: Any
     spare_barrier: Any
@@ -40,6 +40,7 @@ class Inputs(NamedTuple):
     grad: Any
     terms: Any
     masks: Any
+    order: Any  # of the tiles, with `cfg.sorted`
 
 
 @gluon.jit
@@ -47,9 +48,9 @@ def _load_step(shared, count, inputs, queries, job, start, is_edge, band, cfg: g
     row = start + gl.arange(0, cfg.block_n, pipes.spread(1))
     shifts, deltas = query_terms(inputs.terms, job.batch.to(gl.int64), job.head, queries.size, cfg)
     shift, delta = gl.load(shifts + row), gl.load(deltas + row)
-    note, padding = edges.inspect(is_edge, queries, job, start, inputs.masks, band, cfg)
+    flags, padding = edges.inspect(is_edge, queries, job, start, inputs.masks, band, cfg)
     slot = claim(shared.pipe, count)
-    pipes.put(shared.notes.index(slot), note)
+    pipes.put(shared.flags.index(slot), flags)
     shared.shifts.index(slot).store(shift)
     shared.deltas.index(slot).store(delta)
     sources = (tiles.Source(inputs.q, shared.q), tiles.Source(inputs.grad, shared.grad))
@@ -70,13 +71,15 @@ def _load_keys(shared, count, inputs, keys, batch, head, start, band, cfg: gl.co
 
 
 @gluon.jit
-def _load(shared, inputs, sides, lists, swizzle, splits, queue, band, cfg: gl.constexpr):
+def _produce(shared, inputs, sides, lists, swizzle, splits, queue, band, cfg: gl.constexpr):
     GROUPED: gl.constexpr = cfg.heads // cfg.kv_heads
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
         parts, outer_tiles = opaque(splits) if GROUPED > 1 else 1, gl.cdiv(opaque(sides.outer.size), cfg.block_m)
         batch, part, tile = locate(ticket, outer_tiles, cfg.kv_heads * parts, opaque(swizzle), False)
+        if cfg.sorted:
+            tile = gl.load(inputs.order + batch * outer_tiles + tile)
         heads = gl.to_tensor(GROUPED // parts)
         jobs.post(shared.mailbox, posted, jobs.Job(batch, part * heads, tile, heads))
         for member in range(heads):
@@ -127,7 +130,7 @@ def _store(arrays, shared, kept, parts, factor, DIM: gl.constexpr, GROUP: gl.con
 
 
 @gluon.jit
-def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
+def _consume(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
     WIDE: gl.constexpr = cfg.block_m == 64  # then warpgroup 0 makes dV and warpgroup 1 dK, of the same keys
     biases, k_grads, v_grads, bias_grad = arrays
     received, count = pipes.first_count(), pipes.first_count()
@@ -171,7 +174,8 @@ def _compute(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
 
 @gluon.jit
 def backward(
-    q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, order,
+    grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
     q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
     swizzle, splits, job_count, queued, scale, softcap,
     q_sums, k_grad, v_grad, k_parts, v_parts, bias_grad, counters,
@@ -193,29 +197,29 @@ def backward(
     )  # fmt: skip
     band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
     results = (bias, (earlier_k, k_grad, k_parts), (earlier_v, v_grad, v_parts), bias_grad)
-    inputs = Inputs(q, k, v, grad, terms, edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner))
+    inputs = Inputs(q, k, v, grad, terms, edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner), order)
     sides = edges.Sides(edges.Side(k_ids, k_size), edges.Side(q_ids, q_size))
     queue, listing = jobs.Queue(counters, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
     if cfg.wants_queries:
         mailbox, staging, turns = shared.mailbox, shared.exchange.staging, counters + 1
         gl.warp_specialize(
             [
-                (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
-                (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
-                (_load, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
+                (_consume, (shared, results, sides, listing, band, scaling, 0, cfg)),
+                (_consume, (shared, results, sides, listing, band, scaling, 1, cfg)),
+                (_produce, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
                 (query_sums.add_up, (mailbox, staging[0], q_sums, turns, q_size, listing, band, 0, cfg)),
                 (query_sums.add_up, (mailbox, staging[1], q_sums, turns, q_size, listing, band, 1, cfg)),
             ],
             [4, 1, 1, 1],
-            [cfg.registers, cfg.loader_registers, cfg.loader_registers, cfg.loader_registers],
+            [cfg.registers, cfg.producer_registers, cfg.producer_registers, cfg.producer_registers],
         )
     else:
         gl.warp_specialize(
             [
-                (_compute, (shared, results, sides, listing, band, scaling, 0, cfg)),
-                (_compute, (shared, results, sides, listing, band, scaling, 1, cfg)),
-                (_load, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
+                (_consume, (shared, results, sides, listing, band, scaling, 0, cfg)),
+                (_consume, (shared, results, sides, listing, band, scaling, 1, cfg)),
+                (_produce, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
             ],
             [4, 1],
-            [cfg.registers, cfg.loader_registers],
+            [cfg.registers, cfg.producer_registers],
         )

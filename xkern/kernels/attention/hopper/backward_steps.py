@@ -63,13 +63,13 @@ def first_key(job, GROUP: gl.constexpr, cfg: gl.constexpr):
 
 @gluon.jit
 def _weights(scores, shared, slot, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
-    note = pipes.get(shared.notes.index(slot))
+    flags = pipes.get(shared.flags.index(slot))
     shift = shared.shifts.index(slot).load(tiles.columns_of(cfg.block_n))[None, :]
     weights = weights_again(scores, shift, kept.bias, kept.scaling, cfg)
-    if note >= 0:
+    if flags >= 0:
         job = jobs.read(shared.mailbox, kept.received)
         weights = edges.masked_edge(
-            weights, 0.0, note, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg
+            weights, 0.0, flags, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg
         )
     return weights
 

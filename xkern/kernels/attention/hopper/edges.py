@@ -1,6 +1,6 @@
-"""The loader notes beside each inner tile whether it is an edge, and the warpgroups mask by that note.
+"""The producer stores mask flags beside each inner tile, and the consumer warpgroups mask by them.
 
-A note is -1 for a full tile. For an edge it is the first row, with `_MIXED` and `kept_blocks` in the low bits.
+They are -1 for a tile without a mask, and otherwise its first row, with `_MIXED` and `kept_blocks` in the low bits.
 """
 
 from typing import Any, NamedTuple
@@ -58,36 +58,36 @@ def tokens(side, batch, start, length, ROWS: gl.constexpr, LAYOUT: gl.constexpr,
 
 @gluon.jit
 def inspect(is_edge, side, job, start, masks, band, cfg: gl.constexpr):
-    """An inner tile's note, and its rows with a negative id. This also brings its ids into the L1 cache."""
+    """An inner tile's mask flags, and its rows with a negative id. This also brings its ids into the L1 cache."""
     batch = job.batch.to(gl.int64)
-    note, length = gl.where(is_edge, start, -1), gl.where(is_edge, band.inner_length, 0)
+    flags, length = gl.where(is_edge, start, -1), gl.where(is_edge, band.inner_length, 0)
     rows = tokens(side, batch, start, length, cfg.block_n, spread(1), cfg)
     if cfg.segmented:
         first = gl.load(_ids(side, batch) + start, start < length, -1)
-        note |= gl.max(gl.where((rows.segment == first) & rows.real, 0, _MIXED), 0)
+        flags |= gl.max(gl.where((rows.segment == first) & rows.real, 0, _MIXED), 0)
     if cfg.straddles:
         blocks = masks.first + batch * masks.batch_stride + job.head.to(gl.int64) * masks.head_stride
         mask = BlockMask(blocks, masks.outer_stride, masks.inner_stride)
-        note |= kept_blocks(mask, job.tile * cfg.block_m, start, is_edge, band, cfg)
-    return note, ~rows.real & (rows.position < length)
+        flags |= kept_blocks(mask, job.tile * cfg.block_m, start, is_edge, band, cfg)
+    return flags, ~rows.real & (rows.position < length)
 
 
 @gluon.jit
-def masked_edge(values, FILL: gl.constexpr, note, sides, batch, outer_start, band, cfg: gl.constexpr):
+def masked_edge(values, FILL: gl.constexpr, flags, sides, batch, outer_start, band, cfg: gl.constexpr):
     """All of this is worked out afresh for each edge, since the full tiles have no registers to keep it in."""
     outer = tokens(sides.outer, batch, opaque(outer_start), band.outer_length, 64, rows_of(cfg.block_n), cfg)
     # Two bits of a column depend on the thread. The rest are constants, which need no registers.
-    start, column = note & -32, gl.arange(0, cfg.block_n, columns_of(cfg.block_n))
+    start, column = flags & -32, gl.arange(0, cfg.block_n, columns_of(cfg.block_n))
     own, common, sees = (column & 6) + opaque(gl.to_tensor(0)), column & ~6, outer.real
     if cfg.segmented:
         ids = _ids(sides.inner, batch)
-        if note & _MIXED:
+        if flags & _MIXED:
             inner = tokens_from(ids, start, own + common, band.inner_length, cfg)
             values = masked_by_ids(values, FILL, outer, inner, cfg)
         else:
             sees &= ids_match(outer.segment, gl.load(ids + start), cfg)
     if cfg.straddles:
-        values = masked_by_blocks(values, FILL, note, outer.position, common, cfg)
+        values = masked_by_blocks(values, FILL, flags, outer.position, common, cfg)
     first, width = seen_span(outer.position, band, cfg)
     first = (first - start)[:, None] - own[None, :]
     return where_between(common[None, :], first, first + gl.where(sees, width, 0)[:, None], values, FILL)

@@ -22,8 +22,8 @@ from xkern.kernels.numerics import INF, load_wide
 
 _LARGEST_FP16_WEIGHT, _LARGEST_WEIGHT = gl.constexpr(2.0**15), gl.constexpr(2.0**40)
 _NO_REFERENCE = gl.constexpr(-3.4028234e38)  # against this, a masked key weighs 0 and any other too much
-# A note is read until its step ends. The loader is at most `stages` steps ahead of that, so this covers 3 stages.
-_NOTES = gl.constexpr(4)
+# Slots in the ring buffer of each tile's mask flags. The producer runs at most `stages` tiles ahead, so 3 stages fit.
+_FLAG_SLOTS = gl.constexpr(4)
 
 
 class Shared(NamedTuple):
@@ -34,13 +34,13 @@ class Shared(NamedTuple):
     q: Any
     k: Any
     v: Any
-    notes: Any
+    flags: Any
     biases: Any
     spare_barrier: Any
 
 
 @gluon.jit
-def _load(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg: gl.constexpr):
+def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg: gl.constexpr):
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
@@ -57,13 +57,13 @@ def _load(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg:
         following = gl.where(steps > 0, tile_start(walk, 0, True, cfg), past_end)
         for index in range(job.size):
             start, following = following, tile_start(walk, index + 1, True, cfg)
-            is_edge, note = (index < walk.edge_count) | (steps == 0), slot_of(count, _NOTES)
-            written, padding = edges.inspect(is_edge, sides.inner, job, start, masks, band, cfg)
-            pipes.put(shared.notes.index(note), written)
+            is_edge, flag_slot = (index < walk.edge_count) | (steps == 0), slot_of(count, _FLAG_SLOTS)
+            flags, padding = edges.inspect(is_edge, sides.inner, job, start, masks, band, cfg)
+            pipes.put(shared.flags.index(flag_slot), flags)
             if cfg.biased:
                 biases = bias_row(bias, batch, head, sides.inner.size, cfg) + start
                 columns = gl.arange(0, cfg.block_n, pipes.spread(1))
-                shared.biases.index(note).store(gl.load(biases + columns, steps > 0, 0))
+                shared.biases.index(flag_slot).store(gl.load(biases + columns, steps > 0, 0))
             tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), (tiles.Source(k, shared.k),), batch, start, kv_head)
             if index == 0:
                 slot = claim(shared.q_pipe, posted)
@@ -80,23 +80,23 @@ def _load(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg:
 
 
 @gluon.jit
-def _note(shared, count):
-    return pipes.get(shared.notes.index(slot_of(count, _NOTES)))
+def _flags(shared, count):
+    return pipes.get(shared.flags.index(slot_of(count, _FLAG_SLOTS)))
 
 
 @gluon.jit
 def _bias(shared, count, cfg: gl.constexpr):
-    biases = shared.biases.index(slot_of(count, _NOTES))
+    biases = shared.biases.index(slot_of(count, _FLAG_SLOTS))
     return biases.load(tiles.columns_of(cfg.block_n))[None, :] if cfg.biased else 0.0
 
 
 @gluon.jit
-def _visible(products, note, outer, band, scaling, cfg: gl.constexpr):
+def _visible(products, flags, outer, band, scaling, cfg: gl.constexpr):
     """Scores, and the factor that makes them logits. An edge's are scaled before the mask: the scale has any sign."""
     sides, batch, start = outer
     scores, factor = capped(products, scaling, cfg), logit_scale(scaling, cfg)
-    if note >= 0:
-        scores = edges.masked_edge(scores * factor, -INF, note, sides, batch, start, band, cfg)
+    if flags >= 0:
+        scores = edges.masked_edge(scores * factor, -INF, flags, sides, batch, start, band, cfg)
         factor = gl.to_tensor(1.0)
     return scores, factor
 
@@ -132,10 +132,10 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
     take_turn(GROUP)
     coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
     give_turn((GROUP + 1) % cfg.groups)
-    note = _note(shared, count)
+    flags = _flags(shared, count)
     products = warpgroup_mma_wait(0, deps=[coming])
     release(shared.k_pipe, k_slot)
-    scores, factor = _visible(products, note, outer, band, scaling, cfg)
+    scores, factor = _visible(products, flags, outer, band, scaling, cfg)
     peak = gl.full([64], _NO_REFERENCE, gl.float32, tiles.rows_of(cfg.block_n))
     weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count, cfg), peak, cfg)
     sums, factors, acc = _partial_sums(weights), tiles.as_factors(weights, values), tiles.empty_sum(values)
@@ -147,10 +147,10 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         v_slot = acquire(shared.v_pipe, count + step - 1)
         growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
         give_turn((GROUP + 1) % cfg.groups)
-        note = _note(shared, count + step)
+        flags = _flags(shared, count + step)
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
-        scores, factor = _visible(products, note, outer, band, scaling, cfg)
+        scores, factor = _visible(products, flags, outer, band, scaling, cfg)
         # Only some weights fit the registers while the second product runs. The compiler drops what is not chosen.
         is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
         weights = _weights(scores, factor, peak, _bias(shared, count + step, cfg), cfg)
@@ -189,7 +189,7 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
 
 
 @gluon.jit
-def _compute(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
+def _consume(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
     earlier_out, earlier_lse, sinks, out, lse = arrays
     q_size = sides.outer.size
     received, count = pipes.first_count(), pipes.first_count()
@@ -232,7 +232,7 @@ def forward(
         pipes.make_pipe(cfg.stages, cfg.groups), pipes.make_pipe(cfg.stages, cfg.groups),
         tiles.buffers(q, cfg.outer_stages, cfg.parts), tiles.buffers(k, cfg.stages, cfg.parts),
         tiles.buffers(v, cfg.stages, 1),
-        pipes.vectors(gl.int32, _NOTES, 1), pipes.vectors(gl.float32, _NOTES, cfg.block_n),
+        pipes.vectors(gl.int32, _FLAG_SLOTS, 1), pipes.vectors(gl.float32, _FLAG_SLOTS, cfg.block_n),
         gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
     )  # fmt: skip
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
@@ -243,22 +243,22 @@ def forward(
     if cfg.groups == 2:
         gl.warp_specialize(
             [
-                (_compute, (shared, results, sides, band, scaling, 0, cfg)),
-                (_compute, (shared, results, sides, band, scaling, 1, cfg)),
-                (_load, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
+                (_consume, (shared, results, sides, band, scaling, 0, cfg)),
+                (_consume, (shared, results, sides, band, scaling, 1, cfg)),
+                (_produce, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
             ],
             [4, 1],
-            [cfg.registers, cfg.loader_registers],
+            [cfg.registers, cfg.producer_registers],
         )
     else:
         gl.warp_specialize(
             [
-                (_compute, (shared, results, sides, band, scaling, 0, cfg)),
-                (_compute, (shared, results, sides, band, scaling, 1, cfg)),
-                (_compute, (shared, results, sides, band, scaling, 2, cfg)),
-                (_compute, (shared, results, sides, band, scaling, 3, cfg)),
-                (_load, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
+                (_consume, (shared, results, sides, band, scaling, 0, cfg)),
+                (_consume, (shared, results, sides, band, scaling, 1, cfg)),
+                (_consume, (shared, results, sides, band, scaling, 2, cfg)),
+                (_consume, (shared, results, sides, band, scaling, 3, cfg)),
+                (_produce, (shared, q, k, v, bias, masks, sides, listing, swizzle, queue, band, cfg)),
             ],
             [4, 4, 4, 1],
-            [cfg.registers, cfg.registers, cfg.registers, cfg.loader_registers],
+            [cfg.registers, cfg.registers, cfg.registers, cfg.producer_registers],
         )

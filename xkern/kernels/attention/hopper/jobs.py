@@ -31,7 +31,7 @@ class Job(NamedTuple):
 
 
 class Mailbox(NamedTuple):
-    """How the loader tells the other partitions of each job."""
+    """How the producer tells the other partitions of each job."""
 
     pipe: Any
     cells: Any
