@@ -88,7 +88,7 @@ def disassembled(kernel):
 
 def compile_only(plan, inputs):
     outputs = [spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
-    if plan.gluon or plan.kernel.endswith(("finish", "sum_stacked", "list_tiles", "sort_tiles")):
+    if plan.gluon or plan.kernel.endswith(("finish", "sum_stacked", "list_tiles")):
         first = next(x for x in inputs if x is not None)
         dtypes = [str((first if x is None else x).dtype).removeprefix("torch.") for x in (*inputs, *outputs)]
         kernel = compile_plan(plan, list(map(Pointer, dtypes)), 90)

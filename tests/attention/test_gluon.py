@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import jax_api._runtime.gluon
-import torch_api._runtime.framework
 import xkern.jax
 import xkern.torch
 from tests.attention import problems
@@ -226,10 +225,3 @@ def test_gradients_past_offsets_of_two_to_the_thirty_one():
     del q
     torch.cuda.empty_cache()
     assert all(map(torch.equal, *results))
-
-
-@pytest.mark.parametrize("tiles", [1, 150])
-def test_the_tiles_with_the_longest_lists_come_first(rng, tiles):
-    lists = rng.integers(0, 9, (2, 1, tiles, 5), np.int32)
-    (order,) = torch_api._runtime.framework.TORCH.launch(gluon_plans.sorting(lists.shape), [to_torch(lists)])
-    assert order.tolist() == np.argsort(-lists[:, 0, :, :2].sum(2), axis=1, kind="stable").tolist()

@@ -21,7 +21,6 @@ TUNED_TRITON = ROOT / ".cache" / "triton-3.6"
 FOR_GLUON = {
     *(f"attention.hopper.{name}" for name in ("forward.forward", "backward.backward", "query_sums.finish")),
     "sum_parts.sum_stacked",
-    "attention.tile_lists.sort_tiles",
 }
 
 

@@ -141,9 +141,6 @@ def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> _Loade
     run = kernel.run  # this loads it, which sets `function`
     unhooked: tuple[Any, ...] = kernel.function, kernel.packed_metadata, None, None, None
     if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        # There `run` only adds these four, in a tenth of a small call's time.
-        run, unhooked = (
-            run.launch,
-            (unhooked[0], run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked[1:]),
-        )
+        unhooked = unhooked[0], run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked[1:]
+        run = run.launch  # around which `run` only adds those four, in a tenth of a small call's time
     return _Loaded(kernel, run, unhooked, tuple(arguments_of(plan).constants.values()), triton.knobs.runtime)

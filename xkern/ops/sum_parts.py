@@ -27,13 +27,8 @@ def _plan(shape: tuple[int, ...], count: int, dtype: str) -> Launch:
     return Launch("sum_parts.sum_parts", cdiv(size, tile.elements), arguments, (Output(shape, dtype),), tile.warps)
 
 
-def sum_stacked(fw: Framework, x: Array, dtype: str) -> Array:
-    """Over axis 1 of a dense fp32 array whose last axis is a multiple of 8, with Triton."""
-    return fw.launch(_plan_stacked(tuple(x.shape), dtype), [x])[0]
-
-
-@planner
-def _plan_stacked(shape: tuple[int, ...], dtype: str) -> Launch:
+def plan_stacked(shape: tuple[int, ...], dtype: str) -> Launch:
+    """The sum over axis 1 of a dense fp32 array whose last axis is a multiple of 8."""
     (leading, count, *rest), tile = shape, tiles.STREAMING["sum_parts"]
     arguments = {"count": count, "eighth": math.prod(rest) // 8, "BLOCK": tile.elements}
     programs = leading * cdiv(math.prod(rest), tile.elements)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from torch_api._runtime import compat
+from torch_api._runtime.agreement import DisagreementError
 from torch_api._runtime.communicator import identify
-from torch_api.hooks.same_inputs import check_same, sample_weights
+from torch_api.hooks.same_inputs import check_same, sample_weights, settle
 from torch_api.hooks.shards import MeanGradient, Split
 from torch_api.hooks.transformers import attention, cache, embeddings, fsdp, layers, masks, parts, probe, user_code
 from torch_api.hooks.transformers.call import Call, Plan, Settings, current, next_seed, refusal, seeded, within
@@ -104,7 +105,11 @@ class Decoder:
                 inputs_agree = check_same(tensors | others, split.group, waits=is_first)
                 call.inputs_agree = None if is_first or self.is_generating else inputs_agree
                 given = map_values(self._with_mean_gradient, given)
-            return within(call, run, call, given)
+            try:
+                return within(call, run, call, given)
+            except DisagreementError:
+                settle(identify(split.group)[0])  # which may know the cause
+                raise
 
     def _with_mean_gradient(self, _name: str, x: Tensor) -> Tensor:
         return MeanGradient.apply(x, *identify(self.settings.split.group)) if x.requires_grad else x

@@ -1,7 +1,5 @@
 """The Gluon kernels for Hopper. They take their tile lists, bias and row terms from the plain Triton kernels."""
 
-from typing import Any
-
 from xkern.attention.backends import gluon_plans
 from xkern.attention.backends.base import Backward
 from xkern.attention.backends.plans import Task
@@ -13,7 +11,7 @@ from xkern.framework import Array
 from xkern.launch.plan import ArraySpec, live_strides
 from xkern.launch.signature import gluon_obstacle
 from xkern.launch.tiles import MainKernel
-from xkern.ops.sum_parts import sum_stacked
+from xkern.ops.sum_parts import plan_stacked
 
 _WIDEST = 256
 
@@ -59,7 +57,9 @@ class GluonBackend(TritonBackend):
             outputs = start(block, *prepared, q_sum, earlier.get("k"), earlier.get("v"))
             q_sum, k_grad, v_grad, k_terms, v_terms, bias_terms, _ = outputs
             if k_terms.ndim > 1:
-                k_grad, v_grad = (sum_stacked(self.fw, x, self.result_dtype) for x in (k_terms, v_terms))
+                add_keys = self.launcher(plan_stacked, k_terms.shape, self.result_dtype)
+                add_values = self.launcher(plan_stacked, v_terms.shape, self.result_dtype)
+                (k_grad,), (v_grad,) = add_keys([k_terms]), add_values([v_terms])
             if for_queries:
                 (q_sum,) = for_queries(block, *prepared, earlier.get("q"))
             return {"q": q_sum, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
@@ -87,19 +87,11 @@ class GluonBackend(TritonBackend):
 
         def run(block: Operands, *extra: Array) -> list[Array]:
             if start is not None and fw.starts_aligned(block.q, block.k, block.v):
-                return start(block, *extra)
+                return start(block, self.mask_bytes(block), *extra)
             qkv = [x if suits and fw.starts_aligned(x) else fw.copy(x) for x, suits in zip(block, suited, strict=False)]
             return self.plan_main(task, band, copy := Operands._make((*qkv, *block[3:])))(copy, *extra)
 
         return run
-
-    def own_inputs(self, config: Any, block: Operands | None, lists: Array) -> tuple[Array, ...]:
-        """The block mask, and in the backward pass the order of the tiles."""
-        if not isinstance(config, gluon_plans.HopperConfig):
-            return ()
-        mask = block and self.mask_bytes(block)
-        order = self.launcher(gluon_plans.sorting, lists.shape)([lists])[0] if config.sorted else None
-        return (mask, order) if config.by_keys else (mask,)
 
 
 def _suits_tma(x: ArraySpec) -> bool:

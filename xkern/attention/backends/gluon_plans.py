@@ -1,7 +1,6 @@
 """Launch plans for the Gluon kernels."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +17,6 @@ _MOST_REGISTERS = 240
 _MANY_ROWS, _LONG_WALK = 2**18, 4096  # the queries of all heads, and the keys that one sees
 _SQUARE = (16, 256)  # how TMA sees 64 queries and 64 channels of the sums for dQ
 _WIDEST_WITH_QUERIES = 128
-# Tiles of keys for each multiprocessor. With so few, a long document that starts late would leave most of them idle.
-# With more, the natural order is better, since neighbours share their queries in the L2 cache.
-_FEW_JOBS = 8
 # Multiprocessors. The programs never leave theirs, so a transfer that starts after them would have to wait.
 _FOR_TRANSFERS = 4
 
@@ -39,7 +35,6 @@ class HopperConfig(WalkConfig):
     sinks: bool
     wants_queries: bool
     ordered: bool
-    sorted: bool  # whether the tiles with the longest lists start first
 
     def __hash__(self) -> int:
         return self.digest
@@ -79,9 +74,7 @@ def _starting_registers(groups: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _variant(
-    task: Task, problem: Problem, is_large: bool, has_few_jobs: bool
-) -> tuple[tiles.GluonTile, dict[str, Any]]:
+def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonTile, dict[str, Any]]:
     """The tile, and the fixed arguments."""
     by_keys = task.kernel is tiles.MainKernel.KEY_GRAD
     tile, wants_queries = _tile(problem, by_keys, is_large), by_keys and adds_queries(problem)
@@ -93,7 +86,6 @@ def _variant(
         sinks=task.sinks,
         wants_queries=wants_queries,
         ordered=wants_queries and problem.deterministic,
-        sorted=by_keys and has_few_jobs and "q_ids" in problem.uses and not problem.block_size,
         by_keys=by_keys,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -119,8 +111,7 @@ def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
     """The batch size plays no part in the tile, so that a sequence gets the same bits in any batch."""
     band = shapes.band
     is_long = min(band.columns, band.high - band.low + 1) >= _LONG_WALK
-    has_few_jobs = math.prod(shapes.k.shape[:3]) <= _FEW_JOBS * 128 * problem.target.multiprocessors
-    tile, fixed = _variant(task, problem, is_long and band.rows * problem.whole_heads >= _MANY_ROWS, has_few_jobs)
+    tile, fixed = _variant(task, problem, is_long and band.rows * problem.whole_heads >= _MANY_ROWS)
     config = fixed["cfg"]
     splits = _splits(problem, config, shapes) if config.by_keys else 1
     count = plans.job_count(config, shapes) * splits
@@ -200,13 +191,6 @@ def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
     if config.wants_queries:
         descriptors["q_sums"] = Descriptor(sums, (sums[1], 1), _SQUARE)
     return _launch("backward", problem, arguments, outputs, descriptors)
-
-
-def sorting(shape: tuple[int, ...]) -> Launch:
-    """For tile lists of this shape, which all heads share."""
-    batch, _, count, width = shape
-    arguments, outputs = {"tiles": count, "width": width, "CHUNK": 64}, (Output((batch, count), "int32"),)
-    return Launch("attention.tile_lists.sort_tiles", batch * cdiv(count, 64), arguments, outputs)
 
 
 def query_grad(shape: tuple[int, ...], v_dim: int, dtype: str, scale: float | None) -> Launch:

@@ -1,7 +1,6 @@
 """The shared Triton kernels."""
 
 from collections.abc import Callable
-from typing import Any
 
 from xkern.attention.backends import plans, triton_plans
 from xkern.attention.backends.base import Backend, Backward, Forward, Grown
@@ -109,9 +108,8 @@ class TritonBackend(Backend):
         """Every main kernel's inputs start alike. Small kernels make its tile lists and pack its bias."""
         launch, config = self.fw.launcher(plan), plan.arguments["cfg"]
         if not (config.listed or config.biased):
-            absent = self.own_inputs(config, None, None)
             return lambda x, *extra, grown=None: launch(
-                (x.q, x.k, x.v, None, None, None, None, x.scale_array, *absent, *extra),
+                (x.q, x.k, x.v, None, None, None, None, x.scale_array, *extra),
                 grown and triton_plans.grown_arguments(config, *grown),
             )
         fw, list_tiles = self.fw, self.plan_lists(config, shapes) if config.listed else None
@@ -122,14 +120,9 @@ class TritonBackend(Backend):
             if x.key_bias is not None:
                 pack = self.launcher(plans.pack_bias, fw.describe(x.key_bias), shapes.band.columns, config.segmented)
                 (bias,) = pack([x.key_bias, k_ids])
-            inputs = x.q, x.k, x.v, q_ids, k_ids, lists, bias, x.scale_array
-            return launch((*inputs, *self.own_inputs(config, x, lists), *extra))
+            return launch((x.q, x.k, x.v, q_ids, k_ids, lists, bias, x.scale_array, *extra))
 
         return start
-
-    def own_inputs(self, config: Any, block: Operands | None, lists: Array) -> tuple[Array, ...]:  # noqa: ARG002
-        """Any that a kernel takes after those. Without tile lists or a bias, they must all be absent."""
-        return ()
 
     def plan_lists(self, config: WalkConfig, shapes: Shapes) -> Callable[[Operands, Array, Array], Array]:
         """The result takes a block and its dense ids."""

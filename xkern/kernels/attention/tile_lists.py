@@ -63,23 +63,3 @@ def list_tiles(
         edge_count += tl.sum(is_edge)
     tl.store(row, full_count)
     tl.store(row + 1, edge_count)
-
-
-@triton.jit
-def sort_tiles(lists, tiles, width, order, CHUNK: tl.constexpr):
-    """Writes each sequence's outer tiles to `order` [B, tiles], the longest list first. One program places CHUNK."""
-    program, chunks = tl.program_id(0), tl.cdiv(tiles, CHUNK)
-    first = (program // chunks).to(tl.int64) * tiles
-    mine = program % chunks * CHUNK + tl.arange(0, CHUNK)
-    my_length, place = _list_length(lists, first + mine, width, mine < tiles)[:, None], tl.zeros([CHUNK], tl.int32)
-    for start in range(0, tiles, CHUNK):
-        other = start + tl.arange(0, CHUNK)
-        length = _list_length(lists, first + other, width, other < tiles)[None, :]
-        is_ahead = (length > my_length) | ((length == my_length) & (other[None, :] < mine[:, None]))
-        place += tl.sum(is_ahead.to(tl.int32), 1)
-    tl.store(order + first + place, mine, mine < tiles)
-
-
-@triton.jit
-def _list_length(lists, row, width, exists):
-    return tl.load(lists + row * width, exists, -1) + tl.load(lists + row * width + 1, exists, 0)

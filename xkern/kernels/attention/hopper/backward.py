@@ -40,7 +40,6 @@ class Inputs(NamedTuple):
     grad: Any
     terms: Any
     masks: Any
-    order: Any  # of the tiles, with `cfg.sorted`
 
 
 @gluon.jit
@@ -78,8 +77,6 @@ def _produce(shared, inputs, sides, lists, swizzle, splits, queue, band, cfg: gl
     while ticket < queue.size:
         parts, outer_tiles = opaque(splits) if GROUPED > 1 else 1, gl.cdiv(opaque(sides.outer.size), cfg.block_m)
         batch, part, tile = locate(ticket, outer_tiles, cfg.kv_heads * parts, opaque(swizzle), False)
-        if cfg.sorted:
-            tile = gl.load(inputs.order + batch * outer_tiles + tile)
         heads = gl.to_tensor(GROUPED // parts)
         jobs.post(shared.mailbox, posted, jobs.Job(batch, part * heads, tile, heads))
         for member in range(heads):
@@ -174,8 +171,7 @@ def _consume(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
 
 @gluon.jit
 def backward(
-    q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, order,
-    grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
     q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
     swizzle, splits, job_count, queued, scale, softcap,
     q_sums, k_grad, v_grad, k_parts, v_parts, bias_grad, counters,
@@ -197,7 +193,7 @@ def backward(
     )  # fmt: skip
     band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
     results = (bias, (earlier_k, k_grad, k_parts), (earlier_v, v_grad, v_parts), bias_grad)
-    inputs = Inputs(q, k, v, grad, terms, edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner), order)
+    inputs = Inputs(q, k, v, grad, terms, edges.BlockMasks(block_mask, mask_b, mask_h, mask_outer, mask_inner))
     sides = edges.Sides(edges.Side(k_ids, k_size), edges.Side(q_ids, q_size))
     queue, listing = jobs.Queue(counters, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
     if cfg.wants_queries:
