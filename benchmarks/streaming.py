@@ -1,7 +1,7 @@
 """Rows for the ops that memory bandwidth limits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -141,22 +141,11 @@ def nosa(count: int, length: int, target: Target) -> Row:
     return _row(name, _packed(count, length, 2), candidates, 2 * math.prod(shape), target)
 
 
-class _Traceable(framework.TorchFramework):
-    """Without the recording for replay, which `torch.compile` cannot trace."""
-
-    def cast(self, x: torch.Tensor, dtype: str) -> torch.Tensor:
-        return cast(x, dtype)
-
-    def full(self, shape: Sequence[int], value: float, dtype: str, like: torch.Tensor) -> torch.Tensor:
-        return like.new_full(shape, value, dtype=getattr(torch, dtype))
-
-
 def _peers(name: str, plain: Callable[..., Any], portable: Callable[..., Any]) -> dict[str, Any]:
     """The frameworks have no types for some formats. There the peers run xkern's portable arithmetic."""
     if FORMATS[name].dtype != "uint8":
         return frameworks(plain)
-    traceable = _Traceable()
-    arithmetic = lambda *x: portable(traceable, *x)  # noqa: E731
+    arithmetic = lambda *x: portable(framework.TORCH, *x)  # noqa: E731
     xla = in_jax(lambda *x: portable(framework_for(None), *x))
     return {"eager PyTorch": in_torch(arithmetic), "torch.compile": compiled(arithmetic), "XLA": xla}
 

@@ -24,7 +24,8 @@ def test_chosen_rows_replace_their_namesakes(path):
     assert results.load(path) == STORED | {"rows": [*STORED["rows"][:2], RENEWED, *STORED["rows"][3:]]}
 
 
-def test_a_whole_run_drops_the_rows_that_are_gone(path):
+def test_a_whole_run_drops_the_rows_that_are_gone(path, monkeypatch):
+    monkeypatch.setattr("benchmarks.__main__._peaks_and_errors", dict)
     measure([], path)
     assert results.load(path)["rows"] == [RENEWED]
 

@@ -23,6 +23,7 @@ from tests.launches import instead
 from tests.machine import DEVICE, GPU
 from torch_api._runtime import binding
 from xkern import validate
+from xkern.attention import local
 from xkern.launch.plan import RECENT
 
 FLOAT, LSE, IDS = torch.bfloat16, torch.float32, torch.int32
@@ -120,8 +121,10 @@ def only_planned():
     """Gives the launches on an H100, which compute nothing."""
     launches = []
 
-    def note(plan, _inputs):
-        launches.append((plan.kernel, plan.programs, plan.arguments | {"swizzle": None}, plan.outputs))
+    def note(plan, inputs):
+        # Neither the order of the heads nor the stride of a batch of one changes a result.
+        idle = dict.fromkeys(["swizzle", *["k_b", "v_b"] * (inputs[0] is not None and len(inputs[0]) == 1)])
+        launches.append((plan.kernel, plan.programs, plan.arguments | idle, plan.outputs))
         return [x and torch.empty(x.shape, dtype=getattr(torch, x.dtype)) for x in plan.outputs]
 
     with mock.patch.multiple(torch_api._runtime.framework, launcher=instead(note), device_target=lambda _: H100):
@@ -129,36 +132,38 @@ def only_planned():
 
 
 @pytest.mark.parametrize(
-    ("batch", "queries", "heads", "dtype", "first", "options"),
+    ("batch", "queries", "heads", "dtype", "first", "options", "most_plans"),
     [
-        (1, 1, 8, FLOAT, 440, {}),
-        (3, 9, 8, torch.float32, 500, {"causal": True, "softcap": 5.0}),
-        (2, 64, 2, FLOAT, 30, {"causal": True}),
-        (1, 5, 2, FLOAT, 1, {"window": (-1, 2)}),
-        (1, 1, 2, FLOAT, 600, {"window": (550, 0)}),
-        (1, 256, 32, FLOAT, 3960, {}),  # it passes on to Gluon
-        (1, 1, 2, torch.float16, 2**16 - 70, {}),
+        (1, 1, 8, FLOAT, 440, {}, 7),
+        (3, 9, 8, torch.float32, 500, {"causal": True, "softcap": 5.0}, 11),
+        (2, 64, 2, FLOAT, 30, {"causal": True}, 38),
+        (1, 5, 2, FLOAT, 1, {"window": (-1, 2)}, 10),
+        (1, 1, 2, FLOAT, 600, {"window": (550, 0)}, 150),
+        (1, 256, 32, FLOAT, 3960, {}, 82),  # it passes on to Gluon
+        (1, 1, 2, torch.float16, 2**16 - 70, {}, 7),
     ],
 )
-def test_a_growing_cache_launches_what_fresh_calls_do(monkeypatch, batch, queries, heads, dtype, first, options):
-    """The order of the heads may differ, which changes no result."""
+def test_a_growing_cache_launches_what_fresh_calls_do(
+    monkeypatch, batch, queries, heads, dtype, first, options, most_plans
+):
     monkeypatch.delenv("XKERN_BACKEND")
     q, seen = torch.empty(batch, queries, heads, 64, dtype=dtype), []
     caches = [torch.empty(batch, 2, first + n, 64, dtype=dtype).transpose(1, 2) for n in range(150)]
     for before_each in (tuple, binding.forget_all):
-        with only_planned() as launches:
+        with only_planned() as launches, mock.patch.object(local, "_select", wraps=local._select) as select:
             for k in caches:
                 before_each()
                 xk.attention(q, k, k, **options)
-        seen.append(launches)
-    assert seen[0] == seen[1]
+        seen.append((launches, select.call_count))
+    assert seen[0][0] == seen[1][0] and seen[0][1] <= most_plans
 
 
 @pytest.mark.parametrize("keys", [40, 520])
 def test_a_growing_cache_gives_the_same_bits(keys):
-    q, k, v = tensors([((2, 2, 2, 16), FLOAT), *[((2, keys + 2, 1, 16), FLOAT)] * 2])
+    q, k, v = tensors([((2, 2, 2, 16), FLOAT), *[((2, keys + 2, 2, 16), FLOAT)] * 2])
+    k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))  # as transformers' caches are
     xk.attention(q, k[:, :keys].clone(), v[:, :keys].clone(), causal=True)
-    with mock.patch("xkern.attention.local._select", None):
+    with mock.patch.object(local, "_select", None):
         grown = xk.attention(q, k, v, causal=True)
     with pytest.raises(ValueError, match="v has shape"):
         xk.attention(q, k[:, 1:], v, causal=True)

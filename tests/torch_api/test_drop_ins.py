@@ -14,7 +14,6 @@ from tests.oracles import assert_attention, dense_attention, shard_positions, vi
 from torch_api._runtime.vendors import PackagedFlash
 from xkern.attention.backends.vendor import Scores
 from xkern.attention.block import ResultAndGrad
-from xkern.attention.spec import Operands
 
 SLOPES = np.array([0.5, 0.0625], np.float32)
 LIGHTX2V = xk.RingAttnWeight()
@@ -179,7 +178,7 @@ def test_the_flash_attn_adapter_against_a_stand_in(rng, monkeypatch):
     results = kernel.forward(*tensors, *options)
     gradients = kernel.backward(*tensors, ResultAndGrad(*results, to_torch(grad), None), *options)
     mask = visibility(grad.shape, 12, window=(4, 1))
-    assert kernel.missing(types.SimpleNamespace(operands=Operands(*tensors))) is None
+    assert kernel.missing(types.SimpleNamespace(dim=32, v_dim=32)) is None
     assert_attention(list(map(to_numpy, (*results, *gradients))), *qkv, mask, [grad], scale=0.3, softcap=2.0)
 
 

@@ -1,4 +1,4 @@
-"""A cache grows at each step of decoding. Until it needs another tile of keys, its plan changes in six integers."""
+"""A cache grows at each step of decoding. Until it needs another tile of keys, its plan changes in a few integers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,6 @@ from xkern.attention.block import Result, band_of
 from xkern.attention.spec import Operands, Spec
 
 _WITHOUT_ARRAYS = frozenset({"softcap", "deterministic"})
-_LARGEST_STRIDE = 2**31 - 1  # beyond it, a kernel may be compiled for 64 bits
 
 # Takes q, k and v of the same kind. It gives None unless they differ from the plan's in the number of keys alone.
 Growth = Callable[[Any, Any, Any], Callable[[Operands], Result] | None]
@@ -20,21 +19,26 @@ def growth(backend: Backend, run: Forward, operands: Operands, spec: Spec) -> Gr
     if not step or spec.left >= 0 or not backend.problem.uses <= _WITHOUT_ARRAYS or operands.sinks is not None:
         return None
     q, k, v = map(describe, operands[:3])
-    (batch, rows, _, _), keys = q.shape, k.shape[1]
-    is_usual = k.strides[3] == v.strides[3] == q.strides[3] == 1 and (k.strides[0] | v.strides[0]) % 8 == 0
-    if not is_usual or keys <= rows or keys % step == 0 or max(k.strides[0], v.strides[0]) > _LARGEST_STRIDE:
+    (batch, rows, _, _), (_, keys, heads, dim), v_dim = q.shape, k.shape, v.shape[3]
+    is_adjacent = q.strides[3] == k.strides[3] == v.strides[3] == 1
+    if not is_adjacent or keys <= rows or keys % step == 0 or not _are_usual(*k.strides[::2], *v.strides[::2]):
         return None
     counts = range(max(keys - keys % step, rows) + 1, keys - keys % step + step)
-    fixed = q, k.shape[2:], v.shape[2:], k.strides[1:], v.strides[1:]
+    fixed = q, k.strides[1::2], v.strides[1::2]
 
     def grow(q: Any, k: Any, v: Any) -> Callable[[Operands], Result] | None:
         (k_shape, k_strides, _), (v_shape, v_strides, _) = describe(k), describe(v)
-        if (keys := k_shape[1]) not in counts or not k_shape[:2] == v_shape[:2] == (batch, keys):
+        keys, outer = k_shape[1], k_strides[::2] + v_strides[::2]
+        if keys not in counts or k_shape != (batch, keys, heads, dim) or v_shape != (batch, keys, heads, v_dim):
             return None
-        k_b, v_b = (k_strides[0], v_strides[0]) if batch > 1 else (0, 0)
-        if (describe(q), k_shape[2:], v_shape[2:], k_strides[1:], v_strides[1:]) != fixed or (k_b | v_b) % 8:
+        if (describe(q), k_strides[1::2], v_strides[1::2]) != fixed or not _are_usual(*outer):
             return None
-        band = band_of(rows, keys, keys - rows, -1, reach)
-        return (lambda block: run(block, None, (band, k_b, v_b))) if max(k_b, v_b) <= _LARGEST_STRIDE else None
+        grown = band_of(rows, keys, keys - rows, -1, reach), *outer
+        return lambda block: run(block, None, grown)
 
     return grow
+
+
+def _are_usual(k_b: int, k_h: int, v_b: int, v_h: int) -> bool:
+    """The strides of the batch and the heads may change, as long as a kernel takes them as aligned and in 32 bits."""
+    return (bits := k_b | k_h | v_b | v_h) % 8 == 0 and bits < 2**31

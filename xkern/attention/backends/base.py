@@ -10,7 +10,8 @@ from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch, Recent
 
-Grown = tuple[Band | None, int, int]  # for another number of keys: the band, and the batch strides of k and v
+# For another number of keys: the band, and the strides of the batch and the heads of k and then of v.
+Grown = tuple[Band | None, int, int, int, int]
 Forward = Callable[..., Result]  # takes a block, any earlier result, and any `Grown`
 Backward = Callable[..., Gradients]  # takes a block, what `prepare` gave, and any earlier sums
 

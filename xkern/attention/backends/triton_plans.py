@@ -131,9 +131,12 @@ def geometry_and_strides(problem: Problem, shapes: Shapes) -> tuple[Geometry, di
     return Geometry(heads, unit, dense, far, band.cuts or problem.selected), strides
 
 
-def grown_arguments(config: KernelConfig, band: Any, k_b: int, v_b: int) -> dict[str, int]:
+def grown_arguments(config: KernelConfig, band: Any, k_b: int, k_h: int, v_b: int, v_h: int) -> dict[str, int]:
     (_, keys, low, high), unit = band, config.unit
-    return {"k_b": k_b // unit, "v_b": v_b // unit, "k_size": keys, "k_length": keys, "low": low, "high": high}
+    return {
+        "k_b": k_b // unit, "k_h": k_h // unit, "v_b": v_b // unit, "v_h": v_h // unit,
+        "k_size": keys, "k_length": keys, "low": low, "high": high,
+    }  # fmt: skip
 
 
 def main(task: Task, problem: Problem, shapes: Shapes, pack: int) -> Launch:
