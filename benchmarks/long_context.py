@@ -24,7 +24,7 @@ import xkern.torch as xk
 from benchmarks import results
 from torch_api._runtime.communicator import GroupCommunicator
 from xkern.check.processes import keep_to_loopback
-from xkern.parallel.communicator import PendingTransfer, Route
+from xkern.parallel.communicator import Communicator, PendingTransfer, Route
 
 _HEADS = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 _MODELS = {
@@ -73,8 +73,9 @@ def _among(ranks: int, device: str) -> Iterator[None]:
         transfer = start(alone, Route("all_to_all", 1, True), [x[None] for x in arrays])
         return lambda work: [_from_others(x[0], torch.ones(1, device=x.device)) for x in transfer(work)]
 
+    through_those = {name: getattr(Communicator, name) for name in ("start_both", "shift_both", "pack")}
     try:
-        with mock.patch.multiple(GroupCommunicator, start=to_itself, shift=shift):
+        with mock.patch.multiple(GroupCommunicator, start=to_itself, shift=shift, **through_those):
             yield
     finally:
         dist.destroy_process_group()
