@@ -35,7 +35,7 @@ def check_types(fw: Framework, operands: Operands, spec: Spec) -> None:
     _check_qk_types(fw, q, operands.k)
     validate.array(fw, "v", operands.v, (fw.dtype(q),), beside=q)
     if operands.q_ids is not None or spec.positions:
-        for name, ids in zip(_ID_NAMES[spec.positions], (operands.q_ids, operands.k_ids), strict=True):
+        for name, ids in zip(_ID_NAMES[int(spec.positions)], (operands.q_ids, operands.k_ids), strict=True):
             validate.array(fw, name, ids, validate.INTEGERS, beside=q)
     if operands.block_indices is not None:
         validate.array(fw, "block_indices", operands.block_indices, validate.INDICES, beside=q)
@@ -58,8 +58,8 @@ def check_sizes(operands: Operands, spec: Spec) -> None:
     if v_shape[:-1] != (batch, keys, kv_heads) or not 1 <= v_shape[3] <= LARGEST_HEAD:
         raise validate.wrong_shape("v", v, f"[{batch}, {keys}, {kv_heads}, Dv] with Dv from 1 to {LARGEST_HEAD}")
     if operands.q_ids is not None:
-        validate.has_shape(_ID_NAMES[spec.positions][0], operands.q_ids, q.shape[:2])
-        validate.has_shape(_ID_NAMES[spec.positions][1], operands.k_ids, (batch, keys))
+        validate.has_shape(_ID_NAMES[int(spec.positions)][0], operands.q_ids, q.shape[:2])
+        validate.has_shape(_ID_NAMES[int(spec.positions)][1], operands.k_ids, (batch, keys))
     if operands.block_indices is not None:
         _check_block_indices(operands)
     if operands.sinks is not None:
@@ -71,7 +71,7 @@ def check_sizes(operands: Operands, spec: Spec) -> None:
 
 
 def check_ids(fw: Framework, q: Array, k: Array, q_ids: Array, k_ids: Array) -> None:
-    names = _ID_NAMES[False]
+    names = _ID_NAMES[0]
     validate.array(fw, names[0], q_ids, validate.INTEGERS, shape=q.shape[:2], beside=q)
     validate.array(fw, names[1], k_ids, validate.INTEGERS, shape=k.shape[:2], beside=q)
 
