@@ -224,14 +224,14 @@ def _long_context(steps: Sequence[dict[str, Any]]) -> str:
             x["ranks"],
             ", ".join(x["options"]),
             f"{x['bytes'] / 2**30:.1f} GiB",
+            x["gpu"].split()[1],
         ]
         for x in steps
     ]
     one, two = (x["seconds"] for x in steps if "seconds" in x)
     return (
-        f"{table(['shapes', 'layers', 'tokens', 'ranks', 'options', 'peak'], rows)}\n\n"
-        f"On one {' and one '.join(sorted({x['gpu'] for x in steps}))}. With `keep_attention`, a step takes "
-        f"{one:.1f} s with 1 layer and {two:.1f} s with 2.\n"
+        f"{table(['shapes', 'layers', 'tokens', 'ranks', 'options', 'peak', 'GPU'], rows)}\n\n"
+        f"With `keep_attention`, a step takes {one:.1f} s with 1 layer and {two:.1f} s with 2.\n"
         f"Extrapolated to 36 layers, that is {one + 35 * (two - one):.0f} s."
     )
 
