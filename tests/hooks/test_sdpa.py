@@ -202,6 +202,32 @@ def test_two_sequences_with_shards_of_one_shape(torch_ranks, run):
     assert max(torch_ranks.run(2, _equal_shards, run)) < 1e-4
 
 
+def _whole_keys_compiled(_rank, size, layout):
+    """77 queries give shards as long as the text, which every rank holds whole."""
+    torch.manual_seed(0)
+    sp = xk.SequenceParallel(pools.GROUPS[size], layout=layout)
+    x = torch.randn(1, 2, 77, 16).to(DEVICE)
+    mine = sp.shard(x, 2)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def model(x, keys):
+        return scaled_dot_product_attention(scaled_dot_product_attention(x, x, x), keys, keys)
+
+    def split(x, keys):
+        with sp.sdpa(seq_len=77):
+            return sp.gather(model(x, keys), 2, 77)
+
+    with pytest.raises(ValueError, match="every rank holds the same keys"):
+        split(mine, torch.randn_like(mine))
+    assert not split(mine * 0, mine * 0).any()  # a warm-up on zeros has the same keys everywhere too
+    return errors([split(mine, mine * 2)], [model.__wrapped__(x, x * 2)])[0]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
+def test_compiled_code_does_not_take_whole_keys_for_a_shard(torch_ranks, layout):
+    assert max(torch_ranks.run(2, _whole_keys_compiled, layout)) < 1e-5
+
+
 def _out_of_reach(_rank, size):
     (block, x), sp = start(), xk.SequenceParallel(pools.GROUPS[size])
     x = x[:, :20].detach()

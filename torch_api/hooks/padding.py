@@ -1,6 +1,6 @@
 """Keeps attention from seeing the padding of `SequenceParallel.shard`. What it cannot know, it refuses.
 
-Compiled code cannot be followed, so there ops check the lengths alone, each time the graph runs.
+Compiled code cannot be followed, so there ops check the lengths, and that keys are shards, each time the graph runs.
 """
 
 import collections
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_api._runtime.library import define
 from torch_api.hooks import origins
-from torch_api.hooks.shards import Split
+from torch_api.hooks.shards import Split, stack
 
 Lengths = collections.defaultdict[int, set[int]]  # of the sequences, by that of their shards
 _of_all_objects: dict[int, Lengths] = collections.defaultdict(lambda: Lengths(set))  # by the size of the group
@@ -23,6 +23,7 @@ class Padding:
     def __init__(self, split: Split) -> None:
         self.split, self.lengths, self.has_padded = split, Lengths(set), False
         self.recent = Lengths(set)  # since the last `sdpa` block
+        self.key_ends: list[tuple[torch.device, Tensor]] = []  # of the keys that compiled code took for shards
         self.key = id(self)  # by which an op finds it
         objects[self.key] = self
 
@@ -54,6 +55,15 @@ class Padding:
         if len(lengths) == 1 and None not in lengths and seq_len in {x.length for x in queries}:
             return None
         raise _unknown_keys(count)
+
+    def refuse_whole_keys(self) -> None:
+        """A shard's first and last keys differ from rank to rank, unless all keys are alike."""
+        (device, *_), ends = zip(*self.key_ends, strict=True)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        found = stack(torch.stack(ends).to(device), self.split.group)  # [ranks, calls, 2]
+        if ((found == found[0]).all(2).all(0) & (found[0, :, 0] != found[0, :, 1])).any():
+            raise ValueError("every rank holds the same keys, and seq_len took them for the queries' own; shard them")
 
     def refuse_if_visible(self, q: Tensor, k: Tensor, options: dict[str, Any]) -> None:
         if options.get("seq_len") is not None or self.split.size == 1:
@@ -109,6 +119,9 @@ def _add(_shard: Tensor, owner: int, count: int, length: int) -> None:
 def _check_one_sequence(k: Tensor, owner: int) -> None:
     if len(objects[owner].recent[k.shape[1]]) > 1:
         raise _unknown_keys(k.shape[1])
+    if not (k.is_cuda and torch.cuda.is_current_stream_capturing()):  # the host waits once, at the block's end
+        ends = torch.stack([k[:, 0], k[:, -1]]).flatten(1).sum(1, dtype=torch.float32)
+        objects[owner].key_ends.append((k.device, ends.to("cpu", non_blocking=k.is_cuda)))
 
 
 def define_check(name: str, arguments: str, compute: Any) -> Any:

@@ -63,9 +63,13 @@ def redirected(padding: Padding, seq_len: int | None) -> Iterator[None]:
 
 
 def _start_or_end(_: Tensor, owner: int, is_end: bool) -> None:
+    padding = objects[owner]
     if is_end:
-        objects[owner].recent.clear()
-    if (functions := functions_called(identify(objects[owner].split.group)[0])) is None:
+        padding.recent.clear()
+        if padding.key_ends:
+            padding.refuse_whole_keys()
+    padding.key_ends.clear()
+    if (functions := functions_called(identify(padding.split.group)[0])) is None:
         return
     if not is_end:
         functions.discard(FORWARD)
