@@ -52,10 +52,8 @@ def bound(
     """
 
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
-        signature, spellings = (
-            inspect.signature(function),
-            dict[Hashable, tuple[Spelling | None, dict[Hashable, _Kinds]]](),
-        )
+        signature = inspect.signature(function)
+        spellings: dict[Hashable, tuple[Spelling | None, dict[Hashable, _Kinds]]] = {}
         is_collective = "group" in signature.parameters and "comm" not in signature.parameters
         roles = Roles(arrays, sizes, ["group"] * is_collective, lambda x: type(x) in PLAIN, _is_constant)
 

@@ -72,12 +72,10 @@ def _compute(kind: str, x: Tensor, *fields: Any) -> Tensor:
 
 
 def _compute_quantized(data: Tensor, scales: Tensor, dtype: str, *fields: Any) -> Tensor:
-    transport = _connector("quant_reduce_scatter", call := CollectiveCall(*fields), data, data=data, out_dtype=dtype)(
-        data
-    )
-    return shared.Planner(TORCH, transport.comm, data, call.options).quant_reduce_scatter(
-        transport, data, scales, dtype
-    )
+    call = CollectiveCall(*fields)
+    transport = _connector("quant_reduce_scatter", call, data, data=data, out_dtype=dtype)(data)
+    planner = shared.Planner(TORCH, transport.comm, data, call.options)
+    return planner.quant_reduce_scatter(transport, data, scales, dtype)
 
 
 def _fake_quantized(data: Tensor, _scales: Tensor, dtype: str, *fields: Any) -> Tensor:
