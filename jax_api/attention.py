@@ -19,14 +19,7 @@ from jax_api._runtime.transforms import over_batch_axis, vary_like
 from xkern import docstrings
 from xkern.attention.block import Gradients, Result, ResultAndGrad
 from xkern.attention.select import offered
-from xkern.attention.spec import (
-    DEFAULT_BLOCK_SIZE,
-    ROLES,
-    Operands,
-    Sparse,
-    Spec,
-    parse,
-)
+from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, Sparse, Spec, parse
 from xkern.backends import requested
 from xkern.parallel import attention as shared
 from xkern.parallel import layouts

@@ -13,14 +13,7 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import is_direct, needs_grad
 from torch_api._runtime.scalars import check_constant, plain_scalars
 from xkern import docstrings, validate
-from xkern.attention.spec import (
-    DEFAULT_BLOCK_SIZE,
-    ROLES,
-    Operands,
-    Sparse,
-    Spec,
-    parse,
-)
+from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, Sparse, Spec, parse
 from xkern.launch.plan import Bound
 from xkern.parallel import layouts
 from xkern.parallel.attention import NO_CACHED_GRADIENT, check, check_strategy

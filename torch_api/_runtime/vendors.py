@@ -69,22 +69,22 @@ class Cudnn:
         return q_grad.transpose(1, 2), k_grad.transpose(1, 2), v_grad.transpose(1, 2)
 
 
-def _unequal_heads(problem: Problem) -> str | None:
-    unequal = problem.dim != problem.v_dim
-    return "its values need the keys' head size before FlashAttention-4" if unequal else None
-
-
-class BuiltinFlash:
-    """The FlashAttention-2 kernel inside PyTorch."""
-
+class _Flash:
     def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
         return True
+
+    def missing(self, problem: Problem) -> str | None:
+        return None if problem.dim == problem.v_dim else "its values need the keys' head size before FlashAttention-4"
+
+
+class BuiltinFlash(_Flash):
+    """The FlashAttention-2 kernel inside PyTorch."""
 
     def missing(self, problem: Problem) -> str | None:
         if problem.softcap is not None:
             return "its softcap needs the flash-attn package"
         built = torch.backends.cuda.is_flash_attention_available()
-        return _unequal_heads(problem) if built else "this PyTorch was built without it"
+        return super().missing(problem) if built else "this PyTorch was built without it"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = compat.flash_forward(
@@ -108,14 +108,8 @@ class BuiltinFlash:
         return {"scale": scores.scale, "window_size_left": window[0], "window_size_right": window[1]}
 
 
-class PackagedFlash:
+class PackagedFlash(_Flash):
     """The `flash-attn` package, 2.7 or later. Its +inf LSE for a row without keys cannot arise after cropping."""
-
-    def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
-        return True
-
-    def missing(self, problem: Problem) -> str | None:
-        return _unequal_heads(problem)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, window: Window, scores: Scores) -> tuple[Tensor, Tensor]:
         from flash_attn.flash_attn_interface import _flash_attn_forward
@@ -150,11 +144,8 @@ class PackagedFlash:
         }
 
 
-class Flash4:
+class Flash4(_Flash):
     """The `flash-attn-4` package. It compiles each variant at its first call."""
-
-    def admits(self, problem: Problem, sizes: Sizes) -> bool:  # noqa: ARG002
-        return True
 
     def missing(self, problem: Problem) -> str | None:
         lacking = problem.heads != problem.kv_heads and problem.dim != problem.v_dim

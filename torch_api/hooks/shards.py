@@ -38,15 +38,25 @@ class Split:
     def rank(self) -> int:
         return dist.get_rank(self.group) if self.size > 1 else 0
 
+    @property
+    def _order(self) -> str:
+        return self.layout if self.size > 1 else "contiguous"
+
     def shard_length(self, length: int) -> int:
-        chunks = chunks_per_rank(self.layout) if self.size > 1 else 1
+        chunks = chunks_per_rank(self._order)
         return cdiv(length, self.size * chunks) * chunks
 
     def shard(self, x: Tensor, axis: int = 1, pad_value: float = 0) -> Tensor:
-        return shard(x, self.group, self.layout, axis, pad_value)
+        ordered = to_ring_order(x, self.size, self._order, axis=axis, pad_value=pad_value)
+        if self.size == 1:
+            return ordered
+        # A copy, since a view would keep the whole tensor alive.
+        return ordered.tensor_split(self.size, axis)[self.rank].clone(memory_format=torch.contiguous_format)
 
     def gather(self, x: Tensor, axis: int = 1, seq_len: int | None = None) -> Tensor:
-        return gather(x, self.group, self.layout, seq_len, axis)
+        """All ranks' shards, in natural order. The gradient of a shard is the sum of the ranks' gradients."""
+        joined = x if self.size == 1 else torch.cat(stack(x, self.group).unbind(), axis)
+        return from_ring_order(joined, self.size, self._order, axis=axis, seq_len=seq_len)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         return parallel_attention(q, k, v, group=self.group, layout=self.layout, **self._settings() | options)
@@ -76,23 +86,6 @@ def own_replica(groups: list[list[int]]) -> int:
     """The index of this rank's group."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     return next(n for n, members in enumerate(groups) if rank in members)
-
-
-def shard(x: Tensor, group: Group, layout: str = "contiguous", axis: int = 1, pad_value: float = 0) -> Tensor:
-    _, size = identify(group)
-    ordered = to_ring_order(x, size, layout if size > 1 else "contiguous", axis=axis, pad_value=pad_value)
-    if size == 1:
-        return ordered
-    # A copy, since a view would keep the whole tensor alive.
-    return ordered.tensor_split(size, axis)[dist.get_rank(group)].clone(memory_format=torch.contiguous_format)
-
-
-def gather(x: Tensor, group: Group, layout: str = "contiguous", seq_len: int | None = None, axis: int = 1) -> Tensor:
-    """All ranks' shards, in natural order. The gradient of a shard is the sum of the ranks' gradients."""
-    _, size = identify(group)
-    if size == 1:
-        return from_ring_order(x, 1, "contiguous", axis=axis, seq_len=seq_len)
-    return from_ring_order(torch.cat(stack(x, group).unbind(), axis), size, layout, axis=axis, seq_len=seq_len)
 
 
 def stack(x: Tensor, group: Group) -> Tensor:
