@@ -1,5 +1,6 @@
 """Attention on one rank or many, for JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_api._runtime import communicator
 from jax_api._runtime.communicator import AxisName
+from jax_api._runtime.dropout import with_draws
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import over_auto_axes, over_explicit_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
@@ -43,17 +45,21 @@ def attention(
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
+    mask: Array | None = None,
+    bias: Array | None = None,
     block_mask: Array | None = None,
     block_indices: Array | None = None,
     block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """Attention on one device. It returns the output, [B, Sq, Hq, Dv]. The LSE has a gradient too."""
-    return _run(locals(), None)
+    return run(locals(), None)
 
 
 @docstrings.attention_over_ranks
@@ -76,13 +82,15 @@ def ring_attention(
     block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """This rank's shard of `attention` over the whole sequence, with keys and values going round the ranks."""
     communicator.check_named(axis_name)
-    return _run(locals(), axis_name)
+    return run(locals(), axis_name)
 
 
 @docstrings.attention_over_ranks
@@ -109,13 +117,15 @@ def parallel_attention(
     block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Array | None = None,
     key_bias: Array | None = None,
+    dropout: float = 0.0,
+    seed: int | Array | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
 ) -> Array | tuple[Array, Array]:
     """`ring_attention` by any `strategy`. The shards and the result are the same."""
     communicator.check_named(axis_name)
-    return _run(locals(), axis_name)
+    return run(locals(), axis_name)
 
 
 @docstrings.ring_order
@@ -150,16 +160,22 @@ def _no_gradient(*_: Any) -> Any:
     raise NotImplementedError("scale needs a gradient, and xkern has none for it; use stop_gradient")
 
 
-def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple[Array, Array]:
-    out, lse = attend(*parsed(arguments), axis_name)
+def run(arguments: dict[str, Any], axis_name: AxisName | None, broadcast_dropout: bool = False) -> Any:
+    """Any attention function on shards, from its arguments by name."""
+    operands, spec = parsed(arguments)
+    check(operands, spec, axis_name)
+    out, lse = attend(with_draws(operands, spec, arguments["seed"], axis_name, broadcast_dropout), spec, axis_name)
     return (out, lse) if arguments["return_lse"] else out
+
+
+def check(operands: Operands, spec: Spec, axis_name: AxisName | None) -> None:
+    shared.check(framework_for(operands.q), operands, spec, communicator.axis_size(axis_name))
+    shared.check_strategy(spec, communicator.axis_size(axis_name))
 
 
 def attend(operands: Operands, spec: Spec, axis_name: AxisName | None, known: Result | None = None) -> Result:
     """A result that is `known` already is not computed again; the call then serves only its gradient."""
     fw = framework_for(operands.q)
-    shared.check(fw, operands, spec, communicator.axis_size(axis_name))
-    shared.check_strategy(spec, communicator.axis_size(axis_name))
     operands, too_large = with_signed_ids(operands)
     if known is not None:
         return _known(_AttentionCall(fw, spec, axis_name), *communicator.vary_with_ranks((operands, known), axis_name))
@@ -183,20 +199,30 @@ class _AttentionCall(NamedTuple):
             return shared.backward(self.fw, communicator.find(self.axis_name), operands, self.spec, result)
 
         axes, saved = axes_of(operands), [*RESULT_AXES, *RESULT_AXES][: len(jax.tree.leaves(result))]
-        return over_auto_axes(
-            self.fw, self.spec.backend, compute, (axes, saved), axes.differentiable(), operands, result
-        )
+        wanted = axes.with_gradients(self.spec)
+        return over_auto_axes(self.fw, self.spec.backend, compute, (axes, saved), wanted, operands, result)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _ConstantBias:
+    """Only the forward pass learns whether the bias needs a gradient."""
+
+    holds: bool
 
 
 def axes_of(operands: Operands) -> Operands:
     """Attention treats each row of the batch and each group of heads alone."""
     letters = {"batch": "b", "heads": "h"}
-    return Operands(**{name: "".join(letters.get(x, ".") for x in ROLES[name].axes) for name in operands.given()})
+    axes = Operands(**{name: "".join(letters.get(x, ".") for x in ROLES[name].axes) for name in operands.given()})
+    return axes if operands.page_table is None else axes._replace(k="..h.", v="..h.")
 
 
 def mappable(function: Callable[..., Any], operands: Operands) -> Callable[..., Any]:
-    """Under `vmap` the mapped axis joins the batch, if every operand has one."""
-    batched = all(ROLES[name].axes[:1] == ("batch",) for name in operands.given())
+    """Under `vmap` the mapped axis joins the batch, if every operand has one, and none is too large to repeat."""
+    given = operands.given()
+    batched = all(ROLES[name].axes[:1] == ("batch",) for name in given)
+    batched &= given.keys().isdisjoint(("mask", "bias", "page_table"))
     return over_batch_axis(function) if batched else jax.custom_batching.sequential_vmap(function)
 
 
@@ -208,11 +234,12 @@ def _attention(call: _AttentionCall, operands: Operands) -> Result:
 def _forward(call: _AttentionCall, primals: Operands) -> Any:
     operands = custom_vjp_primal_tree_values(primals)
     result = Result(*(checkpoint_name(x, SAVED_NAME) for x in _attention(call, operands)))
-    return result, (operands, result)
+    return result, (operands, result, _ConstantBias(primals.bias is not None and not primals.bias.perturbed))
 
 
-def _backward(call: _AttentionCall, saved: tuple[Operands, Result], grads: Result) -> tuple[Operands]:
-    operands, (out, lse) = saved
+def _backward(call: _AttentionCall, saved: tuple[Operands, Result, _ConstantBias], grads: Result) -> tuple[Operands]:
+    operands, (out, lse), constant = saved
+    call = call._replace(spec=dataclasses.replace(call.spec, constant_bias=constant.holds))
     grad = vary_like(jnp.zeros_like(out), out) if isinstance(grads.out, SymbolicZero) else grads.out
     result = ResultAndGrad(out, lse, grad, None if isinstance(grads.lse, SymbolicZero) else grads.lse)
     gradients = mappable(call.backward, operands)(operands, result)
@@ -227,7 +254,7 @@ def _known(_call: _AttentionCall, _operands: Operands, result: Result) -> Result
 
 def _known_forward(_call: _AttentionCall, *primals: Any) -> Any:
     operands, result = custom_vjp_primal_tree_values(primals)
-    return result, (operands, result)
+    return result, (operands, result, _ConstantBias(False))
 
 
 _attention.defvjp(_forward, _backward, symbolic_zeros=True)

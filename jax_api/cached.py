@@ -11,9 +11,11 @@ from jax_api._runtime.communicator import AxisName
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import over_auto_axes, over_explicit_axes
 from jax_api._runtime.segments import spoiled, with_signed_ids
+from jax_api._runtime.values import check_values
 from jax_api.attention import RESULT_AXES, axes_of, mappable, parsed
 from xkern import docstrings
 from xkern.attention.block import Result
+from xkern.attention.checks import check_pages
 from xkern.attention.spec import Operands, Spec
 from xkern.parallel import attention as shared
 from xkern.scalars import plain_scalars
@@ -28,6 +30,7 @@ def cached_attention(
     q_positions: Array,
     k_positions: Array,
     *,
+    page_table: Array | None = None,
     scale: float | Array | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -50,6 +53,7 @@ def parallel_cached_attention(
     k_positions: Array,
     *,
     axis_name: AxisName | None = None,
+    page_table: Array | None = None,
     scale: float | Array | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -69,6 +73,9 @@ def parallel_cached_attention(
 def _run(arguments: dict[str, Any], axis_name: AxisName | None) -> Array | tuple[Array, Array]:
     fw, (operands, spec) = framework_for(arguments["q"]), parsed(arguments)
     shared.check(fw, operands, spec, communicator.axis_size(axis_name))
+    if operands.page_table is not None:
+        check = functools.partial(check_pages, count=len(operands.k))
+        check_values(fw, check, operands.page_table, operands.k_ids)
     operands, too_large = with_signed_ids(operands)
     out, lse = _attend_jit(fw, spec, axis_name, operands)
     out, lse = spoiled(out, lse, too_large)

@@ -4,14 +4,14 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 
 from jax_api._runtime.framework import JaxFramework, framework_for
 from jax_api._runtime.partitioning import letters, over_auto_axes, over_explicit_axes
 from jax_api._runtime.transforms import vary_together
+from jax_api._runtime.values import check_values
 from xkern import docstrings
-from xkern.backends import checks_enabled, requested
+from xkern.backends import requested
 from xkern.ops import mean_pool as shared
 from xkern.scalars import plain_scalars
 
@@ -57,12 +57,7 @@ class _PoolingCall(NamedTuple):
 def _run(x: Array, cu_seqlens: Array, options: shared.Options) -> Array:
     fw = framework_for(x)
     shared.check(fw, x, cu_seqlens, options)
-    if isinstance(cu_seqlens, np.ndarray) or checks_enabled() or not fw.target(x).gpu:
-        check = functools.partial(shared.check_bounds, tokens=x.shape[0], max_seqlen=options.max_seqlen)
-        if isinstance(cu_seqlens, jax.core.Tracer):
-            jax.debug.callback(check, cu_seqlens)
-        else:
-            check(cu_seqlens)
+    check_values(fw, functools.partial(shared.check_bounds, tokens=len(x), max_seqlen=options.max_seqlen), cu_seqlens)
     return _pool_jit(_PoolingCall(fw, options._replace(backend=requested(options.backend)), len(x)), x, cu_seqlens)
 
 

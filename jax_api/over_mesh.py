@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jax_api._runtime import reorder
 from jax_api._runtime.framework import framework_for
 from jax_api._runtime.placement import Placement
-from jax_api.attention import SAVED_NAME, attend
+from jax_api.attention import SAVED_NAME, attend, check
 from xkern import validate
 from xkern.attention.block import Result
 from xkern.attention.spec import ROLES, Operands, Spec
@@ -67,6 +67,7 @@ def _pad_run_and_crop(
         for name, x in shards.items():
             rows = reorder.into_layout(x, layout, where.ring)[:, : cdiv(lengths[name], multiple) * multiple // size]
             mine[name] = jnp.concatenate([rows, whole[name]], axis=1) if text else rows
+        check(Operands(**mine), spec, where.ring)
         out, lse = attend(Operands(**mine), spec, where.ring, known and Result(known[0], known[1].mT))
         count, both = out.shape[1] - text, (out, lse.mT)
         extra = shards["q"].shape[1] - count

@@ -87,5 +87,7 @@ def check_ring(front, rng, size, qkv, **options):
     if options.get("seq_len") is not None:
         padding = slice(options["seq_len"], q.shape[1] - options.get("joint_len", 0))
         mask[:, :, padding] = mask[:, :, :, padding] = False
+        index = np.arange(q.shape[1])  # for dropout, the text follows the last real token
+        options["index"] = np.where(index < padding.stop, index, index - padding.stop + padding.start)
     assert_attention(actual, *qkv, mask, grads, **options)
     return actual

@@ -18,7 +18,7 @@ import xkern.jax
 import xkern.torch
 from tests import pools
 
-LEARNED = ("sinks", "key_bias")
+LEARNED = ("sinks", "key_bias", "bias")
 FLOATS = ["float16", "bfloat16", "float32"]
 ALLOCATOR = torch_api._runtime.launch.allocator
 
@@ -66,7 +66,7 @@ def _is_float(x):
 class Front:
     """With `grads`, the gradients of the outputs, a call also returns those of its float arguments.
 
-    Those of `sinks` and `key_bias` come last.
+    Those of `sinks`, `key_bias` and `bias` come last.
     """
 
     def __repr__(self):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from tests.fronts import to_numpy, to_torch
+from tests.fronts import LEARNED, to_numpy, to_torch
 
 
 def normal(rng, shape, dtype="float32"):
@@ -39,12 +39,13 @@ def visibility(
     block_mask=None,
     block_size=None,
     block_indices=None,
+    mask=None,
     **_,
 ):
     """Bool [B, H, Sq, Sk]."""
     batch, q_length, heads, _ = q_shape
     distance = np.arange(k_length) - (np.arange(q_length)[:, None] + k_length - q_length)
-    mask = np.ones((batch, heads, q_length, k_length), bool)
+    mask = np.ones((batch, heads, q_length, k_length), bool) & (True if mask is None else mask)
     if causal:
         mask &= distance <= 0
     left, right = window or (-1, -1)
@@ -61,33 +62,57 @@ def visibility(
     return mask
 
 
+def survivors(shape, dropout, seed, q_index=None, k_index=None):
+    """Bool [B, H, Sq, Sk]: the weights that dropout keeps, in unsigned arithmetic."""
+    word, golden = np.uint64(2**32), np.uint64(0x9E3779B9)
+
+    def mix(x):
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor) % word
+        return x
+
+    batch, head, row, column = (x.astype(np.uint64) for x in np.indices(shape, sparse=True))
+    row = row if q_index is None else q_index.astype(np.uint64)[:, None]
+    column = column if k_index is None else k_index.astype(np.uint64)
+    high, low = map(np.uint64, divmod(int(seed) % 2**64, 2**32))
+    state = mix(mix(mix(low ^ golden) ^ high) ^ (batch * golden % word))
+    ours = mix(mix(row ^ mix(state ^ ((head + 2) * golden % word))) ^ state) | 1
+    theirs = mix(mix(column ^ mix(state ^ golden)) ^ state) | 1
+    return (ours * theirs + 2**31) % word >= round(dropout * 2**32)
+
+
 def dense_attention(
-    q, k, v, mask, dtype, grads=None, scale=None, softcap=None, sinks=None, key_bias=None, slopes=None, **_
+    q, k, v, mask, dtype, /, grads=None, scale=None, softcap=None, slopes=None, dropout=0.0, seed=None, **options
 ):
     """The whole score matrix, all in `dtype`. `slopes` are ALiBi's.
 
-    Returns `out`, `lse` and, given `grads` for those, the gradients of q, k, v and any sinks and bias.
+    Returns `out`, `lse` and, given `grads` for those, the gradients of q, k, v and any sinks and biases.
     """
-    given = [
-        x if x is None else to_torch(x).to(getattr(torch, dtype)).requires_grad_() for x in (q, k, v, sinks, key_bias)
-    ]
-    (q, k, v, sinks, key_bias), leaves = given, [x for x in given if x is not None]
+    arrays = q, k, v, *map(options.get, LEARNED)
+    given = [x if x is None else to_torch(x).to(getattr(torch, dtype)).requires_grad_() for x in arrays]
+    (q, k, v, sinks, key_bias, bias), leaves = given, [x for x in given if x is not None]
+    factors = 1
+    if dropout:
+        kept = survivors(mask.shape, dropout, seed, options.get("index"), options.get("index"))
+        factors = to_torch(np.pad(kept, [(0, 0)] * 3 + [(0, int(sinks is not None))]) / (1 - dropout)).to(q.dtype)
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     logits = torch.einsum("bqhd,bkhd->bhqk", q, k) * (q.shape[3] ** -0.5 if scale is None else float(scale))
     if softcap is not None:
         logits = torch.tanh(logits / softcap) * softcap
     if key_bias is not None:
         logits = logits + key_bias.repeat_interleave(q.shape[2] // key_bias.shape[2], 2).mT[:, :, None]
+    if bias is not None:
+        logits, mask = logits + bias.where(bias != -torch.inf, 0), mask & (wide(options["bias"]) != -np.inf)
     if slopes is not None:
         distance = np.arange(k.shape[1]) - np.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
-        logits = logits + to_torch(slopes[:, None, None] * distance).to(logits.dtype)
+        logits = logits + to_torch(slopes[..., None, None] * -np.abs(distance)).to(logits.dtype)
     if sinks is not None:  # one more key, which every query sees and whose value is zero
         logits = torch.cat([logits, sinks[:, None, None].expand(*logits.shape[:3], 1)], -1)
         v, mask = torch.cat([v, 0 * v[:, :1]], 1), np.pad(mask, [(0, 0)] * 3 + [(0, 1)], constant_values=True)
     mask = to_torch(mask)
     sees = mask.any(-1, keepdim=True)
     logits = logits.masked_fill(~mask & sees, -torch.inf)
-    out = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1) * sees, v)
+    out = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1) * sees * factors, v)
     results = [out, logits.logsumexp(-1).masked_fill(~sees[..., 0], -torch.inf)]
     if grads is not None:
         given = [to_torch(x).to(out.dtype) for x in grads]
@@ -95,7 +120,7 @@ def dense_attention(
     return [wide(to_numpy(x)) for x in results]
 
 
-def assert_attention(actual, q, k, v, mask, grads=None, **options):
+def assert_attention(actual, q, k, v, mask, /, grads=None, **options):
     """`actual` is out, lse, then any gradients.
 
     Their error may be 2x that of plain attention, and that of the gradients 3x if the backend is not Gluon.
@@ -103,7 +128,7 @@ def assert_attention(actual, q, k, v, mask, grads=None, **options):
     dtype = q.dtype.name
     exact, plain = (dense_attention(q, k, v, mask, name, grads, **options) for name in ("float64", dtype))
     dtypes = {"out": dtype, "lse": "float32", "dq": dtype, "dk": dtype, "dv": dtype}
-    dtypes |= {name: options[name].dtype.name for name in ("sinks", "key_bias") if options.get(name) is not None}
+    dtypes |= {name: options[name].dtype.name for name in LEARNED if options.get(name) is not None}
     for name, ours, truth, theirs in zip(dtypes, actual, exact, plain, strict=False):
         if ours is None:
             continue
@@ -114,7 +139,7 @@ def assert_attention(actual, q, k, v, mask, grads=None, **options):
         error, plain_error = (np.abs(x - truth).max(initial=0) for x in (ours, theirs))
         # Plain attention is exact on some small inputs, where one rounding of the result must still pass.
         rounding = max(float(ml_dtypes.finfo(dtype).eps) / 2, 2.0**-21) * np.abs(truth).max(initial=1)
-        if name in ("sinks", "key_bias"):
+        if name in LEARNED:
             # These sum weights that come from the fp32 LSE, so each term carries its rounding. A softmax's do not.
             largest_lse = np.abs(exact[1][np.isfinite(exact[1])]).max(initial=0)
             rounding += 2.0**-23 * largest_lse * np.abs(truth).max(initial=1)

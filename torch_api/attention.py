@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_api._runtime import attention_ops, attention_plans, communicator, compat, eager_attention
 from torch_api._runtime.binding import bound
 from torch_api._runtime.communicator import Group
+from torch_api._runtime.dropout import with_draws
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import is_direct, needs_grad
 from torch_api._runtime.scalars import check_constant, plain_scalars
@@ -38,6 +39,8 @@ def _bind(**arguments: Any) -> Bound | None:
     operands, spec = _checked(arguments, world_size)
     if isinstance(arguments["scale"], Tensor) and operands.scale_array is not arguments["scale"]:
         return None  # the host reads it
+    if spec.dropout or any(getattr(operands, name) is not arguments.get(name) for name in ("mask", "bias")):
+        return None  # each call makes operands of its own
     plan = eager_attention.bind(operands, spec, group, arguments["return_lse"])
     if all(x is arguments[name] for name, x in zip("qkv", operands, strict=False)):
         return plan
@@ -62,11 +65,15 @@ def attention(
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
     segment_ids: SegmentIds = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
     block_mask: Tensor | None = None,
     block_indices: Tensor | None = None,
     block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Tensor | None = None,
     key_bias: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
@@ -76,7 +83,8 @@ def attention(
     arguments = dict(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
-        deterministic=deterministic, backend=backend, block_indices=block_indices,
+        deterministic=deterministic, backend=backend, block_indices=block_indices, mask=mask, bias=bias,
+        dropout=dropout, seed=seed,
     )  # fmt: skip
     return run(arguments, None, 1)
 
@@ -103,6 +111,8 @@ def ring_attention(
     block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Tensor | None = None,
     key_bias: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
@@ -115,6 +125,7 @@ def ring_attention(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
         deterministic=deterministic, backend=backend, layout=layout, seq_len=seq_len, joint_len=joint_len,
+        dropout=dropout, seed=seed,
     )  # fmt: skip
     return run(arguments, *communicator.identify(group))
 
@@ -145,6 +156,8 @@ def parallel_attention(
     block_size: int = DEFAULT_BLOCK_SIZE,
     sinks: Tensor | None = None,
     key_bias: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
     return_lse: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
@@ -154,7 +167,7 @@ def parallel_attention(
         q=q, k=k, v=v, causal=causal, scale=scale, window=window, softcap=softcap, segment_ids=segment_ids,
         block_mask=block_mask, block_size=block_size, sinks=sinks, key_bias=key_bias, return_lse=return_lse,
         deterministic=deterministic, backend=backend, layout=layout, seq_len=seq_len, joint_len=joint_len,
-        strategy=strategy, ulysses_size=ulysses_size, wire=wire, sparse=sparse,
+        dropout=dropout, seed=seed, strategy=strategy, ulysses_size=ulysses_size, wire=wire, sparse=sparse,
     )  # fmt: skip
     return run(arguments, *communicator.identify(group))
 
@@ -178,6 +191,8 @@ def run(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Any attention function, from its arguments by name. With the `known` output and LSE, nothing is computed."""
     operands, spec = _checked(arguments, world_size)
+    if spec.dropout:
+        operands = with_draws(operands, spec, arguments["seed"], group)
     if known is not None:
         out, lse = attention_ops.resume(operands, spec, group, known)
     elif is_direct(operands, ignoring_gradients=True):

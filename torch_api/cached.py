@@ -19,6 +19,7 @@ def cached_attention(
     q_positions: Tensor,
     k_positions: Tensor,
     *,
+    page_table: Tensor | None = None,
     scale: float | Tensor | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -30,7 +31,7 @@ def cached_attention(
     """Attention over a cache. Each query sees the slots with `0 <= k_position <= q_position`."""
     arguments = dict(
         q=q, k=k, v=v, q_positions=q_positions, k_positions=k_positions, scale=scale, window=window, softcap=softcap,
-        sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend,
+        sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend, page_table=page_table,
     )  # fmt: skip
     return run(arguments, None, 1)
 
@@ -47,6 +48,7 @@ def parallel_cached_attention(
     k_positions: Tensor,
     *,
     group: Group = None,
+    page_table: Tensor | None = None,
     scale: float | Tensor | None = None,
     window: tuple[int, int] | None = None,
     softcap: float | None = None,
@@ -61,6 +63,6 @@ def parallel_cached_attention(
     """
     arguments = dict(
         q=q, k=k, v=v, q_positions=q_positions, k_positions=k_positions, scale=scale, window=window, softcap=softcap,
-        sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend,
+        sinks=sinks, key_bias=key_bias, return_lse=return_lse, backend=backend, page_table=page_table,
     )  # fmt: skip
     return run(arguments, *communicator.identify(group))

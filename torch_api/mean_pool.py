@@ -3,12 +3,11 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.library import define
+from torch_api._runtime.library import can_check_values, define
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings
 from xkern.backends import checks_enabled
@@ -60,11 +59,6 @@ def nosa_mean_pooling(
 def _run(x: Tensor, cu_seqlens: Tensor, options: shared.Options) -> Tensor:
     shared.check(TORCH, x, cu_seqlens, options)
     return _pool(x, cu_seqlens, *options)
-
-
-def can_check_values(indices: Tensor) -> bool:
-    """Whether reading them costs no wait, or XKERN_CHECK=1 accepts one."""
-    return not indices.is_cuda or (checks_enabled() and not torch.cuda.is_current_stream_capturing())
 
 
 def _compute(x: Tensor, cu_seqlens: Tensor, *options: Any) -> Tensor:

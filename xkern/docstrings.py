@@ -42,6 +42,15 @@ _ATTENTION = {
     "segment_ids": "Integer [B, S], or a pair of those for queries and keys. A token sees its own id only, and a "
     "negative id is padding. Without `jax_enable_x64`, JAX needs ids under 2^31: a larger one raises in a NumPy array, "
     "and gives its query NaN in a uint32 array on the device.",
+    "mask": "Bool, which broadcasts to [B, Hq, Sq, Sk]. True is visible. It is read in place, and tiles that it hides "
+    "are skipped.",
+    "bias": "Float, which broadcasts to [B, Hq, Sq, Sk]. It is added to the logits after the softcap, may hold -inf, "
+    "and gets a gradient of its own shape.",
+    "dropout": "The share of the weights that is dropped after the softmax. The rest are scaled up. The LSE is that "
+    "without dropout.",
+    "seed": "An int or a 0-d integer array, the same on all ranks. It fixes which weights are dropped, in either "
+    "framework and on any number of ranks. JAX needs it. PyTorch otherwise draws one from the default generator of "
+    "the group's first rank.",
     "block_mask": "Bool [B or 1, Hq or 1, ceil(Sq / block_size), ceil(Sk / block_size)]: which blocks are computed.",
     "block_indices": "Integer [B, Hkv, Sq, top_k]: the blocks of keys that each query sees, in any order. An index out "
     "of range selects nothing, and a repeated one counts once. It excludes `block_mask`, and makes 64 the "
@@ -88,6 +97,8 @@ cached_attention = _describe(
     | {
         "q_positions": "Integer [B, Sq]. A query with a negative position is padding, and gives 0.",
         "k_positions": "Integer [B, Sk]: the position that each slot holds. A negative one marks an empty slot.",
+        "page_table": "Integer [B, P]. k and v are then [pages, page_size, Hkv, D], and a sequence's slots are those "
+        "of its P pages in turn. A negative entry is an empty page. With several pages, 16 divides `page_size`.",
         "window": "`(left, 0)`: a query sees only the positions at most `left` before its own.",
         "sinks": "Float [Hq]: one more logit in each softmax's denominator and in the LSE, without a value.",
         "key_bias": "Float [B, Sk, Hb], where Hb is 1, Hkv or Hq. It is added to each slot's logits after the softcap.",

@@ -13,7 +13,8 @@ from xkern.attention.spec import Operands
 
 def with_signed_ids(operands: Operands) -> tuple[Operands, Array | None]:
     """Also which queries have an id that is too large, where only the device knows."""
-    operands = operands._replace(block_indices=signed_ids(operands.block_indices, "a block index"))
+    indices, pages = signed_ids(operands.block_indices, "a block index"), signed_ids(operands.page_table, "a page")
+    operands = operands._replace(block_indices=indices, page_table=pages)
     unsigned = operands.q_ids is not None and operands.q_ids.dtype == np.uint32 and not jax.enable_x64.value
     signed = operands._replace(q_ids=signed_ids(operands.q_ids), k_ids=signed_ids(operands.k_ids))
     return signed, signed_ids(operands.q_ids) < 0 if unsigned else None

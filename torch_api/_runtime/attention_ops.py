@@ -20,9 +20,11 @@ from xkern.parallel import attention
 from xkern.parallel.communicator import Communicator
 
 NAMES = (*ROLES, "group", *OPTIONS)
+_BIAS = NAMES.index("bias")
 _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     int: "SymInt",
+    float: "float",
     str: "str",
     int | None: "SymInt?",
     float | None: "float?",
@@ -55,7 +57,7 @@ def gradients(
 ) -> Gradients:
     op = _attention_gradients if group is None else _ring_gradients
     grads = op([*kept.values()], " ".join(kept), *result, switched_off, *flat(operands, spec, group))
-    return dict(zip(operands.differentiable(), grads, strict=True))
+    return dict(zip(operands.with_gradients(spec), grads, strict=True))
 
 
 def flat(operands: Operands, spec: Spec, group: str | None) -> list[Any]:
@@ -127,7 +129,8 @@ def _compute_gradients(kept: list[Tensor], kept_names: str, *arguments: Any) -> 
 
 
 def _fake_gradients(*arguments: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in Operands(*arguments[7 : 7 + len(ROLES)]).differentiable().values()]
+    operands, spec = parse(dict(zip(NAMES, arguments[7:], strict=True)))
+    return [x.new_empty(x.shape) for x in operands.with_gradients(spec).values()]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -141,7 +144,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *saved = ctx.saved_tensors
     result = ResultAndGrad(out, lse, torch.zeros_like(out) if grad is None else grad, lse_grad)
-    grads = gradients(result, Operands(*saved), ctx.spec, ctx.group, ctx.switched_off, {})
+    spec = dataclasses.replace(ctx.spec, constant_bias=saved[_BIAS] is not None and not ctx.needs_input_grad[_BIAS])
+    grads = gradients(result, Operands(*saved), spec, ctx.group, ctx.switched_off, {})
     return tuple(map(grads.get, (*NAMES, "requires_grad")[: len(ctx.needs_input_grad)]))
 
 

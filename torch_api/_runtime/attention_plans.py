@@ -10,7 +10,9 @@ from torch import Tensor
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.binding import backend_variable
 from torch_api._runtime.framework import TORCH
+from torch_api._runtime.library import can_check_values
 from xkern.attention.block import Gradients, Result
+from xkern.attention.checks import check_pages
 from xkern.attention.select import Selector
 from xkern.attention.spec import ROLES, Operands, Spec
 from xkern.parallel import attention
@@ -39,7 +41,14 @@ def forward(
 ) -> Callable[..., Result]:
     wants_lse |= spec.strategy == "ring"  # its LSEs never travel, so its ranks need not agree on this
     run = attention.plan_forward(selector, comm, operands, spec, wants_lse)
-    return _agreeing(FORWARD, run, comm, operands, spec, agreed | {"return_lse": wants_lse})
+    run = _agreeing(FORWARD, run, comm, operands, spec, agreed | {"return_lse": wants_lse})
+
+    def check_and_run(x: Operands) -> Result:
+        if can_check_values(x.page_table):
+            check_pages(x.page_table, x.k_ids, len(x.k))
+        return run(x)
+
+    return run if operands.page_table is None else check_and_run
 
 
 def backward(selector: Selector, comm: Communicator, operands: Operands, spec: Spec) -> Callable[..., Gradients]:

@@ -1,5 +1,6 @@
 """An eager call of attention: bound once for all lengths, and kept on autograd's context for its backward pass."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,9 +26,12 @@ def attend(operands: Operands, spec: Spec, group: str | None, return_lse: bool) 
 
 def bind(example: Operands, bound_spec: Spec, group: str | None, return_lse: bool) -> Bound:
     """For a call that has been checked."""
+    if example.bias is not None:
+        bound_spec = dataclasses.replace(bound_spec, constant_bias=not example.bias.requires_grad)
     comm, selector = communicator.find(group), attention.bind(TORCH, example, bound_spec)
     differentiates, state = needs_grad(*example.differentiable().values()), (settings(example.q), TORCH.switched_off())
-    alone = None if differentiates else attention.bind_alone(selector, comm, example, bound_spec)
+    is_plain = not differentiates and example.page_table is None
+    alone = attention.bind_alone(selector, comm, example, bound_spec) if is_plain else None
 
     def plan(*arrays: Tensor, **sizes: Any) -> Run:
         operands, spec = Operands(*arrays), resized(bound_spec, sizes) if sizes else bound_spec

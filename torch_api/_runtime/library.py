@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_api._runtime import compat
 from torch_api._runtime.compat import is_traced
+from xkern.backends import checks_enabled
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _NO_FORWARD_MODE = "xkern has reverse-mode gradients only; forward mode would drop the tangent"
@@ -29,6 +30,11 @@ def is_direct(arguments: Iterable[Any], ignoring_gradients: bool = False) -> boo
 
 def needs_grad(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def can_check_values(indices: Tensor) -> bool:
+    """Whether reading them costs no wait, or XKERN_CHECK=1 accepts one."""
+    return not indices.is_cuda or (checks_enabled() and not torch.cuda.is_current_stream_capturing())
 
 
 def define(

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch_api._runtime.agreement import describe
 from torch_api._runtime.communicator import Group, find, identify, refusing_together
 from torch_api._runtime.framework import TORCH
-from torch_api._runtime.library import define
+from torch_api._runtime.library import can_check_values, define
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import ring_attention
 from torch_api.dropins import alibi
-from torch_api.mean_pool import can_check_values
 from xkern import validate
 from xkern.attention.spec import parse_window
 from xkern.ops.mean_pool import check_bounds

@@ -1,10 +1,13 @@
 """What can be checked of an attention call without knowing how its sequence is sharded."""
 
+from typing import Any
+
 from xkern import validate
 from xkern.attention.spec import BLOCK_SIZES, LARGEST_HEAD, LAYOUTS, Operands, Spec
 from xkern.framework import Array, Framework
 
 _MOST_INDICES, _MOST_SELECTING_TOKENS = 2**29, 2**25  # so that the lists made of them count in 32 bits
+PAGE_MULTIPLE = 16
 _ID_NAMES = ("segment_ids", "segment_ids (of the keys)"), ("q_positions", "k_positions")
 
 
@@ -20,13 +23,14 @@ def _check_qk_types(fw: Framework, q: Array, k: Array) -> None:
     validate.axes("k", k, "B", "Sk", "Hkv", "D")
 
 
-def _check_qk_sizes(q: Array, k: Array) -> None:
+def _check_qk_sizes(q: Array, k: Array, is_paged: bool = False) -> None:
     (batch, _, heads, dim), (k_batch, _, kv_heads, k_dim) = q.shape, k.shape
     if not 1 <= dim <= LARGEST_HEAD:
         raise validate.wrong_shape("q", q, f"[B, Sq, Hq, D] with D from 1 to {LARGEST_HEAD}")
     divides = heads == 0 or (kv_heads != 0 and heads % kv_heads == 0)
-    if k_batch != batch or k_dim != dim or not divides:
-        raise validate.wrong_shape("k", k, f"[{batch}, Sk, Hkv, {dim}] with Hkv a divisor of {heads}")
+    if (k_batch != batch and not is_paged) or k_dim != dim or not divides:
+        first = "pages, page_size" if is_paged else f"{batch}, Sk"
+        raise validate.wrong_shape("k", k, f"[{first}, Hkv, {dim}] with Hkv a divisor of {heads}")
 
 
 def check_types(fw: Framework, operands: Operands, spec: Spec) -> None:
@@ -48,15 +52,26 @@ def check_types(fw: Framework, operands: Operands, spec: Spec) -> None:
         validate.array(fw, "sinks", operands.sinks, validate.FLOATS, beside=q)
     if operands.key_bias is not None:
         validate.array(fw, "key_bias", operands.key_bias, validate.FLOATS, beside=q)
+    if operands.mask is not None:
+        validate.array(fw, "mask", operands.mask, ("bool",), beside=q)
+    if operands.bias is not None:
+        validate.array(fw, "bias", operands.bias, validate.FLOATS, beside=q)
+    if operands.page_table is not None:
+        validate.array(fw, "page_table", operands.page_table, validate.INDICES, beside=q)
+        validate.axes("page_table", operands.page_table, "B", "P")
     check_scale(fw, spec.scale, operands.scale_array)
 
 
 def check_sizes(operands: Operands, spec: Spec) -> None:
     q, k, v = operands.q, operands.k, operands.v
-    _check_qk_sizes(q, k)
+    _check_qk_sizes(q, k, operands.page_table is not None)
     (batch, keys, kv_heads, _), v_shape = k.shape, tuple(v.shape)
     if v_shape[:-1] != (batch, keys, kv_heads) or not 1 <= v_shape[3] <= LARGEST_HEAD:
         raise validate.wrong_shape("v", v, f"[{batch}, {keys}, {kv_heads}, Dv] with Dv from 1 to {LARGEST_HEAD}")
+    if (table := operands.page_table) is not None:
+        batch, keys = _paged_sizes(q, k, table)
+    if operands.mask is not None or operands.bias is not None:
+        _check_pairs(operands)
     if operands.q_ids is not None:
         validate.has_shape(_ID_NAMES[int(spec.positions)][0], operands.q_ids, q.shape[:2])
         validate.has_shape(_ID_NAMES[int(spec.positions)][1], operands.k_ids, (batch, keys))
@@ -68,6 +83,31 @@ def check_sizes(operands: Operands, spec: Spec) -> None:
     if bias is not None and (bias.shape[:-1] != (batch, keys) or bias.shape[2] not in (1, kv_heads, q.shape[2])):
         must = f"[{batch}, {keys}, Hb] with Hb one of 1, {kv_heads} and {q.shape[2]}"
         raise validate.wrong_shape("key_bias", bias, must)
+
+
+def _check_pairs(operands: Operands) -> None:
+    whole = (operands.q.shape[0], operands.q.shape[2], operands.q.shape[1], operands.k.shape[1])
+    for name, x in (("mask", operands.mask), ("bias", operands.bias)):
+        if x is not None and (x.ndim != 4 or any(a != 1 and a != b for a, b in zip(x.shape, whole, strict=True))):
+            raise validate.wrong_shape(name, x, f"broadcastable to {list(whole)}")
+
+
+def _paged_sizes(q: Array, k: Array, table: Array) -> tuple[int, int]:
+    """The batch, and the slots of each sequence."""
+    batch, pages = table.shape
+    if batch != q.shape[0]:
+        raise validate.wrong_shape("page_table", table, f"[{q.shape[0]}, P]")
+    if pages > 1 and k.shape[1] % PAGE_MULTIPLE:
+        raise validate.wrong_shape("k", k, f"[pages, page_size, Hkv, D] with page_size a multiple of {PAGE_MULTIPLE}")
+    return batch, pages * k.shape[1]
+
+
+def check_pages(table: Any, k_positions: Any, count: int) -> None:
+    """For arrays that the host can read. An unused entry may hold anything."""
+    if 0 not in k_positions.shape:
+        is_used = (k_positions >= 0).reshape(*table.shape, -1).any(-1)
+        if len(outside := table[is_used & (table >= count)]):
+            raise ValueError(f"page_table holds {int(outside[0])}; it must be under {count}, the pages of k")
 
 
 def check_ids(fw: Framework, q: Array, k: Array, q_ids: Array, k_ids: Array) -> None:
@@ -102,6 +142,9 @@ def check_spec(spec: Spec) -> None:
         validate.real("softcap", spec.softcap)
         if spec.softcap <= 0:
             raise validate.invalid("softcap", spec.softcap, "positive, or None")
+    validate.real("dropout", spec.dropout)
+    if not 0 <= spec.dropout < 1:
+        raise validate.invalid("dropout", spec.dropout, "at least 0, and under 1")
     validate.integer("block_size", spec.block_size)
     validate.one_of("block_size", spec.block_size, BLOCK_SIZES)
     validate.one_of("layout", spec.layout, LAYOUTS)

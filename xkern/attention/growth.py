@@ -16,7 +16,8 @@ Growth = Callable[[Any, Any, Any], Callable[[Operands], Result] | None]
 def growth(backend: Backend, run: Forward, operands: Operands, spec: Spec) -> Growth | None:
     """Every choice of backend, kernel and tile is the same between two multiples of the backend's `key_step`."""
     step, describe, reach = backend.key_step, backend.fw.describe, spec.reach
-    if not step or spec.left >= 0 or not backend.problem.uses <= _WITHOUT_ARRAYS or operands.sinks is not None:
+    has_arrays = not backend.problem.uses <= _WITHOUT_ARRAYS or operands.sinks is not None
+    if not step or spec.left >= 0 or spec.top_left or has_arrays:
         return None
     q, k, v = map(describe, operands[:3])
     (batch, rows, _, _), (_, keys, heads, dim), v_dim = q.shape, k.shape, v.shape[3]

@@ -16,13 +16,18 @@ class Keywords(TypedDict, Generic[_A], total=False):
     block_size: int
     sinks: _A | None
     key_bias: _A | None
+    dropout: float
+    seed: int | _A | None
     deterministic: bool
     backend: str | None
 
 class LocalKeywords(Keywords[_A], total=False):
+    mask: _A | None
+    bias: _A | None
     block_indices: _A | None
 
 class CacheKeywords(TypedDict, Generic[_A], total=False):
+    page_table: _A | None
     scale: float | _A | None
     window: tuple[int, int] | None
     softcap: float | None

@@ -49,7 +49,7 @@ def plan_backward(
 ) -> Callable[[Operands, ResultAndGrad], Gradients]:
     band, backend = _select(selector, operands, spec, context)
     fw, over_keys = selector.fw, band and backend.plan_backward(band, operands)
-    dtypes = gradient_dtypes(fw, operands)
+    dtypes = gradient_dtypes(fw, operands, spec)
 
     def run(operands: Operands, result: ResultAndGrad) -> Gradients:
         result, grads = sinks.backward(fw, result, operands.sinks, backend.helpers)
@@ -60,8 +60,8 @@ def plan_backward(
     return run
 
 
-def gradient_dtypes(fw: Framework, operands: Operands, fp32_keys: bool = False) -> dict[str, str]:
-    given = operands.differentiable().items()
+def gradient_dtypes(fw: Framework, operands: Operands, spec: Spec, fp32_keys: bool = False) -> dict[str, str]:
+    given = operands.with_gradients(spec).items()
     return {name: "float32" if fp32_keys and ROLES[name].travels else fw.dtype(x) for name, x in given}
 
 
@@ -75,8 +75,8 @@ def completed(fw: Framework, operands: Operands, grads: Gradients, dtypes: dict[
 
 
 def _select(selector: Selector, operands: Operands, spec: Spec, context: Context) -> tuple[Band | None, Backend]:
-    (batch, rows, heads, _), columns, indices = operands.q.shape, operands.k.shape[1], operands.block_indices
+    (batch, rows, heads, _), columns, indices = operands.q.shape, operands.key_count, operands.block_indices
     left, right = (-1, -1) if spec.positions else (spec.left, spec.reach)
-    sees_nothing = not (batch and heads) or (indices is not None and 0 in indices.shape)
-    band = None if sees_nothing else band_of(rows, columns, columns - rows, left, right)
+    sees_nothing = not (batch and heads and operands.k.shape[0]) or (indices is not None and 0 in indices.shape)
+    band = None if sees_nothing else band_of(rows, columns, 0 if spec.top_left else columns - rows, left, right)
     return band, selector.select(operands, sizes_of(batch, rows, columns, () if band is None else (band,)), context)

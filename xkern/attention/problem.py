@@ -7,6 +7,7 @@ from xkern.attention.block import Band
 from xkern.framework import Target
 
 KEY_STEP = 64  # choices change only at multiples of this many keys, which `growth.py` relies on
+PAIRWISE = frozenset({"mask", "bias", "dropout"})  # the options that differ for each pair of a query and a key
 _TILE = 128
 
 
@@ -35,16 +36,24 @@ class Problem(NamedTuple):
     bias_heads: int  # 0 without a key bias
     selected: bool  # whether each query has its own block indices
     block_size: int  # 0 without a block mask or block indices
+    page_size: int  # 0 without a page table
+    dropout: float
     scale: float | None  # None if it is an array
     softcap: float | None
     lookback: int  # the window over a cache's positions; -1 is unbounded
     deterministic: bool  # by the argument, or by the framework's switch
     tf32: bool
+    learns_bias: bool  # whether this pass gives the gradient of `bias`
     fp16_may_underflow: bool  # whether fp16 queries see so many keys that weights too small for fp16 add up
 
     @property
     def widest(self) -> int:
         return max(self.dim, self.v_dim)
+
+    @property
+    def drop_threshold(self) -> int:
+        """A pair is dropped if the int32 product of its draws is below this."""
+        return min(round(self.dropout * 2**32), 2**32 - 1) - 2**31
 
 
 class Sizes(NamedTuple):

@@ -12,11 +12,13 @@ from xkern.framework import Framework
 
 _LARGEST_SOFTCAP = 2.0**64  # it changes no logit that fp32 can tell from its neighbours, and scale / softcap is normal
 _MANY_KEYS = 2**16  # fp16 rounds a weight under 2^-25 to zero, so this many may lose 0.2% of the total
+_ONE_PAGE = 2**30  # stands for any size of a sequence's only page, so that a new one compiles nothing
 # Every backend gets these as blocks and bands. Any other operand or option must be one that it lists.
 _SERVED_BY_ALL = frozenset(
     {
         *("q", "k", "v", "k_ids", "sinks", "causal", "scale", "left", "right", "block_size", "backend"),
         *("layout", "seq_len", "joint_len", "strategy", "ulysses_size", "wire"),
+        *("top_left", "constant_bias", "q_draws", "k_draws"),
         *("sparse_method", "sparse_threshold", "sparse_stride", "sparse_causal", "sparse_backend"),
     }
 )
@@ -28,6 +30,11 @@ def offered(fw: Framework) -> tuple[str, ...]:
     return tuple([name for name in backends.ALL_BACKENDS if name in names])
 
 
+def helpers(name: str) -> str:
+    """The backend of the copies and sums that come before attention's own is chosen."""
+    return next((kind.helpers for kind, _ in table.TABLE if kind.name == name), "auto")
+
+
 class Selector:
     """A call's options, bound to the rows of the table that support them."""
 
@@ -35,8 +42,7 @@ class Selector:
         """`"auto"` passes over the `unwanted` backends, and those that the framework has switched off."""
         self.fw, self._spec, self._name = fw, spec, backends.requested(spec.backend, offered(fw))
         self.target, self.dtype = fw.target(operands.q), fw.dtype(operands.q)
-        # The backend of the copies and sums that come before attention's own is chosen.
-        self.helpers = next((kind.helpers for kind, _ in table.TABLE if kind.name == self._name), "auto")
+        self.helpers = helpers(self._name)
         uses = {*operands.given(), *(name for name, x in _DEFAULTS.items() if getattr(spec, name) != x)}
         self._uses = frozenset(uses | ({"block_mask"} if spec.sparse_method else set())) - _SERVED_BY_ALL
         self._unwanted = {*unwanted, *fw.switched_off()}
@@ -66,7 +72,9 @@ class Selector:
         (_, _, heads, dim), (_, _, kv_heads, v_dim) = operands.q.shape, operands.v.shape
         bias_heads = 0 if operands.key_bias is None else operands.key_bias.shape[2]
         underflow = self._watches_underflow and keys > _MANY_KEYS
-        key = context, heads, kv_heads, dim, v_dim, bias_heads, underflow
+        pages = operands.page_table
+        page_size = 0 if pages is None else operands.k.shape[1] if pages.shape[1] > 1 else _ONE_PAGE
+        key = context, heads, kv_heads, dim, v_dim, bias_heads, underflow, page_size
         if (known := self._candidates.get(key)) is None:
             spec, uses = self._spec, self._uses
             problem = Problem(
@@ -74,9 +82,11 @@ class Selector:
                 heads=heads, whole_heads=context.whole_heads or heads, kv_heads=kv_heads, dim=dim, v_dim=v_dim,
                 bias_heads=bias_heads, selected="block_indices" in uses,
                 block_size=spec.block_size if uses & {"block_mask", "block_indices"} else 0,
+                page_size=page_size, dropout=float(spec.dropout),
                 scale=None if "scale_array" in uses else float(dim**-0.5 if spec.scale is None else spec.scale),
                 softcap=None if spec.softcap is None else min(float(spec.softcap), _LARGEST_SOFTCAP),
                 lookback=self._lookback, deterministic=self._deterministic, tf32=self._tf32,
+                learns_bias=context.backward and "bias" in uses and not spec.constant_bias,
                 fp16_may_underflow=underflow,
             )  # fmt: skip
             known = self._candidates[key] = self._automatic(problem) if self._name == "auto" else self._named(problem)

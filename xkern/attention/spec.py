@@ -39,6 +39,7 @@ class Spec:
     left: int = -1  # the window's two sides; -1 is unbounded
     right: int = -1
     softcap: float | None = None
+    dropout: float = 0.0
     block_size: int = 128
     layout: str = "contiguous"
     seq_len: int | None = None
@@ -49,6 +50,8 @@ class Spec:
     ulysses_size: int | None = None
     wire: str | None = None
     positions: bool = False  # whether the ids are positions in a cache, of which `causal` and the window then speak
+    top_left: bool = False  # whether the first query lines up with the first key, as in the frameworks' own attention
+    constant_bias: bool = False  # whether `bias` needs no gradient, which would be as large as itself
     # The estimator's keywords, if the block mask is to be estimated.
     sparse_method: str | None = None
     sparse_threshold: float | None = None
@@ -93,6 +96,17 @@ class Operands(NamedTuple):
     key_bias: Annotated[Array, Role(("batch", "keys", "heads"), differentiable=True)] = None
     scale_array: Annotated[Array, Role(())] = None  # in place of `Spec.scale`, where the host does not know it
     block_indices: Annotated[Array, Role(("batch", "heads", "queries", "choices"))] = None
+    # These two have no form over ranks, and any of their axes may have size 1.
+    mask: Annotated[Array, Role(("batch", "heads", "rows", "columns"))] = None
+    bias: Annotated[Array, Role(("batch", "heads", "rows", "columns"), differentiable=True)] = None
+    page_table: Annotated[Array, Role(("batch", "keys"))] = None  # with it, the first axis of k and v is their pages
+    # A front-end makes these from dropout's seed.
+    q_draws: Annotated[Array, Role(("batch", "queries", "heads"))] = None
+    k_draws: Annotated[Array, Role(("batch", "keys"))] = None
+
+    @property
+    def key_count(self) -> int:
+        return self.k.shape[1] if self.page_table is None else self.k_ids.shape[1]
 
     def given(self) -> dict[str, Array]:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
@@ -100,11 +114,17 @@ class Operands(NamedTuple):
     def differentiable(self) -> dict[str, Array]:
         return {name: x for name, x in self.given().items() if ROLES[name].differentiable}
 
+    def with_gradients(self, spec: Spec) -> dict[str, Array]:
+        """Those that the backward pass gives one for."""
+        return (self._replace(bias=None) if spec.constant_bias else self).differentiable()
+
 
 ROLES: dict[str, Role] = {name: x.__metadata__[0] for name, x in get_type_hints(Operands, include_extras=True).items()}
 OPTIONS = tuple(field.name for field in dataclasses.fields(Spec))
-_KEYWORD_OPERANDS = tuple(name for name in ROLES if name not in ("q_ids", "k_ids", "scale_array"))
+_DERIVED = ("q_ids", "k_ids", "scale_array", "q_draws", "k_draws")
+_KEYWORD_OPERANDS = tuple(name for name in ROLES if name not in _DERIVED)
 _PARSED = (*OPTIONS, *_KEYWORD_OPERANDS, "window", "segment_ids", "q_positions", "k_positions", "sparse", "return_lse")
+_PARSED += ("seed",)
 
 
 def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:
@@ -121,6 +141,9 @@ def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:
         arrays["q_ids"], arrays["k_ids"] = arguments["q_positions"], arguments["k_positions"]
     else:
         arrays["q_ids"], arrays["k_ids"] = parse_segments(arguments["segment_ids"])
+    for name in ("mask", "bias"):
+        if fw.is_array(x := arrays[name]) and x.ndim < 4:
+            arrays[name] = x[(None,) * (4 - x.ndim)]
     if arguments.get("sparse") is not None:
         options |= _parse_sparse(arguments)
     if isinstance(options.get("block_size"), _Default):

@@ -57,6 +57,7 @@ class Case(enum.Enum):
     SELECTED = enum.auto()  # the more queries a tile has, the more blocks they choose between them
     FP16_UNDERFLOW = enum.auto()  # holds a second accumulator, and rounds once a tile
     FEW_REGISTERS = enum.auto()  # extra work leaves none to spare
+    PAIRWISE = enum.auto()  # a tile of a mask or a bias shares the memory, or dropout or pages the registers
 
     __hash__ = object.__hash__
 
@@ -106,6 +107,14 @@ HOPPER = {
     (MainKernel.KEY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
 }
 
+# Chosen to fit, and not timed.
+HOPPER_PAIRWISE = {
+    64: AttentionTile(64, 64, 4, 3),
+    128: AttentionTile(64, 32, 4, 3),
+    256: AttentionTile(64, 32, 4, 2),
+    512: AttentionTile(32, 32, 8, 1),
+}
+
 # The same for fp32 heads of up to 128, whose products are sums of several on the tensor cores.
 FP32_PRODUCTS = "bf16x6"
 HOPPER_FP32 = {
@@ -149,12 +158,14 @@ def attention_tile(kernel: MainKernel, case: Case, arch: int, dtype: str, padded
         tile = AttentionTile(16, 16, 8 if padded_dim > 256 else 4, 1)
     elif dtype == "float32":
         tile = HOPPER_FP32[kernel] if arch == 90 else AttentionTile(32, 32, 4, 1)
+    elif arch == 90 and case is Case.PAIRWISE:
+        tile = HOPPER_PAIRWISE[max(padded_dim, 64)]
     elif arch == 90:
         tile = HOPPER.get((kernel, case, padded_dim)) or HOPPER[kernel, Case.USUAL, max(padded_dim, 64)]
     else:
         # These fit the 99 KiB of shared memory that every GPU since Ampere has.
         size = min(64, 2**13 // padded_dim)
-        tile = AttentionTile(size, size, 4, 2 if size == 64 else 1)
+        tile = AttentionTile(size, size, 4, 2 if size == 64 and case is not Case.PAIRWISE else 1)
     return tile
 
 

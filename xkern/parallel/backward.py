@@ -24,9 +24,8 @@ def backward(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradi
     result, grads = sinks.backward(shards.fw, result, shards.operands.sinks, shards.backend.helpers)
     if not shards.idle:
         grads |= _over_keys(shards, exchange, result)
-    return completed(
-        shards.fw, shards.operands, grads, gradient_dtypes(shards.fw, shards.operands, shards.call.fp32_keys)
-    )
+    dtypes = gradient_dtypes(shards.fw, shards.operands, shards.spec, shards.call.fp32_keys)
+    return completed(shards.fw, shards.operands, grads, dtypes)
 
 
 def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gradients:

@@ -23,6 +23,14 @@ def pitch(layout: str, world_size: int) -> int:
     return world_size if layout == "striped" else 1
 
 
+def positions(fw: Framework, rows: Array, shard: int | Array, layout: str, world_size: int, rank: int | Array) -> Array:
+    """The global positions of these rows of a rank's shard."""
+    if layout == "zigzag" and world_size > 1:
+        half = shard // 2
+        return rows + fw.xp.where(rows < half, rank * half, (2 * world_size - 2 - rank) * half)
+    return rows * world_size + rank if layout == "striped" else rows + rank * shard
+
+
 def _check(fw: Framework, x: Array, world_size: int, layout: str, axis: int) -> int:
     validate.array(fw, "x", x)
     validate.integer("world_size", world_size, 1)

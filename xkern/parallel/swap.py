@@ -14,7 +14,7 @@ from xkern.parallel.heads import HeadSplit, Stage
 from xkern.parallel.repack import portable, triton
 from xkern.parallel.repack.messages import MAX_FIELDS, Field, Rows, local_heads, side_by_side
 
-_IDS = ("q_ids", "k_ids")
+_IDS = ("q_ids", "k_ids", "k_draws")
 
 
 @dataclasses.dataclass(eq=False)

@@ -25,6 +25,7 @@ _JOINED_COLUMNS = 32
 
 class DecodeBackend(TritonBackend):
     supports = frozenset({"q_ids", "positions", "block_indices", "key_bias", "scale_array", "softcap", "deterministic"})
+    supports |= {"page_table"}
 
     def __init__(self, fw: Framework, problem: Problem) -> None:
         super().__init__(fw, problem)
@@ -59,7 +60,8 @@ class DecodeBackend(TritonBackend):
             q_ids, k_ids = (None, None) if x.q_ids is None else (fw.dense(x.q_ids), fw.dense(x.k_ids))
             lists = list_tiles([fw.dense(x.block_indices)])[0] if list_tiles else None
             changes = grown and triton_plans.grown_arguments(attending.arguments["cfg"], *grown)
-            outs, lses = attend((x.q, x.k, x.v, q_ids, k_ids, lists, x.key_bias, x.scale_array), changes)
+            pages = None if x.page_table is None else fw.dense(x.page_table)
+            outs, lses = attend((x.q, x.k, x.v, q_ids, k_ids, lists, x.key_bias, x.scale_array, pages), changes)
             return Result(*join((outs, lses, None if x.sinks is None else fw.dense(x.sinks))))
 
         return run
@@ -113,6 +115,7 @@ def _plan(task: Task, problem: Problem, shapes: Shapes, bias: tuple[int, ...]) -
         **strides, **fixed, "bias_b": bias[0], "bias_s": bias[1], "bias_h": bias[2],
         "q_size": q_size, "k_size": k_size, "q_length": band.rows, "k_length": band.columns,
         "low": band.low, "high": band.high, "list_width": list_width, "parts": parts, "steps": steps,
+        "page_count": shapes.k.shape[0] if problem.page_size else 0,
     }  # fmt: skip
     programs = (
         batch * parts * cdiv(q_size * config.pack, tile.block_m) * kv_heads * cdiv(heads // kv_heads, config.pack)

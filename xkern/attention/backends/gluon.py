@@ -61,8 +61,8 @@ class GluonBackend(TritonBackend):
                 add_values = self.launcher(plan_stacked, v_terms.shape, self.result_dtype)
                 (k_grad,), (v_grad,) = add_keys([k_terms]), add_values([v_terms])
             if for_queries:
-                (q_sum,) = for_queries(block, *prepared, earlier.get("q"))
-            return {"q": q_sum, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
+                q_sum, _ = for_queries(block, *prepared, earlier.get("q"))
+            return {"q": q_sum, "k": k_grad, "v": v_grad} | self.key_bias_grad(block, bias_terms, earlier)
 
         return run
 

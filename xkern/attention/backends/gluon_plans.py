@@ -131,7 +131,7 @@ def _rows(x: ArraySpec, length: int, rows: int, width: int) -> Descriptor:
 
 
 def _descriptors(shapes: Shapes, q_rows: int, k_rows: int) -> dict[str, Descriptor]:
-    q, k, v, _, band, _ = shapes
+    (q, k, v), band = shapes[:3], shapes.band
     width, v_width = widths(q.shape[3], v.shape[3])
     return {
         "q": _rows(q, band.rows, q_rows, width),
@@ -173,7 +173,7 @@ def query_sums_shape(q_shape: tuple[int, ...], v_dim: int) -> tuple[int, int]:
 
 
 def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
-    q, k, v, _, band, _ = shapes
+    (q, k, v), band = shapes[:3], shapes.band
     arguments, sums = _arguments(task, problem, shapes), query_sums_shape(q.shape, v.shape[3])
     config, splits = arguments["cfg"], arguments["splits"]
     outputs = (

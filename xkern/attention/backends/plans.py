@@ -33,6 +33,8 @@ class Shapes(NamedTuple):
     mask: ArraySpec | None
     band: Band
     choices: int = 0  # block indices for each query
+    pair_mask: ArraySpec | None = None
+    pair_bias: ArraySpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,8 @@ class WalkConfig:
     exact_tanh: bool
     scale_in_memory: bool
     fp32: bool
+    natural: bool  # whether logits are in base e, and not in base 2
+    mask_unit: int = 0  # of the dense mask, as `kernels/attention/pairs.py` defines it
     padding: int = PADDING
 
     @functools.cached_property
@@ -79,12 +83,13 @@ def walk_fields(problem: Problem, pack: int = 1) -> dict[str, Any]:
         "selected": problem.selected,
         "pack": pack,
         "block_size": problem.block_size,
-        "listed": segmented or problem.block_size > 0,
+        "listed": segmented or problem.block_size > 0 or "mask" in problem.uses,
         "biased": problem.bias_heads > 0,
         "capped": problem.softcap is not None,
         "exact_tanh": problem.dtype == "float32" or (problem.softcap or 0) > _LARGEST_QUICK_SOFTCAP,
         "scale_in_memory": problem.scale is None,
         "fp32": problem.dtype == "float32",
+        "natural": problem.dtype == "float32" or "bias" in problem.uses,
     }
 
 
@@ -136,7 +141,14 @@ def list_shape(config: WalkConfig, shapes: Shapes) -> tuple[int, int, int, int]:
         most = config.block_m // config.pack * shapes.choices * config.block_size // config.block_n
         return batch, config.kv_heads, outer_tiles, 2 + 2 * min(most, inner_tiles)
     mask_batch, mask_heads = shapes.mask.shape[:2] if shapes.mask else (1, 1)
+    if shapes.pair_mask:
+        mask_batch, mask_heads = map(max, (mask_batch, mask_heads), distinct_matrices(shapes.pair_mask))
     return batch if config.segmented else mask_batch, mask_heads, outer_tiles, 2 + inner_tiles
+
+
+def distinct_matrices(x: ArraySpec) -> tuple[int, int]:
+    """The batch and the heads of a dense mask, with 1 for an axis that has been expanded."""
+    return x.shape[0] if x.strides[0] else 1, x.shape[1] if x.strides[1] else 1
 
 
 def _swizzle(config: WalkConfig, shapes: Shapes, l2_mebibytes: int) -> int:
@@ -155,7 +167,10 @@ def lists(config: WalkConfig, shapes: Shapes) -> Launch:
     shape = batch, heads, outer_tiles, width = list_shape(config, shapes)
     if config.by_keys:
         band = Band(band.columns, band.rows, -band.high, -band.low)
+    states_batch, states_heads = distinct_matrices(shapes.pair_mask) if shapes.pair_mask else (1, 1)
     arguments = {
+        "states_b": states_heads * outer_tiles * (width - 2) if states_batch > 1 else 0,
+        "states_h": outer_tiles * (width - 2) if states_heads > 1 else 0,
         "heads": heads,
         "outer_tiles": outer_tiles,
         "inner_tiles": width - 2,
@@ -200,7 +215,7 @@ def row_terms(problem: Problem, shape: tuple[int, ...], dtype: str, has_lse_grad
         "DIM": dim,
         "ROWS": rows,
         "PACK": pack,
-        "NATURAL": problem.bias_heads > 0 or dtype == "float32",
+        "NATURAL": problem.bias_heads > 0 or dtype == "float32" or "bias" in problem.uses,
         "PRODUCTS": "ieee" if problem.tf32 else products(problem),
     }
     outputs = (Output((batch, heads, 2, padded_size), "float32"),)

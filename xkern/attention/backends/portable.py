@@ -5,12 +5,13 @@ from typing import Any
 
 from xkern.attention.backends.base import Backend
 from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
-from xkern.attention.problem import Problem
+from xkern.attention.problem import PAIRWISE, Problem
 from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 from xkern.launch.plan import cdiv
 
 _SCORES_PER_TILE = 2**24
+_COARSE_LSE = 2.0**12
 
 
 class PortableBackend(Backend):
@@ -18,6 +19,7 @@ class PortableBackend(Backend):
     supports = frozenset(
         {"q_ids", "positions", "block_mask", "block_indices", "key_bias", "scale_array", "softcap", "deterministic"}
     )
+    supports |= PAIRWISE | {"page_table"}
 
     def forward(self, band: Band, block: Operands) -> Result:
         xp, tiles = self.fw.xp, _Tiles(self.fw, self.problem, band, block)
@@ -27,7 +29,7 @@ class PortableBackend(Backend):
             peak = xp.max(logits if tiles.bias is None else logits + tiles.bias, axis=-1, keepdims=True)
             weights = tiles.weights(logits, xp.where(peak == -math.inf, 0.0, peak))
             total = xp.sum(weights, axis=-1, keepdims=True)
-            out = self.fw.einsum("bhgqk,bkhd->bhgqd", weights, tiles.v)
+            out = self.fw.einsum("bhgqk,bkhd->bhgqd", tiles.dropped(index, weights), tiles.v)
             return None, (xp.where(total == 0, 0.0, out / total), peak + xp.log(total))
 
         _, (out, lse) = self.fw.scan(step, None, tiles.count)
@@ -44,26 +46,37 @@ class PortableBackend(Backend):
         fw, xp, tiles = self.fw, self.fw.xp, _Tiles(self.fw, self.problem, band, block)
         by_query = [tiles.q, *map(tiles.split, prepared)]
 
-        def step(sums: Gradients, index: Any) -> tuple[Gradients, tuple[Array]]:
+        def step(sums: Gradients, index: Any) -> tuple[Gradients, tuple[Array, ...]]:
             q, out, grad, lse, lse_grad = (tiles.take(x, index) for x in by_query)
             logits, slope = tiles.logits(index, q)
             weights = tiles.weights(logits, lse)
-            logit_grads = weights * (self._centred_weight_grads(grad, tiles.v, out) + lse_grad)
+            if block.bias is not None:  # where all a row's bias is -1e9, an fp32 LSE has lost the weights' sum
+                total = xp.sum(weights, axis=-1, keepdims=True)
+                weights = weights / xp.where((xp.abs(lse) > _COARSE_LSE) & (total > 0), total, 1.0)
+            if self.problem.dropout:
+                weight_grads = tiles.dropped(index, fw.einsum("bhgqd,bkhd->bhgqk", grad, tiles.v))
+                centred = weight_grads - xp.sum(grad * out, axis=-1, keepdims=True)
+            else:
+                centred = self._centred_weight_grads(grad, tiles.v, out)
+            logit_grads = weights * (centred + lse_grad)
             score_grads = logit_grads * slope
             terms = {
                 "k": fw.einsum("bhgqk,bhgqd->bkhd", score_grads, q),
-                "v": fw.einsum("bhgqk,bhgqd->bkhd", weights, grad),
+                "v": fw.einsum("bhgqk,bhgqd->bkhd", tiles.dropped(index, weights), grad),
             }
             if block.key_bias is not None:
                 batch, length, heads = block.key_bias.shape
                 terms["key_bias"] = xp.sum(logit_grads.reshape((batch, heads, -1, length)), axis=2).mT
             q_grad = fw.einsum("bhgqk,bkhd->bhgqd", score_grads, tiles.k)
-            return {name: sums[name] + term for name, term in terms.items()}, (q_grad,)
+            by_tile = (q_grad, tiles.bias_terms(logit_grads)) if self.problem.learns_bias else (q_grad,)
+            return {name: sums[name] + term for name, term in terms.items()}, by_tile
 
         summed = {name: x for name in ("k", "v", "key_bias") if (x := getattr(block, name)) is not None}
-        grads, (q_grad,) = fw.scan(
+        grads, (q_grad, *bias_terms) = fw.scan(
             step, {name: fw.full(x.shape, 0, "float32", x) for name, x in summed.items()}, tiles.count
         )
+        if bias_terms:
+            grads["bias"] = tiles.bias_grad(*bias_terms)
         return {name: fw.cast(x, self.gradient_dtype(name)) for name, x in (grads | {"q": tiles.join(q_grad)}).items()}
 
     def _centred_weight_grads(self, grad: Array, v: Array, out: Array) -> Array:
@@ -87,6 +100,7 @@ class _Tiles:
     """A block in fp32, with padding tokens zeroed and queries as [B, Hkv, group, S, D]."""
 
     def __init__(self, fw: Framework, problem: Problem, band: Band, block: Operands) -> None:
+        block = block if block.page_table is None else _unpaged(fw, block)
         self.fw, self.problem, self.band, self.block = fw, problem, band, block
         batch, size, _, _ = block.q.shape
         self.rows = min(max(_SCORES_PER_TILE // (batch * problem.whole_heads * block.k.shape[1]), 16), 256, size)
@@ -127,18 +141,43 @@ class _Tiles:
         return x.reshape((batch, self.count * self.rows, heads, x.shape[-1]))[:, :size]
 
     def logits(self, index: Any, q: Array) -> tuple[Array, Array | float]:
-        """The tile's masked logits without the bias, and their derivative by the plain dot products."""
+        """The tile's masked logits without the key bias, and their derivative by the plain dot products."""
         xp, softcap = self.fw.xp, self.problem.softcap
         scale = self.problem.scale if self.block.scale_array is None else self.block.scale_array
         logits, slope = self.fw.einsum("bhgqd,bkhd->bhgqk", q, self.k) * scale, scale
         if softcap is not None:
             squashed = xp.tanh(logits / softcap)
             logits, slope = squashed * softcap, (1 - squashed * squashed) * scale
+        if self.block.bias is not None:
+            logits = logits + self.fw.cast(self._rows_of(self.block.bias, index), "float32")
         return xp.where(self._visible(index), logits, -math.inf), slope
 
     def weights(self, logits: Array, reference: Array) -> Array:
         """A large bias meets the large reference first, so that the logits keep their last bits."""
         return self.fw.xp.exp(logits - reference if self.bias is None else logits + (self.bias - reference))
+
+    def dropped(self, index: Any, weights: Array) -> Array:
+        if not self.problem.dropout:
+            return weights
+        products = self._rows_of(self.block.q_draws.mT[..., None], index) * self.block.k_draws[:, None, None, None]
+        return self.fw.xp.where(products >= self.problem.drop_threshold, weights / (1 - self.problem.dropout), 0.0)
+
+    def bias_terms(self, logit_grads: Array) -> Array:
+        """Summed over the axes along which the bias broadcasts."""
+        terms = logit_grads.reshape((len(logit_grads), -1, *logit_grads.shape[3:]))
+        axes = tuple(n for n, size in enumerate(self.block.bias.shape) if size == 1)
+        return self.fw.xp.sum(terms, axis=axes, keepdims=True) if axes else terms
+
+    def bias_grad(self, stacked: Array) -> Array:
+        xp, (batch, heads, rows, columns) = self.fw.xp, self.block.bias.shape
+        if rows == 1:
+            return xp.sum(stacked, axis=0)
+        return xp.moveaxis(stacked, 0, 2).reshape((batch, heads, -1, columns))[:, :, :rows]
+
+    def _rows_of(self, x: Array, index: Any) -> Array:
+        """A tile's, of an array that broadcasts to [B, H, Sq, Sk]."""
+        rows = self.fw.xp.clip(index * self.rows + self.fw.arange(self.rows, x), 0, x.shape[2] - 1)
+        return self._group(x if x.shape[2] == 1 else x[:, :, rows])
 
     def _visible(self, index: Any) -> Array:
         fw, block = self.fw, self.block
@@ -148,6 +187,8 @@ class _Tiles:
         k_ids, lookback, size = self.k_ids[:, None, None, None, :], self.problem.lookback, self.problem.block_size
         visible = (k_ids >= 0) & (k_ids <= q_ids if "positions" in self.problem.uses else k_ids == q_ids)
         visible = visible & (distance >= self.band.low) & (distance <= self.band.high)
+        if block.mask is not None:
+            visible = visible & self._rows_of(block.mask, index)
         if lookback >= 0:
             visible = visible & (q_ids - k_ids <= lookback)
         if self.indices is not None:
@@ -159,3 +200,11 @@ class _Tiles:
             return visible
         row_block = fw.xp.clip(row // size, 0, block.block_mask.shape[2] - 1)
         return visible & self._group(block.block_mask[:, :, row_block][..., column // size])
+
+
+def _unpaged(fw: Framework, block: Operands) -> Operands:
+    xp, table, (count, size, _, _) = fw.xp, block.page_table, block.k.shape
+    exists = (table >= 0) & (table < count)
+    k, v = (x[xp.where(exists, table, 0)].reshape((*block.k_ids.shape, *x.shape[2:])) for x in (block.k, block.v))
+    ids = xp.where(exists[..., None], block.k_ids.reshape((*table.shape, size)), -1)
+    return block._replace(k=k, v=v, k_ids=ids.reshape(block.k_ids.shape), page_table=None)

@@ -11,7 +11,7 @@ from xkern.attention.backends.base import Backend
 from xkern.attention.backends.plans import Shapes, WalkConfig
 from xkern.attention.backends.triton import Prepared, TritonBackend
 from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
-from xkern.attention.problem import Problem
+from xkern.attention.problem import PAIRWISE, Problem
 from xkern.attention.spec import Operands
 from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch, Output, cdiv, planner
@@ -21,14 +21,15 @@ _CHUNK = 256
 
 
 class SelectionBackend(TritonBackend):
-    supports = frozenset({"q_ids", "block_indices", "key_bias", "scale_array", "softcap", "deterministic"})
+    supports = frozenset({"q_ids", "block_indices", "key_bias", "scale_array", "softcap", "deterministic"}) | PAIRWISE
     # A tile's rows would each have another sink, so it works block by block around the kernels' own plans.
     fuses, plan_forward, plan_backward = False, Backend.plan_forward, Backend.plan_backward
 
     def __init__(self, fw: Framework, problem: Problem) -> None:
         super().__init__(fw, problem)
         group = problem.heads // problem.kv_heads if problem.kv_heads else 1
-        self.pack = min(group & -group, _LARGEST_PACK) if problem.bias_heads <= problem.kv_heads else 1
+        heads_differ = problem.bias_heads > problem.kv_heads or problem.uses & PAIRWISE
+        self.pack = 1 if heads_differ else min(group & -group, _LARGEST_PACK)
 
     def forward(self, band: Band, block: Operands) -> Result:
         band, rows = self._packed(band, block._replace(sinks=None))

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from xkern.attention.backends import plans, triton_plans
+from xkern.attention.backends import pair_plans, plans, triton_plans
 from xkern.attention.backends.base import Backend, Backward, Forward, Grown
 from xkern.attention.backends.plans import Shapes, Task, WalkConfig
 from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
-from xkern.attention.problem import KEY_STEP, Problem
+from xkern.attention.problem import KEY_STEP, PAIRWISE, Problem
 from xkern.attention.spec import Operands
 from xkern.framework import Array
 from xkern.launch.plan import Launch
@@ -24,6 +24,7 @@ Start = Callable[..., list[Array]]  # launches a main kernel on a block, and on 
 class TritonBackend(Backend):
     name, fuses, helpers = "triton", True, "triton"
     supports = frozenset({"q_ids", "positions", "block_mask", "key_bias", "scale_array", "softcap", "deterministic"})
+    supports |= PAIRWISE | {"page_table"}
     key_step = KEY_STEP
     pack = 1  # heads that take turns as a tile's rows
 
@@ -63,18 +64,35 @@ class TritonBackend(Backend):
         apart = self.problem.widest > _WIDEST_FOR_ONE_PASS
         for_keys = self.plan_main(task._replace(wants_values=False) if apart else task, band, block)
         for_values = self.plan_main(task._replace(wants_keys=False), band, block) if apart else None
+        for_bias = self._plan_bias_grad(band, block) if self.problem.learns_bias else None
 
         def run(block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
-            (q_grad,) = for_queries(block, *prepared, earlier.get("q"))
-            extra = *prepared, earlier.get("k"), earlier.get("v")
+            q_grad, corrections = for_queries(block, *prepared, earlier.get("q"))
+            extra = *prepared, earlier.get("k"), earlier.get("v"), corrections
             k_grad, v_grad, bias_terms = for_keys(block, *extra)
             if for_values is not None:
                 _, v_grad, _ = for_values(block, *extra)
-            return {"q": q_grad, "k": k_grad, "v": v_grad} | self.bias_grad(block, bias_terms, earlier)
+            grads = {"q": q_grad, "k": k_grad, "v": v_grad} | self.key_bias_grad(block, bias_terms, earlier)
+            return grads | {"bias": for_bias(block, *prepared, corrections)} if for_bias else grads
 
         return run
 
-    def bias_grad(self, block: Operands, terms: Array, earlier: Gradients) -> Gradients:
+    def _plan_bias_grad(self, band: Band, block: Operands) -> Callable[..., Array]:
+        fw, shapes, shape = self.fw, self.shapes(band, block), tuple(block.bias.shape)
+        if not has_adjacent_channels(shapes):
+            return lambda x, *extra: self._plan_bias_grad(band, copy := self.adjacent(x))(copy, *extra)
+        blocks = shapes.mask if block.block_indices is None else fw.describe(block.block_indices)
+        main = triton_plans.main(Task(MainKernel.QUERY_GRAD, self.result_dtype), self.problem, shapes, 1)
+        start = self.starter(pair_plans.bias_grad(main, shapes, fw.describe(block.bias), blocks), shapes)
+
+        def run(x: Operands, *extra: Array) -> Array:
+            (grad,) = start(x, *extra, self.mask_bytes(x) if x.block_indices is None else x.block_indices)
+            axes = tuple(n for n in range(2) if grad.shape[n] != shape[n])
+            return fw.xp.sum(grad, axis=axes, keepdims=True) if axes else grad
+
+        return run
+
+    def key_bias_grad(self, block: Operands, terms: Array, earlier: Gradients) -> Gradients:
         """From one term for each query head."""
         if block.key_bias is None:
             return {}
@@ -93,47 +111,54 @@ class TritonBackend(Backend):
 
     def shapes(self, band: Band, block: Operands) -> Shapes:
         describe, mask, indices = self.fw.describe, block.block_mask, block.block_indices
-        q, k, v, choices = (
-            describe(block.q),
-            describe(block.k),
-            describe(block.v),
-            0 if indices is None else indices.shape[3],
-        )
-        return Shapes(q, k, v, None if mask is None else describe(mask), band, choices)
+        q, k, v = describe(block.q), describe(block.k), describe(block.v)
+        if block.page_table is not None:  # as if each page had a sequence's slots
+            k, v = (x._replace(shape=(x.shape[0], block.key_count, *x.shape[2:])) for x in (k, v))
+        return Shapes(
+            q, k, v, None if mask is None else describe(mask), band, 0 if indices is None else indices.shape[3],
+            None if block.mask is None else describe(block.mask), None if block.bias is None else describe(block.bias),
+        )  # fmt: skip
 
     def adjacent(self, block: Operands) -> Operands:
         return Operands._make((*map(self.fw.unit_stride, block[:3]), *block[3:]))
 
     def starter(self, plan: Launch, shapes: Shapes) -> Start:
-        """Every main kernel's inputs start alike. Small kernels make its tile lists and pack its bias."""
+        """Every main kernel's inputs start alike. Small kernels make its tile lists and pack its key bias."""
         launch, config = self.fw.launcher(plan), plan.arguments["cfg"]
-        if not (config.listed or config.biased):
+        last = 0 if plan.gluon else 5 if plan.kernel == MainKernel.FORWARD.value else 4  # how many of those below
+        if not (config.listed or config.biased or self.problem.uses & PAIRWISE):
+            absent = (None,) * last
             return lambda x, *extra, grown=None: launch(
-                (x.q, x.k, x.v, None, None, None, None, x.scale_array, *extra),
+                (x.q, x.k, x.v, None, None, None, None, x.scale_array, *extra, *absent),
                 grown and triton_plans.grown_arguments(config, *grown),
             )
         fw, list_tiles = self.fw, self.plan_lists(config, shapes) if config.listed else None
 
         def start(x: Operands, *extra: Array) -> list[Array]:
             q_ids, k_ids = (None, None) if x.q_ids is None else (fw.dense(x.q_ids), fw.dense(x.k_ids))
+            if x.mask is not None:
+                x = x._replace(mask=fw.bitcast(x.mask, "uint8"))
             lists, bias = None if list_tiles is None else list_tiles(x, q_ids, k_ids), None
             if x.key_bias is not None:
                 pack = self.launcher(plans.pack_bias, fw.describe(x.key_bias), shapes.band.columns, config.segmented)
                 (bias,) = pack([x.key_bias, k_ids])
-            return launch((x.q, x.k, x.v, q_ids, k_ids, lists, bias, x.scale_array, *extra))
+            rest = x.mask, x.bias, *[None if y is None else fw.dense(y) for y in (x.q_draws, x.k_draws, x.page_table)]
+            return launch((x.q, x.k, x.v, q_ids, k_ids, lists, bias, x.scale_array, *extra, *rest[:last]))
 
         return start
 
     def plan_lists(self, config: WalkConfig, shapes: Shapes) -> Callable[[Operands, Array, Array], Array]:
         """The result takes a block and its dense ids."""
-        launch = self.fw.launcher(plans.lists(config, shapes))
+        launch, mask = self.fw.launcher(plans.lists(config, shapes)), shapes.pair_mask
+        summarize = mask and self.fw.launcher(pair_plans.mask_states(config, shapes, mask))
 
         def ranges(ids: Array | None, rows: int) -> Array | None:
             return None if ids is None else self.launcher(plans.ranges, ids.shape, self.fw.dtype(ids), rows)([ids])[0]
 
         def run(block: Operands, q_ids: Array, k_ids: Array) -> Array:
             outer, inner = (k_ids, q_ids) if config.by_keys else (q_ids, k_ids)
-            return launch((ranges(outer, config.block_m), ranges(inner, config.block_n), self.mask_bytes(block)))[0]
+            masks = self.mask_bytes(block), summarize([block.mask])[0] if summarize else None
+            return launch((ranges(outer, config.block_m), ranges(inner, config.block_n), *masks))[0]
 
         return run
 

@@ -4,11 +4,11 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xkern.attention.backends import plans
+from xkern.attention.backends import pair_plans, plans
 from xkern.attention.backends.plans import Shapes, Task, WalkConfig
-from xkern.attention.problem import Problem
+from xkern.attention.problem import PAIRWISE, Problem
 from xkern.launch import tiles
-from xkern.launch.plan import ArraySpec, Launch, Output, next_power_of_2
+from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, next_power_of_2
 from xkern.launch.tiles import Case, MainKernel
 
 _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
@@ -27,6 +27,8 @@ class Geometry(NamedTuple):
     dense_rows: bool
     far_rows: bool
     banded: bool
+    mask_unit: int
+    bias_unit: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,10 @@ class KernelConfig(WalkConfig):
     unit: int  # strides come in this many elements, which proves them aligned
     dense_rows: bool  # whether rows follow each other as in [B, S, H, D], so that their strides are constants
     far_rows: bool
+    bias_unit: int
+    dropped: bool
+    page_size: int
+    always_online: bool  # whether the forward pass keeps a running maximum throughout
     fp16_may_underflow: bool
     products: str
     in_registers: bool
@@ -53,6 +59,8 @@ def _case(kernel: MainKernel, problem: Problem, shapes: Shapes, banded: bool) ->
     """The batch size plays no part, so that a sequence gets the same bits in any batch."""
     _, size, heads, _ = shapes.q.shape
     extra_work = "q_ids" in problem.uses or problem.softcap is not None or problem.fp16_may_underflow
+    if problem.page_size or problem.uses & PAIRWISE:
+        return Case.PAIRWISE
     if kernel is MainKernel.KEY_GRAD:
         grouped_lists = problem.block_size and heads > problem.kv_heads
         return Case.FEW_REGISTERS if extra_work or grouped_lists or problem.bias_heads else Case.USUAL
@@ -79,6 +87,7 @@ def padded_width(problem: Problem) -> int:
 def configure(task: Task, problem: Problem, geometry: Geometry, tile: tiles.AttentionTile, pack: int) -> KernelConfig:
     # With many loads in a step, their offsets crowd the registers, and loads then wait for each other's address.
     sweep = tile.warps * 32 * 8  # the elements that one load by every thread covers
+    masks_any_tile = geometry.bias_unit or problem.page_size or (geometry.mask_unit and problem.selected)
     return KernelConfig(
         **geometry._asdict(),
         **{name: x for name, x in task._asdict().items() if name not in ("kernel", "result_dtype")},
@@ -90,6 +99,9 @@ def configure(task: Task, problem: Problem, geometry: Geometry, tile: tiles.Atte
         block_n=tile.block_n,
         narrowest=min(padded_width(problem), _FULL_WIDTH),
         by_keys=task.kernel is MainKernel.KEY_GRAD,
+        dropped=problem.dropout > 0,
+        page_size=problem.page_size,
+        always_online=problem.dtype == "float32" or problem.fp16_may_underflow or bool(masks_any_tile),
         fp16_may_underflow=problem.fp16_may_underflow,
         products=plans.products(problem),
         in_registers=tile.in_registers,
@@ -107,7 +119,8 @@ def _variant(
     if keys := problem.block_size:  # a tile never straddles two blocks
         queries = _CHOOSERS * pack if problem.selected else keys
         tile = tile.within(keys, queries) if task.kernel is MainKernel.KEY_GRAD else tile.within(queries, keys)
-    return task.kernel.value, tile, plans.fixed_arguments(configure(task, problem, geometry, tile, pack), problem)
+    fixed = plans.fixed_arguments(configure(task, problem, geometry, tile, pack), problem)
+    return task.kernel.value, tile, fixed | pair_plans.fixed_arguments(problem)
 
 
 def _outer_strides(x: ArraySpec) -> tuple[int, int, int]:
@@ -117,7 +130,7 @@ def _outer_strides(x: ArraySpec) -> tuple[int, int, int]:
 
 
 def geometry_and_strides(problem: Problem, shapes: Shapes) -> tuple[Geometry, dict[str, int]]:
-    q, k, v, _, band, _ = shapes
+    q, k, v, _, band, _, mask, bias = shapes
     (_, q_size, heads, dim), (_, k_size, kv_heads, v_dim) = q.shape, v.shape
     (q_b, q_s, q_h), (k_b, k_s, k_h), (v_b, v_s, v_h) = _outer_strides(q), _outer_strides(k), _outer_strides(v)
     dense = (q_size == 1 or q_s == heads * dim) and (k_size == 1 or (k_s, v_s) == (kv_heads * dim, kv_heads * v_dim))
@@ -128,7 +141,8 @@ def geometry_and_strides(problem: Problem, shapes: Shapes) -> tuple[Geometry, di
         "k_b": k_b // unit, "k_s": k_s // unit, "k_h": k_h // unit,
         "v_b": v_b // unit, "v_s": v_s // unit, "v_h": v_h // unit,
     }  # fmt: skip
-    return Geometry(heads, unit, dense, far, band.cuts or problem.selected), strides
+    units = (pair_plans.unit(mask, 16), pair_plans.unit(bias, 8)) if mask or bias else (0, 0)
+    return Geometry(heads, unit, dense, far, band.cuts or problem.selected, *units), strides
 
 
 def grown_arguments(config: KernelConfig, band: Any, k_b: int, k_h: int, v_b: int, v_h: int) -> dict[str, int]:
@@ -146,11 +160,16 @@ def main(task: Task, problem: Problem, shapes: Shapes, pack: int) -> Launch:
     config = fixed["cfg"]
     arguments |= plans.walk_arguments(config, shapes, tile.l2_mebibytes if config.banded else 0)
     arguments |= fixed
+    if config.mask_unit or config.bias_unit:
+        arguments |= pair_plans.arguments(config, shapes)
+    if config.page_size:
+        arguments["page_count"] = shapes.k.shape[0]
     outputs: tuple[Output | None, ...]
     if task.kernel is MainKernel.FORWARD:
         outputs = Output((batch, q_size, heads, problem.v_dim), dtype), Output((batch, heads, q_size), "float32")
     elif task.kernel is MainKernel.QUERY_GRAD:
-        outputs = (Output(shapes.q.shape, dtype),)
+        corrections = Output((batch, heads, cdiv(q_size, plans.PADDING) * plans.PADDING), "float32")
+        outputs = Output(shapes.q.shape, dtype), corrections if config.bias_unit else None
     else:
         outputs = (
             Output(shapes.k.shape, dtype) if task.wants_keys else None,

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from xkern.kernels.attention.dropout import boosted, dropout_of, dropped, survivors
 from xkern.kernels.attention.forward import Keys
 from xkern.kernels.attention.masks import masked, tokens_at
+from xkern.kernels.attention.pairs import correction, pairs_of, recomputed_weights, with_pair_mask
 from xkern.kernels.attention.rows import dense_head, load_outer, load_rows, packed, padded, store_rows, strided_head
 from xkern.kernels.attention.scores import (
     FP16_ROOM,
@@ -21,7 +23,6 @@ from xkern.kernels.attention.scores import (
     read_scaling,
     score_grads,
     scores_of,
-    weights_again,
 )
 from xkern.kernels.attention.traversal import Band, claim_registers, locate, plan_walk, tile_choosers, tile_start
 from xkern.kernels.numerics import INF, LOG2_E, as_bits, as_float, dot, load_wide
@@ -33,6 +34,9 @@ class Queries(NamedTuple):
     ids: Any
     shifts: Any
     deltas: Any
+    corrections: Any
+    pairs: Any
+    dropout: Any
 
 
 @triton.jit
@@ -115,7 +119,7 @@ def _store(
 
 
 @triton.jit
-def _query_heads(q, offset, q_s, grad, batch, head, q_size, ROWS: tl.constexpr, cfg: tl.constexpr):
+def query_heads(q, offset, q_s, grad, batch, head, q_size, ROWS: tl.constexpr, cfg: tl.constexpr):
     """One head of q, and of the output's gradient."""
     q_head = strided_head(q, offset, q_s, cfg.heads * cfg.dim, cfg)
     grad_head = dense_head(grad, batch, head, q_size, cfg.heads, cfg.v_dim, cfg)
@@ -129,7 +133,8 @@ def query_terms(terms, batch, head, q_size, cfg: tl.constexpr):
 
 
 @triton.jit
-def _sum_query_grad(total, kept, outer, keys, walk, first, end, band, scaling, EDGE: tl.constexpr, cfg: tl.constexpr):
+def _sum_query_grad(totals, kept, outer, keys, walk, first, end, band, scaling, EDGE: tl.constexpr, cfg: tl.constexpr):
+    total, weight_total = totals
     query, grad, shift, delta = kept
     following = tile_start(walk, first, EDGE, cfg)
     for index in range(first, end):
@@ -141,43 +146,61 @@ def _sum_query_grad(total, kept, outer, keys, walk, first, end, band, scaling, E
         bias = load_bias(keys.bias, start, cfg.block_n, cfg)
         scores = scores_of(query, key, scaling, cfg)
         weight_grads = dot(grad, tl.trans(value), None, cfg.products)
-        weights = weights_again(scores, shift[:, None], bias[None, :], scaling, cfg)
+        weights = recomputed_weights(
+            scores, shift[:, None], bias[None, :], keys.pairs, outer, inner, band, scaling, cfg
+        )
         if EDGE:
             weights = masked(weights, 0.0, outer, inner, band, tile_choosers(walk, index, cfg), cfg)
+        if EDGE or cfg.selected:
+            weights = with_pair_mask(weights, 0.0, keys.pairs, outer, inner, band, cfg)
+        if cfg.bias_unit:
+            weight_total += tl.sum(weights, 1)
+        weight_grads = dropped(boosted(weight_grads, keys.dropout.boost, cfg), survivors(keys.dropout, inner, cfg), cfg)
         total = _add(total, score_grads(weights * (weight_grads - delta[:, None]), scores, cfg), key, cfg)
-    return total
+    return total, weight_total
 
 
 @triton.jit
 def query_grad(
     q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms, earlier,
+    pair_mask, pair_bias, q_draws, k_draws,
     q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
     list_b, list_h, list_width, swizzle, scale, softcap,
-    q_grad,
+    mask_b, mask_h, mask_q, mask_k, bias_b, bias_h, bias_q, bias_k, threshold, boost,
+    q_grad, corrections,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program computes `cfg.block_m` rows of dQ for one head. `grad` is dense; `terms` is `row_terms`'."""
+    """One program computes `cfg.block_m` rows of dQ for one head. `grad` is dense; `terms` is `row_terms`'.
+
+    With a dense bias it also fills `corrections` [B, H, padded size], for the kernels that follow.
+    """
     claim_registers(cfg)
     batch, head, tile = locate(tl.program_id(0), tl.cdiv(q_size, cfg.block_m), cfg.heads, swizzle, True)
     kv_head = head // (cfg.heads // cfg.kv_heads)
-    keys = Keys(
-        strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg),
-        strided_head(v, batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg),
-        k_ids + batch * k_size,
-        bias_row(bias, batch, head, k_size, cfg),
-    )
+    k_head = strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg)
+    v_head = strided_head(v, batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg)
+    ids, biases = k_ids + batch * k_size, bias_row(bias, batch, head, k_size, cfg)
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     outer = tokens_at(q_ids + batch * q_size, tile * cfg.block_m, q_length, cfg.block_m, cfg)
+    mask_strides, bias_strides = (mask_b, mask_h, mask_q, mask_k), (bias_b, bias_h, bias_q, bias_k)
+    pairs = pairs_of(pair_mask, mask_strides, pair_bias, bias_strides, batch, head, cfg)
+    dropout = dropout_of(q_draws, k_draws, threshold, boost, batch, head, q_size, k_size, outer, cfg)
+    keys = Keys(k_head, v_head, ids, biases, pairs, dropout)
     shifts, deltas = query_terms(terms, batch, head, q_size, cfg)
-    q_head, grad_head = _query_heads(q, batch * q_b + head * q_h, q_s, grad, batch, head, q_size, cfg.block_m, cfg)
+    q_head, grad_head = query_heads(q, batch * q_b + head * q_h, q_s, grad, batch, head, q_size, cfg.block_m, cfg)
     query, grads = load_outer(q_head, outer, cfg.dim, cfg), load_outer(grad_head, outer, cfg.v_dim, cfg)
     shift = tl.load(shifts + outer.position)
     kept = (query, grads, shift, tl.load(deltas + outer.position))
     walk = plan_walk(lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg)
     edges, steps = walk.edge_count, walk.edge_count + walk.full_count
-    total = _sum_query_grad(_empty_sum(cfg.dim, cfg), kept, outer, keys, walk, edges, steps, band, scaling, False, cfg)
-    total = _sum_query_grad(total, kept, outer, keys, walk, 0, edges, band, scaling, True, cfg)
+    totals = (_empty_sum(cfg.dim, cfg), tl.zeros([cfg.block_m], tl.float32))
+    totals = _sum_query_grad(totals, kept, outer, keys, walk, edges, steps, band, scaling, False, cfg)
+    total, weight_total = _sum_query_grad(totals, kept, outer, keys, walk, 0, edges, band, scaling, True, cfg)
     rows, sees_keys = _finished(total, cfg) * scaling.scale, outer.real & (shift != -INF)
+    if cfg.bias_unit:
+        factors = correction(weight_total, shift)
+        tl.store(packed_row(corrections, batch * cfg.heads + head, q_size, cfg) + outer.position, factors)
+        rows *= factors[:, None]
     _store(q_grad, earlier, batch, head, outer, q_size, rows, sees_keys, cfg.heads, cfg.dim, cfg)
 
 
@@ -209,18 +232,26 @@ def _sum_key_grads(
         real = None
         if EDGE:
             real = inner.real & sees if cfg.listed or cfg.banded else inner.real
+        if cfg.bias_unit or (cfg.mask_unit and cfg.selected):  # any tile may then hold a query without keys
+            real = inner.real & (tl.load(queries.shifts + inner.position) != -INF)
         query = load_rows(queries.q, start, real, cfg.block_n, cfg.dim, cfg)
         grad = load_rows(queries.grad, start, real, cfg.block_n, cfg.v_dim, cfg)
         shift, delta = tl.load(queries.shifts + inner.position), tl.load(queries.deltas + inner.position)
         scores = scores_of(key, query, scaling, cfg)
         if cfg.wants_keys:
             weight_grads = dot(value, tl.trans(grad), None, cfg.products)
-        weights = weights_again(scores, shift[None, :], bias[:, None], scaling, cfg)
+        pairs, survives = queries.pairs, survivors(queries.dropout, inner, cfg)
+        weights = recomputed_weights(scores, shift[None, :], bias[:, None], pairs, outer, inner, band, scaling, cfg)
         if EDGE:
             weights = masked(weights, 0.0, outer, inner, band, tile_choosers(walk, index, cfg), cfg)
+        if EDGE or cfg.selected:
+            weights = with_pair_mask(weights, 0.0, pairs, outer, inner, band, cfg)
+        if cfg.bias_unit:
+            weights *= tl.load(queries.corrections + inner.position, real, 0.0)[None, :]
         if cfg.wants_values:
-            value_total = _add(value_total, weights, grad, cfg)
+            value_total = _add(value_total, dropped(weights, survives, cfg), grad, cfg)
         if cfg.wants_keys:
+            weight_grads = dropped(boosted(weight_grads, queries.dropout.boost, cfg), survives, cfg)
             logit_grads = weights * (weight_grads - delta[None, :])
             key_total = _add(key_total, score_grads(logit_grads, scores, cfg), query, cfg)
             if cfg.biased:
@@ -230,9 +261,11 @@ def _sum_key_grads(
 
 @triton.jit
 def key_grad(
-    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms, earlier_k, earlier_v,
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, grad, terms, earlier_k, earlier_v, corrections,
+    pair_mask, pair_bias, q_draws, k_draws,
     q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, q_size, k_size, q_length, k_length, low, high,
     list_b, list_h, list_width, swizzle, scale, softcap,
+    mask_b, mask_h, mask_q, mask_k, bias_b, bias_h, bias_q, bias_k, threshold, boost,
     k_grad, v_grad, bias_grad,
     cfg: tl.constexpr,
 ):  # fmt: skip
@@ -248,11 +281,15 @@ def key_grad(
     v_head = strided_head(v, batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg)
     key, value = load_outer(k_head, outer, cfg.dim, cfg), load_outer(v_head, outer, cfg.v_dim, cfg)
     key_total, value_total = _empty_sum(cfg.dim, cfg), _empty_sum(cfg.v_dim, cfg)
+    mask_strides, bias_strides = (mask_b, mask_h, mask_q, mask_k), (bias_b, bias_h, bias_q, bias_k)
     for member in range(cfg.heads // cfg.kv_heads):
         head = kv_head * (cfg.heads // cfg.kv_heads) + member
         shifts, deltas = query_terms(terms, batch, head, q_size, cfg)
-        q_head, grad_head = _query_heads(q, batch * q_b + head * q_h, q_s, grad, batch, head, q_size, cfg.block_n, cfg)
-        queries = Queries(q_head, grad_head, q_ids + batch * q_size, shifts, deltas)
+        q_head, grad_head = query_heads(q, batch * q_b + head * q_h, q_s, grad, batch, head, q_size, cfg.block_n, cfg)
+        pairs = pairs_of(pair_mask, mask_strides, pair_bias, bias_strides, batch, head, cfg)
+        dropout = dropout_of(q_draws, k_draws, threshold, boost, batch, head, q_size, k_size, outer, cfg)
+        factors = packed_row(corrections, batch * cfg.heads + head, q_size, cfg)
+        queries = Queries(q_head, grad_head, q_ids + batch * q_size, shifts, deltas, factors, pairs, dropout)
         kept = (key, value, load_bias(bias_row(bias, batch, head, k_size, cfg), outer.start, cfg.block_m, cfg))
         walk = plan_walk(
             lists, batch * list_b + (kv_head if cfg.selected else head) * list_h, list_width, tile, band, cfg
@@ -269,5 +306,5 @@ def key_grad(
         key_rows = _finished(key_total, cfg) * scaling.scale
         _store(k_grad, earlier_k, batch, kv_head, outer, k_size, key_rows, outer.real, cfg.kv_heads, cfg.dim, cfg)
     if cfg.wants_values:
-        value_rows = _finished(value_total, cfg)
+        value_rows = boosted(_finished(value_total, cfg), boost, cfg)
         _store(v_grad, earlier_v, batch, kv_head, outer, k_size, value_rows, outer.real, cfg.kv_heads, cfg.v_dim, cfg)

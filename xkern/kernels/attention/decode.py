@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.attention.masks import Tokens, lowest_seen, masked, tokens_at
-from xkern.kernels.attention.rows import load_rows, padded, strided_head
+from xkern.kernels.attention.paged import load_keys, pages_of
+from xkern.kernels.attention.rows import padded, strided_head
 from xkern.kernels.attention.scores import FP16_ROOM, add_product, logit_scale, power, read_scaling, scores_of
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
@@ -44,9 +45,9 @@ def _needed_tiles(ids, first, end, outer, band, cfg: tl.constexpr):
 
 @triton.jit
 def attend_part(
-    q, k, v, q_ids, k_ids, lists, bias, scale_array,
+    q, k, v, q_ids, k_ids, lists, bias, scale_array, page_table,
     q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, bias_b, bias_s, bias_h, q_size, k_size, q_length, k_length, low, high,
-    list_width, parts, steps, scale, softcap,
+    list_width, parts, steps, scale, softcap, page_count,
     sums, weights,
     cfg: tl.constexpr,
 ):  # fmt: skip
@@ -85,8 +86,9 @@ def attend_part(
             first, end = _needed_tiles(k_ids, first, end, outer, band, cfg)
         walk, begin, stop = Walk(first, first, end - first, 0), 0, end - first
 
-    k_head = strided_head(k, batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg)
-    v_head = strided_head(v, batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg)
+    k_batch, pages = 0 if cfg.page_size else batch, pages_of(page_table, page_count, batch, k_size, k_b, v_b, cfg)
+    k_head = strided_head(k, k_batch * k_b + kv_head * k_h, k_s, cfg.kv_heads * cfg.dim, cfg)
+    v_head = strided_head(v, k_batch * v_b + kv_head * v_h, v_s, cfg.kv_heads * cfg.v_dim, cfg)
     acc = tl.zeros([cfg.block_m, padded(cfg.v_dim, cfg.narrowest)], tl.float32)
     peak, total = tl.full([cfg.block_m], -INF, tl.float32), tl.zeros([cfg.block_m], tl.float32)
     following = tile_start(walk, begin, cfg.selected, cfg)
@@ -94,8 +96,7 @@ def attend_part(
         start = following if cfg.selected else tile_start(walk, index, False, cfg)
         following = tile_start(walk, index + 1, cfg.selected, cfg)
         inner = tokens_at(k_ids, start, k_length, cfg.block_n, cfg)
-        key = load_rows(k_head, start, inner.real, cfg.block_n, cfg.dim, cfg)
-        value = load_rows(v_head, start, inner.real, cfg.block_n, cfg.v_dim, cfg)
+        key, value, inner = load_keys(k_head, v_head, pages, inner, cfg)
         biases = 0.0
         if cfg.biased:
             by_key = (bias + batch * bias_b + inner.position.to(tl.int64) * bias_s)[None, :]

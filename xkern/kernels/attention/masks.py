@@ -30,6 +30,13 @@ def tokens_at(ids, start, length, ROWS: tl.constexpr, cfg: tl.constexpr):
 
 
 @triton.jit
+def whole_tile(start, ROWS: tl.constexpr):
+    """Of a full tile, which has no padding."""
+    position = start + tl.arange(0, ROWS)
+    return Tokens(start, tl.arange(0, ROWS), position, position, tl.full([ROWS], True, tl.int1))
+
+
+@triton.jit
 def tokens_from(ids, start, offset, length, cfg: tl.constexpr):
     position = start + offset
     real = position < length

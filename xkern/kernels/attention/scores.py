@@ -1,7 +1,7 @@
 """From queries and keys to softmax weights.
 
 A score is a dot product, or under a softcap the tanh of a scaled one. `logit_scale` turns it into a logit. Logits are
-in base 2, which saves a multiplication, except in fp32, where converting them would show.
+in base 2, which saves a multiplication, except in fp32 or beside a dense bias, where converting them would show.
 """
 
 from typing import Any, NamedTuple
@@ -38,19 +38,19 @@ def capped(products, scaling, cfg: tl.constexpr):
 
 @triton.jit
 def logit_scale(scaling, cfg: tl.constexpr):
-    return (scaling.softcap if cfg.capped else scaling.scale) * (1.0 if cfg.fp32 else LOG2_E)
+    return (scaling.softcap if cfg.capped else scaling.scale) * (1.0 if cfg.natural else LOG2_E)
 
 
 @triton.jit
 def power(logits, cfg: tl.constexpr):
-    return tl.exp(logits) if cfg.fp32 else tl.exp2(logits)
+    return tl.exp(logits) if cfg.natural else tl.exp2(logits)
 
 
 @triton.jit
 def with_bias(logits, bias, cfg: tl.constexpr):
     """One rounding, so that a large bias and a large reference cancel exactly."""
     if cfg.biased:
-        logits = tl.fma(bias, 1.0 if cfg.fp32 else LOG2_E, logits)
+        logits = tl.fma(bias, 1.0 if cfg.natural else LOG2_E, logits)
     return logits
 
 
@@ -64,7 +64,7 @@ def weights_again(scores, shift, bias, scaling, cfg: tl.constexpr):
     """In the backward pass, where `shift` is minus the LSE."""
     if cfg.biased:
         # Both may be large, and their difference is exact only in the natural base, in which they are stored.
-        shift = (bias + shift) * (1.0 if cfg.fp32 else LOG2_E)
+        shift = (bias + shift) * (1.0 if cfg.natural else LOG2_E)
     return weights_of(scores, shift, scaling, cfg)
 
 

@@ -20,7 +20,7 @@ def against_maximum(logits, bias, peak, cfg: tl.constexpr):
 
 @triton.jit
 def natural_lse(peak, total, cfg: tl.constexpr):
-    if cfg.fp32:
+    if cfg.natural:
         lse = peak + tl.log(total)
     elif cfg.biased:
         # A bias may make the peak so large that only one rounding can be afforded.

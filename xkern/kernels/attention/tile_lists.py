@@ -1,4 +1,4 @@
-"""Lists the tiles that segment ids or a block mask leave to visit."""
+"""Lists the tiles that segment ids, a block mask or a dense mask leave to visit."""
 
 import triton
 import triton.language as tl
@@ -22,9 +22,9 @@ def segment_ranges(ids, length, tiles, ranges, ROWS: tl.constexpr):
 
 @triton.jit
 def list_tiles(
-    outer_ranges, inner_ranges, block_mask,
+    outer_ranges, inner_ranges, block_mask, mask_states,
     heads, outer_tiles, inner_tiles, outer_length, inner_length, low, high,
-    mask_b, mask_h, mask_outer, mask_inner,
+    mask_b, mask_h, mask_outer, mask_inner, states_b, states_h,
     lists,
     CHUNK: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
@@ -49,6 +49,10 @@ def list_tiles(
             kept = kept_blocks(mask, tile * cfg.block_m, inner * cfg.block_n, needed, band, cfg)
             bits: tl.constexpr = blocks_across(cfg.block_m, cfg.block_size) * blocks_across(cfg.block_n, cfg.block_size)
             needed, full = kept != 0, full & (kept == (1 << bits) - 1)
+        if cfg.mask_unit:
+            states = mask_states + batch * states_b + head * states_h + tile.to(tl.int64) * inner_tiles
+            state = tl.load(states + inner, needed, 0)
+            needed, full = state != 0, full & (state == 2)
         if cfg.segmented:
             ours = outer_ranges + (batch * outer_tiles + tile) * 3
             theirs = inner_ranges + (batch * inner_tiles + inner) * 3

@@ -1,0 +1,64 @@
+"""What the Triton kernels' plans need for a dense mask, a dense bias and dropout."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from xkern.attention.backends import plans
+from xkern.attention.backends.plans import Shapes
+from xkern.attention.problem import Problem
+from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, live_strides
+
+
+def unit(x: ArraySpec | None, elements: int) -> int:
+    """`elements` if that many keys can be loaded at once, else 1, or 0 without the array."""
+    if x is None:
+        return 0
+    batch, head, row, column = live_strides(x)
+    return elements if column == 1 and (batch | head | row | x.shape[3]) % elements == 0 else 1
+
+
+def strides(name: str, x: ArraySpec | None, unit: int = 1) -> dict[str, int]:
+    batch, head, row, column = live_strides(x) if x else (0, 0, 0, 0)
+    unit = max(unit, 1)
+    return {f"{name}_b": batch // unit, f"{name}_h": head // unit, f"{name}_q": row // unit, f"{name}_k": column}
+
+
+def fixed_arguments(problem: Problem) -> dict[str, Any]:
+    dropout = {"threshold": problem.drop_threshold, "boost": np.float32(1 / (1 - problem.dropout))}
+    return {**strides("mask", None), **strides("bias", None), **dropout, "page_count": 0}
+
+
+def arguments(config: Any, shapes: Shapes) -> dict[str, int]:
+    return strides("mask", shapes.pair_mask, config.mask_unit) | strides("bias", shapes.pair_bias, config.bias_unit)
+
+
+def mask_states(config: Any, shapes: Shapes, mask: ArraySpec) -> Launch:
+    (batch, heads), (_, _, outer_tiles, width) = plans.distinct_matrices(mask), plans.list_shape(config, shapes)
+    outer, inner = shapes.band[1::-1] if config.by_keys else shapes.band[:2]
+    given = {
+        **strides("mask", mask, config.mask_unit), "heads": heads, "outer_tiles": outer_tiles,
+        "inner_tiles": width - 2, "outer_length": outer, "inner_length": inner,
+        "cfg": dataclasses.replace(config, segmented=False),
+    }  # fmt: skip
+    count = batch * heads * outer_tiles * (width - 2)
+    return Launch("attention.pairs.summarize_mask", count, given, (Output((count,), "uint8"),))
+
+
+def bias_grad(main: Launch, shapes: Shapes, bias: ArraySpec, blocks: ArraySpec | None) -> Launch:
+    """From the plan for dQ. A bias that is one row or column gets an fp32 term for each head, to fill the GPU."""
+    config, (batch, q_size, heads, _), k_size = main.arguments["cfg"], shapes.q.shape, shapes.k.shape[1]
+    sums_rows, sums_columns = bias.shape[2] < q_size, bias.shape[3] < k_size
+    result = Output((batch, heads, *bias.shape[2:]), "float32") if sums_rows or sums_columns else Output(*bias[::2])
+    tiles = cdiv(q_size, config.block_m), cdiv(k_size, config.block_n)
+    q_steps, k_steps = tiles[0] if sums_rows else 1, tiles[1] if sums_columns else 1
+    given = {
+        **main.arguments, **strides("blocks", blocks), "choices": shapes.choices,
+        "batch_steps": batch // result.shape[0], "head_steps": heads // result.shape[1],
+        "q_steps": q_steps, "k_steps": k_steps,
+        "SUMS_ROWS": sums_rows, "SUMS_COLUMNS": sums_columns, "INDEXED": config.selected,
+        "cfg": dataclasses.replace(config, selected=False, listed=False),
+    }  # fmt: skip
+    programs = result.shape[0] * result.shape[1] * (tiles[0] // q_steps) * (tiles[1] // k_steps)
+    return Launch("attention.bias_grad.bias_grad", programs, given, (result,), main.warps)
