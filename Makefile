@@ -50,6 +50,7 @@ test-newer-torch: .venv/ready $(NEWER_TORCH)/ready
 
 test-models: .venv/ready
 	$(BIN)/python -m tests.sweep_models
+	$(BIN)/python -m tests.sweep_kernels
 
 test-installs:
 	sh tests/installs.sh

@@ -37,6 +37,8 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "`block_mask`": {"block_mask": None},
     "`sinks`": {"sinks": _array(8)},
     "`key_bias`": {"key_bias": _array(1, _TOKENS, 2)},
+    "`dropout`": {"dropout": 0.1},
+    "`mask`, `bias`": {"mask": _array(_TOKENS, _TOKENS, dtype=torch.bool), "bias": _array(_TOKENS, _TOKENS)},
     "`deterministic`": {"deterministic": True},
     "`block_indices`": {"block_indices": _array(1, 2, _TOKENS, 4, dtype=torch.int32)},
     "the striped layout": {"layout": "striped"},

@@ -5,6 +5,7 @@ from jax_api.attention import attention, from_ring_order, parallel_attention, ri
 from jax_api.block_mask import block_density, estimate_block_mask, observe_density, observe_selection
 from jax_api.cached import cached_attention, parallel_cached_attention
 from jax_api.collectives import all_gather, all_reduce, quant_reduce_scatter, reduce_scatter
+from jax_api.dropins import dot_product_attention
 from jax_api.flax_hook import flax_attention_fn
 from jax_api.lse_merge import lse_merge, lse_merge_many
 from jax_api.mean_pool import mean_pool, nosa_mean_pooling
@@ -20,6 +21,7 @@ __all__ = [
     "block_density",
     "cached_attention",
     "dequantize",
+    "dot_product_attention",
     "estimate_block_mask",
     "flax_attention_fn",
     "from_ring_order",

@@ -68,6 +68,14 @@ hungriest = [
         (2**17, 128, "float16"),
     )
 ]
+hungriest += [
+    (
+        lambda q, bias: xkern.torch.attention(q, q, q, bias=bias, mask=bias.detach() > 0, dropout=0.1),
+        (array((1, 512, 1, dim), dtype), array((1, 1, 512, 512), "float32")),
+        True,
+    )
+    for dim, dtype in ((256, "bfloat16"), (512, "bfloat16"), (128, "float32"))
+]
 swaps(torch_api._runtime.framework.TORCH, array)
 chosen = {"usual": (*calls(xkern.torch, array, FORMATS), transposed, long_walk), "hungriest": hungriest}[sys.argv[2]]
 for function, arguments, differentiable in chosen:

@@ -35,7 +35,19 @@ def calls(api, array, formats):
         True,
     )
     yield lambda q, k, v: api.cached_attention(q, k, v, ids[:, :1], ids, **learned), (step, k, k), False
+    pairs = array((2, 1, 512, 512), "bool"), array((1, 4, 512, 512), "bfloat16")
+    yield (
+        lambda q, k, bias: api.attention(q, k, k, mask=pairs[0], bias=bias, dropout=0.1, seed=1),
+        (q, k, pairs[1]),
+        True,
+    )
+    pages, table = array((70, 16, 2, 128), "bfloat16"), array((2, 32), "int32")
     for queries in (step, q):
+        yield (
+            lambda q, k: api.cached_attention(q, k, k, ids[:, : q.shape[1]], ids, page_table=table),
+            (queries, pages),
+            False,
+        )
         yield (
             lambda q, k: api.attention(q, k, k, block_indices=api.nosa_select_blocks(q, k, k[..., 0])),
             (queries, k),
@@ -70,6 +82,13 @@ def unit_calls(api, array):
     yield lambda x: api.mean_pool(x, bounds, 1, kernel_size=257, stride=1, keep_tail=True, fill=1), (one,), True
     yield lambda q: api.ring_attention(q, q, q, seq_len=1, sinks=masks["sinks"]), (q,), True
     yield lambda q: api.attention(q, q, q, scale=1, softcap=1, **masks), (q,), True
+    pairwise = {"mask": masks["block_mask"], "dropout": 0.5 + 2**-32, "seed": 1, "block_mask": masks["block_mask"]}
+    yield lambda q, bias: api.attention(q, q, q, bias=bias, **pairwise), (q, one), True
+    yield (
+        lambda q: api.cached_attention(q, q, q, *[masks["segment_ids"]] * 2, page_table=masks["segment_ids"]),
+        (q,),
+        False,
+    )
     yield lambda q: api.attention(q, q, q, scale=1), (array((1, 2, 1, 16), "float32"),), True
     sizes = dict.fromkeys(("top_k", "query_top_k", "local_blocks", "kernel_size", "stride", "scale"), 1)
     yield lambda q: api.attention(q, q, q, block_indices=api.nosa_select_blocks(q, q, lse, **sizes)), (q,), True

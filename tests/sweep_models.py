@@ -32,7 +32,7 @@ def errors(ours, stock):
     return [float((a - b).norm() / b.norm()) for a, b in zip(ours, stock, strict=True)]
 
 
-def _is_refusal(error):
+def is_refusal(error):
     """An error that xkern raised on purpose."""
     raiser = traceback.extract_tb(error.__traceback__)[-1]
     return isinstance(error, NotImplementedError | ValueError) and any(
@@ -73,7 +73,7 @@ def judge(_rank, size, kind, changes=None, length=23):
         with WholeFloats(2, length) as whole, torch.no_grad():
             model(**batch)
     except Exception as error:
-        return "refused" if _is_refusal(error) else "wrong", repr(error), False
+        return "refused" if is_refusal(error) else "wrong", repr(error), False
     reason = f"loss {loss:.1e} off, gradients {gradients:.1e}" + "".join(f"; whole at {op}" for op in whole.ops[:1])
     return "right" if loss < 1e-5 and gradients < 1e-3 else "wrong", reason, not whole.ops
 
@@ -94,7 +94,7 @@ def judge_generation(_rank, size, kind):
     try:
         (error,) = errors([logits(xk.SequenceParallel(pools.GROUPS[size]).enable(model))], [stock])
     except Exception as error:
-        return "refused" if _is_refusal(error) else "wrong", repr(error)
+        return "refused" if is_refusal(error) else "wrong", repr(error)
     return "right" if error < 1e-4 else "wrong", f"logits {error:.1e} off"
 
 

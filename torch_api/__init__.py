@@ -5,6 +5,16 @@ from torch_api.attention import attention, from_ring_order, parallel_attention, 
 from torch_api.block_mask import block_density, estimate_block_mask, observe_density, observe_selection
 from torch_api.cached import cached_attention, parallel_cached_attention
 from torch_api.collectives import all_gather, all_reduce, quant_reduce_scatter, reduce_scatter
+from torch_api.dropins import flash_impl  # noqa: F401  (it offers PyTorch the kernels, and activates nothing)
+from torch_api.dropins.flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from torch_api.dropins.kvcache import flash_attn_with_kvcache
 from torch_api.dropins.lightx2v import RingAttnWeight
 from torch_api.dropins.ring_flash_attn import (
     ring_flash_attn_func,
@@ -23,6 +33,8 @@ from torch_api.dropins.ring_flash_attn import (
     zigzag_ring_flash_attn_varlen_kvpacked_func,
     zigzag_ring_flash_attn_varlen_qkvpacked_func,
 )
+from torch_api.dropins.sdpa import scaled_dot_product_attention
+from torch_api.hooks.kernels import enable_kernels
 from torch_api.hooks.sequence_parallel import SequenceParallel
 from torch_api.hooks.training import enable_quantized_ddp, enable_quantized_fsdp
 from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
@@ -41,9 +53,17 @@ __all__ = [
     "block_density",
     "cached_attention",
     "dequantize",
+    "enable_kernels",
     "enable_quantized_ddp",
     "enable_quantized_fsdp",
     "estimate_block_mask",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "from_ring_order",
     "lse_merge",
     "lse_merge_",
@@ -65,6 +85,7 @@ __all__ = [
     "ring_flash_attn_varlen_func",
     "ring_flash_attn_varlen_kvpacked_func",
     "ring_flash_attn_varlen_qkvpacked_func",
+    "scaled_dot_product_attention",
     "stripe_flash_attn_func",
     "stripe_flash_attn_kvpacked_func",
     "stripe_flash_attn_qkvpacked_func",

@@ -36,7 +36,7 @@ def _settings(q: Tensor) -> Hashable:
 
 def _bind(**arguments: Any) -> Bound | None:
     group, world_size = communicator.identify(arguments.pop("group")) if "group" in arguments else (None, 1)
-    operands, spec = _checked(arguments, world_size)
+    operands, spec = checked(arguments, world_size)
     if isinstance(arguments["scale"], Tensor) and operands.scale_array is not arguments["scale"]:
         return None  # the host reads it
     if spec.dropout or any(getattr(operands, name) is not arguments.get(name) for name in ("mask", "bias")):
@@ -190,7 +190,7 @@ def run(
     arguments: dict[str, Any], group: str | None, world_size: int, known: tuple[Tensor, Tensor] | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Any attention function, from its arguments by name. With the `known` output and LSE, nothing is computed."""
-    operands, spec = _checked(arguments, world_size)
+    operands, spec = checked(arguments, world_size)
     if spec.dropout:
         operands = with_draws(operands, spec, arguments["seed"], group)
     if known is not None:
@@ -202,7 +202,15 @@ def run(
     return (out, lse) if arguments["return_lse"] else out
 
 
-def _checked(arguments: dict[str, Any], world_size: int) -> tuple[Operands, Spec]:
+def attention_top_left(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+    """`attention`, but under `causal` the first query lines up with the first key."""
+    if q.shape[1] == k.shape[1] or not keywords.get("causal"):
+        return attention(q, k, v, **keywords)
+    defaults = {"scale": None, "window": None, "segment_ids": None, "seed": None, "return_lse": False}
+    return run(defaults | keywords | {"q": q, "k": k, "v": v, "top_left": True}, None, 1)
+
+
+def checked(arguments: dict[str, Any], world_size: int) -> tuple[Operands, Spec]:
     check_constant("scale", arguments["scale"])
     operands, spec = parse(TORCH, arguments)
     if compat.any_autocast():

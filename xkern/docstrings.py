@@ -59,7 +59,7 @@ _ATTENTION = {
     "sinks": "Float [Hq]: one more logit in each softmax's denominator and in the LSE, without a value. "
     "It gets a gradient.",
     "key_bias": "Float [B, Sk, Hb], where Hb is 1, Hkv or Hq. It is added to each key's logits after the softcap, "
-    "and gets a gradient.",
+    "and gets a gradient. Under -2^26, it hides the key.",
     "return_lse": "Also returns the LSE, which is the natural log of each softmax's denominator: fp32 [B, Hq, Sq].",
     "deterministic": "Makes the gradients repeat bit for bit. Without it, the last bits of q's may vary on a GPU.",
     "backend": '"gluon", "triton", "cudnn", "flash", "portable" or "auto". Left out, it follows `XKERN_BACKEND`.',
@@ -220,7 +220,8 @@ sequence_parallel = _describe(
 )
 enable = _describe(
     "",
-    model="A transformers model or a diffusers transformer, also inside a wrapper such as peft's or DDP's.",
+    model="A transformers model or a diffusers transformer, also inside a wrapper such as peft's or DDP's. Or a "
+    "diffusers pipeline, for every transformer in it.",
     trainer="A `transformers.Trainer`, or one of TRL's.",
     keep_logits="With `labels`, a language model computes its loss in chunks of tokens, and its `logits` and "
     "`router_logits` are None. This keeps them, whole on every rank and with their gradient.",

@@ -10,6 +10,7 @@ from jax_api import addcmul as addcmul
 from jax_api import all_gather as all_gather
 from jax_api import block_density as block_density
 from jax_api import dequantize as dequantize
+from jax_api import dot_product_attention as dot_product_attention
 from jax_api import estimate_block_mask as estimate_block_mask
 from jax_api import flax_attention_fn as flax_attention_fn
 from jax_api import from_ring_order as from_ring_order

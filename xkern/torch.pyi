@@ -11,9 +11,17 @@ from torch_api import addcmul as addcmul
 from torch_api import addcmul_ as addcmul_
 from torch_api import block_density as block_density
 from torch_api import dequantize as dequantize
+from torch_api import enable_kernels as enable_kernels
 from torch_api import enable_quantized_ddp as enable_quantized_ddp
 from torch_api import enable_quantized_fsdp as enable_quantized_fsdp
 from torch_api import estimate_block_mask as estimate_block_mask
+from torch_api import flash_attn_func as flash_attn_func
+from torch_api import flash_attn_kvpacked_func as flash_attn_kvpacked_func
+from torch_api import flash_attn_qkvpacked_func as flash_attn_qkvpacked_func
+from torch_api import flash_attn_varlen_func as flash_attn_varlen_func
+from torch_api import flash_attn_varlen_kvpacked_func as flash_attn_varlen_kvpacked_func
+from torch_api import flash_attn_varlen_qkvpacked_func as flash_attn_varlen_qkvpacked_func
+from torch_api import flash_attn_with_kvcache as flash_attn_with_kvcache
 from torch_api import from_ring_order as from_ring_order
 from torch_api import lse_merge as lse_merge
 from torch_api import lse_merge_ as lse_merge_
@@ -30,6 +38,7 @@ from torch_api import ring_flash_attn_qkvpacked_func as ring_flash_attn_qkvpacke
 from torch_api import ring_flash_attn_varlen_func as ring_flash_attn_varlen_func
 from torch_api import ring_flash_attn_varlen_kvpacked_func as ring_flash_attn_varlen_kvpacked_func
 from torch_api import ring_flash_attn_varlen_qkvpacked_func as ring_flash_attn_varlen_qkvpacked_func
+from torch_api import scaled_dot_product_attention as scaled_dot_product_attention
 from torch_api import stripe_flash_attn_func as stripe_flash_attn_func
 from torch_api import stripe_flash_attn_kvpacked_func as stripe_flash_attn_kvpacked_func
 from torch_api import stripe_flash_attn_qkvpacked_func as stripe_flash_attn_qkvpacked_func

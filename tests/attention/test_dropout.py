@@ -115,7 +115,9 @@ def test_checkpointing_repeats_the_draw(how):
     q, k, v = map(to_torch, revealing(1, 1, 16, 16))
 
     def step(v):
-        return checkpoint(lambda v: xkern.torch.attention(q, k, v * 1, dropout=0.5), v, use_reentrant=how == "reentrant")
+        return checkpoint(
+            lambda v: xkern.torch.attention(q, k, v * 1, dropout=0.5), v, use_reentrant=how == "reentrant"
+        )
 
     step = torch.compile(step, backend="aot_eager", fullgraph=True) if how == "compiled" else step
     first, second = step(v.requires_grad_()), step(v)

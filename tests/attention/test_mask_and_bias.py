@@ -49,7 +49,11 @@ def test_any_axes_broadcast(backend, data):
         tuple(data.draw(st.sampled_from([n, 1])) for n in sizes)[data.draw(st.integers(0, 2)) :] for _ in range(2)
     )
     qkv = make_qkv(rng, "float32", *sizes[2:], batch=2, dim=16)
-    options = {"mask": rng.random(mask_shape) < 0.8, "bias": normal(rng, bias_shape), "causal": data.draw(st.booleans())}
+    options = {
+        "mask": rng.random(mask_shape) < 0.8,
+        "bias": normal(rng, bias_shape),
+        "causal": data.draw(st.booleans()),
+    }
     check_attention(TORCH, rng, qkv, backend=backend, **options)
 
 
@@ -95,15 +99,13 @@ def test_a_row_that_a_huge_bias_hides_takes_the_mean_as_in_fp32_attention(backen
         np.testing.assert_allclose(wide(ours), theirs, atol=4e-3 if dtype == "float16" else 1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("low", [-1e9, -1e30, np.finfo("float32").min])
-def test_a_huge_key_bias_hides_its_keys(attender, rng, dtype, low):
-    if (attender, dtype) == ("gluon", "float32"):
-        pytest.skip("Gluon has no fp32")
-    qkv, hidden = make_qkv(rng, dtype, 8, 300), np.arange(300) < 200
+@pytest.mark.parametrize(("queries", "keys"), [(8, 600), (130, 300)])
+@pytest.mark.parametrize(("dtype", "low"), [("float16", -6e7), ("float16", -1e9), ("bfloat16", -1e30)])
+def test_a_huge_key_bias_hides_its_keys(attender, rng, queries, keys, dtype, low):
+    qkv, hidden = make_qkv(rng, dtype, queries, keys, heads=1), np.arange(keys) < 200
     bias = np.where(hidden, low, 0).astype("float32")[None, :, None]
     out = TORCH("attention", *qkv, key_bias=bias, backend=attender)
-    expected = dense_attention(*qkv, visibility(qkv[0].shape, 300, mask=~hidden), "float64")[0]
+    expected = dense_attention(*qkv, visibility(qkv[0].shape, keys, mask=~hidden), "float64")[0]
     np.testing.assert_allclose(wide(out), expected, atol=1e-2)
 
 

@@ -205,6 +205,23 @@ def test_embeddings_get_the_stock_gradient_on_every_rank(torch_ranks):
     assert max(torch_ranks.run(2, _with_embeddings)) < 1e-4
 
 
+def _attention_dropout(_rank, size):
+    """The gradient has the masks of the forward pass, so it is the same however the layers are recomputed."""
+    ids, results = tokens(), []
+    for keeps, is_checkpointed in ((False, False), (False, True), (True, True)):
+        model = enable(build(attention_dropout=0.5, num_hidden_layers=2), size, keep_attention=keeps).train()
+        torch.manual_seed(3)
+        batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+        results.append(loss_and_gradients(checkpointed(model) if is_checkpointed else model, batch))
+    assert max(max(errors(x, results[0])) for x in results[1:]) < 1e-5
+    assert errors(loss_and_gradients(model.eval(), batch), results[0])[1] > 0.05
+    return results[0][0].item()
+
+
+def test_attention_dropout_under_checkpointing(torch_ranks):
+    assert len(set(torch_ranks.run(2, _attention_dropout))) == 1
+
+
 def _dropout_masks(_rank, size, is_checkpointed):
     """With only this bias left, the last hidden state shows each token's mask."""
     model = build("gpt2", resid_pdrop=0.5, attn_pdrop=0.0, embd_pdrop=0.0, n_layer=1).train()
@@ -299,8 +316,6 @@ def test_what_it_cannot_honour_raises():
             sp.enable(build(), **{name: value})
     with pytest.raises(NotImplementedError, match="no MLP module"):
         sp.enable(build("opt"), mlp_tile=8)
-    with pytest.raises(NotImplementedError, match="dropout"):
-        sp.enable(build(attention_dropout=0.1)).train()(ids)
     model = sp.enable(build())
     with pytest.raises(NotImplementedError, match="its own attention mask"):
         model(ids, attention_mask=torch.ones(2, 1, 23, 23, dtype=torch.bool, device=DEVICE))

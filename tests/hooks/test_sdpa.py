@@ -256,6 +256,19 @@ def test_attention_that_it_cannot_reach_is_refused(torch_ranks):
     assert max(torch_ranks.run(2, _out_of_reach)) < 1e-5
 
 
+def _with_dropout(_rank, size):
+    (block, x), sp = start(), xk.SequenceParallel(pools.GROUPS[size])
+    with sp.sdpa():
+        torch.manual_seed(0)
+        out = sp.gather(block(sp.shard(x), is_causal=True, dropout_p=0.3), seq_len=LENGTH)
+    return out.detach().cpu(), block(x, is_causal=True).detach().cpu()
+
+
+def test_dropout_is_the_same_on_any_number_of_ranks(torch_ranks):
+    (alone, plain), (split, _) = (torch_ranks.run(size, _with_dropout)[0] for size in (1, 3))
+    assert torch.allclose(alone, split, atol=1e-5) and not torch.allclose(alone, plain, atol=1e-2)
+
+
 def _refusals(_rank, size):
     class Recompute(torch.autograd.Function):
         @staticmethod
@@ -266,7 +279,6 @@ def _refusals(_rank, size):
     stock, mine = block(x), sp.shard(x)
     calls = {
         "would see the padding": lambda: block(mine),
-        "dropout": lambda: block(mine, is_causal=True, dropout_p=0.1),
         "a mask of this rank's keys": lambda: block(mine, attn_mask=mine.new_ones(11, 11, dtype=torch.bool).tril()),
         r"\[B, 1, 1, 11\]": lambda: block(mine, attn_mask=mine.new_ones(2, 1, 1, LENGTH, dtype=torch.bool)),
         "autograd.Function": lambda: Recompute.apply(mine),

@@ -16,7 +16,7 @@ SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 
 MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect", "pack_bias", "sum_rows"}
-NARROW |= {"list_by_queries", "label_by_keys", "choose_blocks", "join_ranks"}
+NARROW |= {"list_by_queries", "label_by_keys", "choose_blocks", "join_ranks", "draw"}
 TUNED_TRITON = ROOT / ".cache" / "triton-3.6"
 FOR_GLUON = {
     *(f"attention.hopper.{name}" for name in ("forward.forward", "backward.backward", "query_sums.finish")),
@@ -96,5 +96,6 @@ def test_the_gluon_kernels_compile_with_the_newest_triton(case):
 def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
-    # JAX has no transposed views for the tiled addcmul to read.
-    assert set(without_interpreter("tests.lower_jax", str(arch))) - FOR_GLUON == launched_kernels() - {"addcmul.tiled"}
+    # JAX has no transposed views for the tiled addcmul to read, and XLA fuses its draws.
+    torch_only = {"addcmul.tiled", "attention.dropout.draw"}
+    assert set(without_interpreter("tests.lower_jax", str(arch))) - FOR_GLUON == launched_kernels() - torch_only

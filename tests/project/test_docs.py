@@ -45,7 +45,7 @@ def test_the_reference_has_every_name_and_argument(api):
 def test_help_and_the_reference_explain_every_argument(api):
     page = reference.PAGE.read_text()
     assert page == reference.text(), "run make docs"
-    for name in (x for x in api.__all__ if not x.endswith("_func")):  # those have another library's arguments
+    for name in (x for x in api.__all__ if not re.search("_func$|^flash_attn|dot_product", x)):  # another library's
         exported = getattr(api, name)
         explained = re.findall(r"^ +(\w+): ", pydoc.render_doc(exported).replace("|", " "), re.M)
         assert f"### {name}\n" in page and {*inspect.signature(exported).parameters} <= {*explained}, name

@@ -11,6 +11,8 @@ PRIVATE_NAMES = {
     # PyTorch
     f"{CALLS}the_vendor_kernels_take": """_scaled_dot_product_cudnn_attention _flash_attention_forward
         _scaled_dot_product_cudnn_attention_backward _flash_attention_backward""",
+    "torch_api/test_sdpa_drop_in.py::test_behind_pytorchs": """_scaled_dot_product_flash_attention
+        _scaled_dot_product_flash_attention_backward""",
     f"{CALLS}the_quick_cuda_calls": "_C _cuda_getDevice _cuda_getCurrentRawStream _dynamo _empty_strided_cuda",
     f"{CALLS}the_sign_of_a_custom_function": "_is_fwd_grad_enabled _checkpoint_without_reentrant_generator _impl",
     f"{CALLS}the_signs_of_tracing": """_are_functorch_transforms_active _current_level _is_any_autocast_enabled

@@ -109,10 +109,22 @@ def test_ring_flash_attn(torch_ranks, rng, name, layout, lengths, packing, keywo
     assert_attention(actual, *qkv, mask, [grad], scale=0.3, slopes=keywords.get("alibi_slopes"))
 
 
-@pytest.mark.parametrize("keywords", [{"dropout_p": 0.1}, {"alibi_slopes": torch.ones(1)}], ids=["dropout", "alibi"])
-def test_dropout_and_alibi_without_a_causal_mask_raise(keywords):
-    with pytest.raises(NotImplementedError):
-        xk.ring_flash_attn_func(*[torch.ones(1, 2, 1, 8)] * 3, **keywords)
+def test_alibi_without_a_causal_mask_raises():
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        xk.ring_flash_attn_func(*[torch.ones(1, 2, 1, 8)] * 3, alibi_slopes=torch.ones(1))
+
+
+def test_they_have_dropout():
+    q, bounds = torch.randn(1, 9, 2, 8), torch.tensor([0, 9])
+    calls = (
+        lambda: xk.attention(q, q, q, dropout=0.5),
+        lambda: xk.ring_flash_attn_func(q, q, q, 0.5),
+        lambda: xk.ring_flash_attn_varlen_func(q[0], q[0], q[0], bounds, 9, 0.5)[None],
+        lambda: xk.RingAttnWeight().ring_attn_sub(q, q, q, 0.5)[0],
+    )
+    expected, *results = (torch.manual_seed(0) and call() for call in calls)
+    assert not torch.allclose(expected, xk.attention(q, q, q))
+    torch.testing.assert_close(results, [expected] * 3)
 
 
 @pytest.mark.parametrize(("bounds", "text"), [([0, 3, 6], "even"), ([0, 2, 4], "from 0 to 6"), ([0, 6], "at least 6")])

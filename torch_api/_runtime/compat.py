@@ -40,6 +40,7 @@ cudnn_forward = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 flash_forward = torch.ops.aten._flash_attention_forward.default
 flash_backward = torch.ops.aten._flash_attention_backward.default
+FLASH_SDPA_OPS = "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward"
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -12,7 +12,7 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import attention, parallel_attention
 from torch_api.dropins import alibi
-from torch_api.dropins.ring_flash_attn import check_unbatched, refuse_dropout
+from torch_api.dropins.ring_flash_attn import check_unbatched
 from torch_api.lse_merge import lse_merge, lse_merge_
 from xkern import validate
 
@@ -162,10 +162,9 @@ class RingAttnWeight:
         backend: str | None = None,
     ) -> tuple[Tensor, Tensor]:
         """One block's output [B, S, H, D] and LSE [B, H, S]."""
-        refuse_dropout(dropout_p)
         validate.one_of("return_softmax", return_softmax, (False,))
         masks: dict[str, Any] = {"causal": causal, "window": window_size, "softcap": softcap or None}
-        keywords = masks | {"scale": softmax_scale, "return_lse": True, "backend": backend}
+        keywords = masks | {"scale": softmax_scale, "dropout": dropout_p, "return_lse": True, "backend": backend}
         return alibi.attend(attention, q, k, v, alibi_slopes, keywords)
 
     def update_out_and_lse(

@@ -15,6 +15,7 @@ from torch_api._runtime.library import can_check_values, define
 from torch_api._runtime.scalars import plain_scalars
 from torch_api.attention import ring_attention
 from torch_api.dropins import alibi
+from torch_api.dropins.flash_attn import check_cu_seqlens, unpack
 from xkern import validate
 from xkern.attention.spec import parse_window
 from xkern.ops.mean_pool import check_bounds
@@ -27,11 +28,6 @@ It takes {packing}, and then the package's other arguments. A `kv` or `qkv` is p
 The varlen forms take [tokens, H, D] with this rank's piece of every document, and `cu_seqlens` of those pieces.
 `return_attn_probs` gives `(out, lse, None)`.
 """
-
-
-def refuse_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
-        raise NotImplementedError(f"dropout_p is {dropout_p!r}; xkern has no attention dropout")
 
 
 def check_unbatched(q: Tensor, k: Tensor, v: Tensor, first_axis: str) -> None:
@@ -60,8 +56,7 @@ def _dense(
     *,
     backend: str | None = None,
 ) -> Any:
-    refuse_dropout(dropout_p)
-    keywords = _keywords(layout, softmax_scale, causal, window_size, deterministic, group, backend)
+    keywords = _keywords(layout, dropout_p, softmax_scale, causal, window_size, deterministic, group, backend)
     out, lse = alibi.attend(ring_attention, q, k, v, alibi_slopes, keywords)
     return (out, lse, None) if return_attn_probs else out
 
@@ -86,9 +81,8 @@ def _varlen(
     backend: str | None = None,
 ) -> Any:
     """Every rank holds a piece of every document, so ring order keeps each document's tokens in order."""
-    refuse_dropout(dropout_p)
     _check_varlen(q, k, v, cu_seqlens, max_seqlen)
-    keywords = _keywords(layout, softmax_scale, causal, window_size, deterministic, group, backend)
+    keywords = _keywords(layout, dropout_p, softmax_scale, causal, window_size, deterministic, group, backend)
     zigzag = layout == "zigzag"
     if (name := identify(group)[0]) is not None:
         _agree_on_bounds(cu_seqlens, name)
@@ -117,6 +111,7 @@ def _varlen(
 
 def _keywords(
     layout: str,
+    dropout: float,
     scale: float | None,
     causal: bool,
     window: tuple[int, int],
@@ -127,15 +122,12 @@ def _keywords(
     if deterministic and backend is None:
         backend = "auto"  # XKERN_BACKEND may name a backend that does not repeat
     options = {"causal": causal, "window": window, "scale": scale, "deterministic": bool(deterministic)}
-    return {"layout": layout, "group": group, "return_lse": True, "backend": backend, **options}
+    return {"layout": layout, "group": group, "return_lse": True, "backend": backend, "dropout": dropout, **options}
 
 
 def _check_varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> None:
     check_unbatched(q, k, v, "tokens")
-    validate.array(TORCH, "cu_seqlens", cu_seqlens, validate.INDICES, beside=q)
-    if cu_seqlens.ndim != 1 or len(cu_seqlens) < 2:
-        raise validate.wrong_shape("cu_seqlens", cu_seqlens, "[B + 1] with B at least 1")
-    validate.integer("max_seqlen", max_seqlen, 0)
+    check_cu_seqlens("", cu_seqlens, max_seqlen, q)
 
 
 def _host_bounds(cu_seqlens: Tensor, tokens: int, max_seqlen: int, zigzag: bool) -> list[int]:
@@ -174,13 +166,6 @@ _documents = define(
 )
 
 
-def _unpack(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
-    validate.array(TORCH, name, packed)
-    if packed.ndim < 4 or packed.shape[-3] != count:
-        raise validate.wrong_shape(name, packed, f"[..., {count}, H, D]")
-    return packed.unbind(-3)
-
-
 def _forms(function: Function, layout: str, prefix: str) -> tuple[Function, Function, Function]:
     rest = list(inspect.signature(function).parameters.values())[len(("layout", "q", "k", "v")) :]
 
@@ -200,7 +185,7 @@ def _forms(function: Function, layout: str, prefix: str) -> tuple[Function, Func
                 raise TypeError(f"{name}() {wrong[0] if wrong else 'got too many arguments, or one twice'}")
             arrays = [given.pop(x) for x in packing]
             if len(packing) < 3:
-                arrays[-1:] = _unpack(packing[-1], arrays[-1], len(packing[-1]))
+                arrays[-1:] = unpack(packing[-1], arrays[-1], len(packing[-1]))
             return function(layout, *arrays, **given)
 
         call.__name__ = call.__qualname__ = name

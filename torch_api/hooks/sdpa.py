@@ -11,9 +11,11 @@ from torch.overrides import TorchFunctionMode
 from torch_api._runtime import compat
 from torch_api._runtime.attention_plans import FORWARD
 from torch_api._runtime.communicator import functions_called, identify
+from torch_api._runtime.framework import TORCH
 from torch_api.hooks import origins
 from torch_api.hooks.padding import Padding, define_check, objects
 from xkern import validate
+from xkern.attention.masks import ids_of_keys
 
 _EXPORTED = torch.ops.aten.scaled_dot_product_attention.default
 _LIKE = (Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as)
@@ -27,14 +29,12 @@ class KeyMask(NamedTuple):
     bias: Tensor | None = None  # [B, Sk, Hkv or 1]
 
     def options(self, q: Tensor) -> dict[str, Any]:
-        ids = None if self.real is None else (q.new_zeros(q.shape[:2], dtype=torch.int32), self.real.int() - 1)
+        ids = None if self.real is None else ids_of_keys(TORCH, self.real, q)
         return {"segment_ids": ids, "key_bias": self.bias}
 
 
-def read_mask(mask: Tensor | None, k: Tensor, dropout: float) -> KeyMask:
+def read_mask(mask: Tensor | None, k: Tensor) -> KeyMask:
     """`k` is [B, Sk, Hkv, D]. A mask with rows would need a column for each key of the other ranks."""
-    if dropout:
-        raise NotImplementedError(f"dropout_p is {dropout}; xkern's attention has no dropout")
     if mask is None:
         return KeyMask()
     (batch, keys, heads, _), given = k.shape, mask
@@ -139,7 +139,7 @@ class _Redirect(TorchFunctionMode):
         if is_causal and query.shape[2] != key.shape[2]:
             raise NotImplementedError("is_causal needs as many keys as queries; for a cache, use xkern's cached calls")
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        options = read_mask(attn_mask, k, dropout_p).options(q) | {"causal": is_causal, "scale": scale}
+        options = read_mask(attn_mask, k).options(q) | {"causal": is_causal, "scale": scale, "dropout": dropout_p}
         if self.seq_len is not None:
             options["seq_len"] = self.padding.seq_len_of_keys(q, k, self.seq_len)
         self.padding.refuse_if_visible(q, k, options)

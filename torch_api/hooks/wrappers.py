@@ -22,6 +22,23 @@ def find_model(model: Any) -> tuple[str, Any]:
     raise validate.wrong_type("model", model, must)
 
 
+def denoisers(model: Any) -> list[Any] | None:
+    """A diffusers pipeline's transformers and U-Nets, or None for anything else."""
+    if "diffusers" not in sys.modules or isinstance(model, torch.nn.Module) or not hasattr(model, "components"):
+        return None
+    parts = [(name, x) for name, x in model.components.items() if isinstance(x, torch.nn.Module)]
+    found = [x for name, x in parts if "transformer" in name or name.startswith("unet")]
+    if not found:
+        raise NotImplementedError(f"{type(model).__name__} has no transformer among its components")
+    return list(dict.fromkeys(found))
+
+
+def names_in_code(owner: Any) -> set[str]:
+    """The globals and attributes that its methods mention."""
+    methods = [x for kind in type(owner).__mro__ for x in vars(kind).values() if inspect.isfunction(x)]
+    return {name for x in methods for name in getattr(inspect.unwrap(x), "__code__", x.__code__).co_names}
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """`owner.name(...)` becomes `around(the old method, ...)`. A deep copy of the owner calls its own.
 

@@ -142,7 +142,7 @@ def parse(fw: Framework, arguments: Mapping[str, Any]) -> tuple[Operands, Spec]:
     else:
         arrays["q_ids"], arrays["k_ids"] = parse_segments(arguments["segment_ids"])
     for name in ("mask", "bias"):
-        if fw.is_array(x := arrays[name]) and x.ndim < 4:
+        if (x := arrays[name]) is not None and fw.is_array(x) and x.ndim < 4:
             arrays[name] = x[(None,) * (4 - x.ndim)]
     if arguments.get("sparse") is not None:
         options |= _parse_sparse(arguments)

@@ -64,7 +64,7 @@ class _Plan:
         for module in self.model.modules():
             if self.streams.split.size > 1:
                 refusals.check_hooks(module)
-            processor = vars(module).get("processor") or module._modules.get("processor")
+            processor = refusals.processor_of(module)
             if processor is not None and (self.splits_text or not getattr(module, "is_cross_attention", False)):
                 refusals.check_processor(processor)
                 processors.append(processor)

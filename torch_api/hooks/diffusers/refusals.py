@@ -20,8 +20,16 @@ def check_arguments(given: Mapping[str, Any]) -> None:
             raise NotImplementedError(f"with {name}, the model picks tokens by their index, and a rank has only some")
 
 
+def hooks_of(module: Any) -> list[Any]:
+    return list(getattr(getattr(module, "_diffusers_hook", None), "hooks", {}).values())
+
+
+def processor_of(module: Any) -> Any:
+    return vars(module).get("processor") or module._modules.get("processor")
+
+
 def check_hooks(module: Any) -> None:
-    for hook in getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values():
+    for hook in hooks_of(module):
         looks = getattr(getattr(hook, "config", None), "calibrate", False) or getattr(
             hook, "skip_attention_scores", False
         )
@@ -35,6 +43,10 @@ def check_processor(processor: Any) -> None:
     name = type(processor).__name__
     if not (type(processor).__module__.startswith("diffusers.") and hasattr(processor, "_parallel_config")):
         raise TypeError(f"an attention processor is a {name}; it must be one of diffusers' that can cross ranks")
+    check_backend(processor)
+
+
+def check_backend(processor: Any) -> None:
     backend = AttentionBackendName(processor._attention_backend or _AttentionBackendRegistry.get_active_backend()[0])
     if backend is not AttentionBackendName.NATIVE:
         raise ValueError(f"diffusers' attention backend is {backend.value!r}; xkern takes the place of 'native' only")

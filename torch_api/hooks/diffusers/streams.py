@@ -81,13 +81,13 @@ class Streams:
             if not torch.compiler.is_compiling():  # a checkpointed block may change nothing there
                 self.whole.add(k.shape[1])
             return local()
-        (real, bias), count = read_mask(mask, k, dropout), q.shape[1]
+        (real, bias), count = read_mask(mask, k), q.shape[1]
         if keys[0] < keys[1]:
             real = _padded(k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real, 1, keys[1])
         k, v = _padded(k, 1, keys[1]), _padded(v, 1, keys[1])
         q = _padded(q, 1, (self._range(count) or (count, count))[1])
         masks = KeyMask(real, None if bias is None else _padded(bias, 1, keys[1])).options(q)
-        return self.split.attention(q, k, v, scale=scale, **masks)[:, :count]
+        return self.split.attention(q, k, v, scale=scale, dropout=dropout, **masks)[:, :count]
 
     def _range(self, count: int) -> tuple[int, int] | None:
         """The fewest and the most tokens that any rank may have where this one has `count`, or None if they are whole.

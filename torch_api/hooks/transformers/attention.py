@@ -20,14 +20,19 @@ BYSTANDERS = frozenset(
 )
 
 
-def take_over(model: Any, modules: list[Any]) -> None:
-    """Makes these modules of `model` call `attend`."""
+def set_implementation(model: Any, modules: list[Any], name: str) -> None:
     for module in modules:
         if hasattr(getattr(module, "config", None), "_attn_implementation"):
-            module.config._attn_implementation = {"": NAME}  # a plain name would reach the configs inside it
+            module.config._attn_implementation = {"": name}  # a plain name would reach the configs inside it
         # Eager attention never reads `is_causal`, so a model that has no other may leave it wrong.
         if not (model._supports_sdpa or model._supports_flash_attn):
             module.xkern_eager_only = True
+
+
+def take_over(model: Any, modules: list[Any]) -> None:
+    """Makes these modules of `model` call `attend`."""
+    set_implementation(model, modules, NAME)
+    for module in modules:
         # Llama 4 scales its queries by their index in the call, which `attend` knows and a layer no longer does.
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             module.attn_temperature_tuning, module.tunes_temperature_by_token = False, True
@@ -45,26 +50,27 @@ def attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if dropout:
-        raise NotImplementedError(
-            "the model passes dropout to attention, and xkern has none; set it to 0 in the config"
-        )
-    for name, given in others.items():
-        if name not in BYSTANDERS and given is not None and given is not False:
-            raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
     mask = attention_mask
+    check_arguments(module, mask, others)
     if not isinstance(mask, Mask):
         raise NotImplementedError(OWN_MASK)
-    # Which of the two wins in transformers depends on the attention and on the padding.
-    sees_ahead = others.get("is_causal") is None and not getattr(module, "is_causal", True)
-    if mask.causal and sees_ahead and not hasattr(module, "xkern_eager_only"):
-        raise NotImplementedError(
-            "an attention module has is_causal=False, but its mask is causal; set is_causal in the model's config"
-        )
     if mask.call is None:
         raise NotImplementedError("this model shares its config with an enabled one; enable it too, or copy the config")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    return outside(mask.call, _attend, module, q, k, v, mask, scale=scaling, softcap=softcap, sinks=s_aux), None
+    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux} | ({"dropout": dropout} if dropout else {})
+    return outside(mask.call, _attend, module, q, k, v, mask, **options), None
+
+
+def check_arguments(module: Any, mask: Any, others: dict[str, Any]) -> None:
+    for name, given in others.items():
+        if name not in BYSTANDERS and given is not None and given is not False:
+            raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
+    # Which of the two wins in transformers depends on the attention and on the padding.
+    sees_ahead = others.get("is_causal") is None and not getattr(module, "is_causal", True)
+    if isinstance(mask, Mask) and mask.causal and sees_ahead and not hasattr(module, "xkern_eager_only"):
+        raise NotImplementedError(
+            "an attention module has is_causal=False, but its mask is causal; set is_causal in the model's config"
+        )
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:

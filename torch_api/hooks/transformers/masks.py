@@ -28,11 +28,15 @@ class Mask:
     There is one for each kind of layer in each call.
     """
 
+    ndim = 4
+
     def __init__(self, real: Tensor | None, causal: bool, window: tuple[int, int] | None) -> None:
         self.real, self.causal, self.window = real, causal, window  # `real` [B, S] is false for padding
         self.documents: Tensor | None = None  # [B, S]: a packed document or a chunk sees only itself
         self.blocks: Tensor | None = None  # [B, S]: the tokens of an image see each other, also the later ones
         self.block_window: tuple[int, int] | None = None
+        self.queries: int | None = None  # these two say what it was made for, where that matters
+        self.keys: int | None = None
         # The first layer that meets the mask sets these. A layer that is recomputed later finds them here.
         self.call: Any = None
         self.options: dict[str, Any] = {}
@@ -82,11 +86,11 @@ def describe(
     causal, kind = "allow_is_bidirectional_skip" not in others, getattr(mask_function, "__name__", "")
     window = None if local_size is None else (local_size - 1, -1) if causal else (local_size, local_size)
     mask = Mask(attention_mask, causal, window)
+    mask.queries, mask.keys = q_length, kv_length
     if use_vmap or kind not in (*_PLAIN, "and_mask", "or_mask"):  # the model has added conditions of its own
         _read_conditions(mask, mask_function)
     is_step = q_length == 1 and q_offset > 0  # it assumes the worst, which costs less than a wait for the GPU
-    if attention_mask is not None and not is_step and not _may_hold(~attention_mask):
-        mask.real = None
+    mask.real = attention_mask if is_step else padding_in(attention_mask)
     if kind in _PLAIN:
         return mask
 
@@ -100,6 +104,11 @@ def describe(
         elif _may_hold(joined[:, q_offset:]):
             mask.blocks = _runs(~joined)
     return mask
+
+
+def padding_in(real: Tensor | None) -> Tensor | None:
+    """None if all tokens are real, since kernels are faster without ids."""
+    return real if real is not None and _may_hold(~real) else None
 
 
 def check_padding(mask: Any, rows: int, length: int) -> None:

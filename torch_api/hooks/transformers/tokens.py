@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_api._runtime import compat
+from torch_api._runtime.communicator import identify
+from torch_api._runtime.dropout import seed_for
 from torch_api.block_mask import estimate_block_mask, observe_density
 from torch_api.cached import parallel_cached_attention
 from torch_api.hooks.shards import Split, stack, total
@@ -112,6 +114,8 @@ class Shard(Tokens):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         options |= mask.options
         call, sparse = mask.call, mask.call.settings.sparse
+        if "dropout" in options and (mask.blocks is not None or call.settings.keep_attention):  # several calls share it
+            options["seed"] = seed_for(None, q.device, identify(self.split.group)[0])
         if mask.blocks is not None:
             return self._attend_with_blocks(module, q, k, v, mask, options)
         if sparse is not None and mask.window is None and not module.training:
@@ -187,6 +191,8 @@ class Step(Tokens):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         if not mask.causal or mask.blocks is not None:
             raise NotImplementedError("tokens that follow a cache see later ones, as in an image; start a new cache")
+        if "dropout" in options:
+            raise NotImplementedError("tokens that follow a cache have no dropout; call model.eval()")
         slots, reach = mask.options["slots"], mask.window and mask.window[0] + 1
         if len(slots) == 1:
             (window,) = slots

@@ -11,7 +11,7 @@ from xkern.framework import Array, Framework
 from xkern.launch.plan import cdiv
 
 _SCORES_PER_TILE = 2**24
-_COARSE_LSE = 2.0**12
+_COARSE_LSE, _HIDING_BIAS = 2.0**12, -(2.0**26)  # as in the kernels
 
 
 class PortableBackend(Backend):
@@ -114,7 +114,8 @@ class _Tiles:
         self.indices = None if block.block_indices is None else fw.pad(block.block_indices, 2, 0, self.padding, -1)
         self.bias = None  # [B, Hkv or 1, group or 1, 1, Sk]
         if block.key_bias is not None:
-            self.bias = self._group(fw.xp.permute_dims(self._real(block.key_bias[..., None], self.k_ids), (0, 2, 3, 1)))
+            bias = fw.xp.permute_dims(self._real(block.key_bias[..., None], self.k_ids), (0, 2, 3, 1))
+            self.bias = self._group(fw.xp.where(bias < _HIDING_BIAS, -math.inf, bias))
 
     def _ids(self, x: Array, ids: Array | None, length: int) -> Array:
         ids = self.fw.full(x.shape[:2], 0, "int32", x) if ids is None else ids

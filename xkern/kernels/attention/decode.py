@@ -10,7 +10,15 @@ import triton.language as tl
 from xkern.kernels.attention.masks import Tokens, lowest_seen, masked, tokens_at
 from xkern.kernels.attention.paged import load_keys, pages_of
 from xkern.kernels.attention.rows import padded, strided_head
-from xkern.kernels.attention.scores import FP16_ROOM, add_product, logit_scale, power, read_scaling, scores_of
+from xkern.kernels.attention.scores import (
+    FP16_ROOM,
+    add_product,
+    logit_scale,
+    power,
+    read_key_bias,
+    read_scaling,
+    scores_of,
+)
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
 from xkern.kernels.attention.traversal import (
@@ -101,9 +109,9 @@ def attend_part(
         if cfg.biased:
             by_key = (bias + batch * bias_b + inner.position.to(tl.int64) * bias_s)[None, :]
             if cfg.bias_heads > cfg.kv_heads:
-                biases = load_wide(by_key + head[:, None] * bias_h, real[:, None] & inner.real[None, :])
+                biases = read_key_bias(by_key + head[:, None] * bias_h, real[:, None] & inner.real[None, :])
             else:
-                biases = load_wide(by_key + kv_head * bias_h, inner.real[None, :])
+                biases = read_key_bias(by_key + kv_head * bias_h, inner.real[None, :])
         choosers = tile_choosers(walk, index, cfg)
         logits = scores_of(query, key, scaling, cfg) * logit_scale(scaling, cfg)
         logits = masked(logits, -INF, outer, inner, band, choosers, cfg)

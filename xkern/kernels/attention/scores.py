@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from xkern.kernels.numerics import LOG2_E, dot, load_wide, narrow, tanh
+from xkern.kernels.numerics import INF, LOG2_E, dot, load_wide, narrow, tanh
 
 FP16_ROOM = tl.constexpr(2.0**14)  # what the largest of some tiny values is scaled to, before they become fp16
+_HIDING_BIAS = tl.constexpr(-(2.0**26))
 
 
 class Scaling(NamedTuple):
@@ -90,6 +91,13 @@ def add_product(acc, factors, rows, cfg: tl.constexpr):
 
 
 @triton.jit
+def read_key_bias(pointers, mask):
+    """Against a reference as low as the -1e9 of an additive mask, the rounding alone would overflow a weight."""
+    bias = load_wide(pointers, mask)
+    return tl.where(bias < _HIDING_BIAS, -INF, bias)
+
+
+@triton.jit
 def pack_bias(
     bias, ids,
     bias_b, bias_s, bias_h, heads, size, length, padded_size,
@@ -107,7 +115,7 @@ def pack_bias(
     real = token < length
     if SEGMENTED:
         real = tl.load(ids + batch * size + token, real, -1) >= 0
-    values = load_wide(bias + batch * bias_b + token * bias_s + head * bias_h, real)
+    values = read_key_bias(bias + batch * bias_b + token * bias_s + head * bias_h, real)
     tl.store(packed + (batch * heads + head) * padded_size + token, values)
 
 

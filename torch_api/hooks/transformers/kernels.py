@@ -1,0 +1,99 @@
+"""`enable_kernels` for transformers: an attention function and a mask function for one device."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+from torch_api._runtime.framework import TORCH
+from torch_api.attention import attention, attention_top_left
+from torch_api.hooks.transformers import attention as split
+from torch_api.hooks.transformers import masks
+from torch_api.hooks.wrappers import names_in_code
+from xkern.attention.masks import keywords_for
+
+NAME = "xkern"
+
+
+class _Whole(masks.Mask):
+    """A mask that is no window or run of tokens, as bool [B, 1, Sq, Sk]. A model must not add it to its scores."""
+
+    def __init__(self, visible: Tensor) -> None:
+        super().__init__(None, False, None)
+        self.visible = visible
+
+
+def enable(model: Any) -> None:
+    """An encoder whose attention xkern cannot reach stays as it is, and so does a decoder that is split."""
+    owners = {x: owner for owner in model.modules() if isinstance(owner, PreTrainedModel) for x in owner.modules()}
+    attending = [x for x in owners if "ALL_ATTENTION_FUNCTIONS" in names_in_code(x)]
+    text = type(model.config.get_text_config())
+    texts = [x for x in attending if type(owners[x].config) is text]
+    if not (texts if any(type(x.config) is text for x in owners.values()) else attending):
+        raise NotImplementedError(f"{type(model).__name__} has no layer that uses transformers' attention interface")
+    for owner in dict.fromkeys(owners[x] for x in attending):
+        if (before := owner.config._attn_implementation) not in (NAME, split.NAME):
+            for module in (x for x in attending if owners[x].config is owner.config):
+                module.xkern_was_flash = "flash" in str(before)
+        if before != split.NAME:
+            split.set_implementation(owner, [owner, *(x for x in attending if owners[x] is owner)], NAME)
+
+
+def describe(*, attention_mask: Any = None, **given: Any) -> masks.Mask:
+    if isinstance(attention_mask, masks.Mask):  # `generate` has made it ahead, for a static cache
+        return attention_mask
+    kind, (queries, keys) = getattr(given["mask_function"], "__name__", ""), (given["q_length"], given["kv_length"])
+    past, first = given.get("q_offset", 0), given.get("kv_offset", 0)
+    covers_the_keys = not first and (attention_mask is None or attention_mask.shape == (given["batch_size"], keys))
+    if kind == "bidirectional_mask_function" and covers_the_keys:
+        return masks.Mask(masks.padding_in(attention_mask), False, None)
+    is_growing = covers_the_keys and not isinstance(past, Tensor) and keys == past + queries
+    is_known = kind == "causal_mask_function" or (kind == "and_mask" and not past and not given.get("use_vmap"))
+    if is_growing and is_known and (mask := masks.describe(attention_mask=attention_mask, **given)).blocks is None:
+        return mask
+    always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return _Whole(sdpa_mask(attention_mask=attention_mask, **given | always))
+
+
+def attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    split.check_arguments(module, mask := attention_mask, others)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout, "bias": position_bias}
+    if mask is None:  # as transformers' SDPA reads it
+        causal = getattr(module, "is_causal", True) if others.get("is_causal") is None else others["is_causal"]
+        causal = bool(causal and q.shape[1] > 1 and not hasattr(module, "xkern_eager_only"))
+        return attention_top_left(q, k, v, causal=causal, **options), None
+    if type(mask) is masks.Mask:
+        return attention(q, k, v, **options, **_structure(module, mask, q, k, others)), None
+    given = keywords_for(TORCH, mask.visible if isinstance(mask, _Whole) else mask, q, k)
+    if "bias" in given and position_bias is not None:
+        given["bias"] = given["bias"] + position_bias
+    return attention(q, k, v, **options | given), None
+
+
+def _structure(module: Any, mask: masks.Mask, q: Tensor, k: Tensor, others: dict[str, Any]) -> dict[str, Any]:
+    if mask.keys not in (None, k.shape[1]) or mask.queries not in (None, q.shape[1]):
+        raise NotImplementedError("attention got other tokens than the model made its mask for")
+    if getattr(module, "xkern_was_flash", False) and mask.causal and q.shape[1] == k.shape[1]:
+        masks.follow_flash_attention(mask, others, *q.shape[:2])
+    options, runs = {"causal": mask.causal, "window": mask.window}, mask.documents
+    if runs is None:
+        return options | keywords_for(TORCH, None if mask.real is None else mask.real[:, None, None], q, k)
+    return options | {"segment_ids": (runs, runs if mask.real is None else runs.where(mask.real, -1))}
+
+
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, describe)
