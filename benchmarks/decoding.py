@@ -21,12 +21,12 @@ def rows() -> Iterator[Row]:
     yield from (an_eighth(), chunk(), nosa_prefill(), nosa_training(), nosa_step())
 
 
-def cache(lengths: list[int], slots: int, queries: int = 1) -> list[torch.Tensor]:
-    """The arguments of `cached_attention`, with 32 and 8 heads of 128."""
+def cache(lengths: list[int], slots: int, queries: int = 1, heads: tuple[int, int] = (32, 8)) -> list[torch.Tensor]:
+    """The arguments of `cached_attention`, with heads of 128."""
     ends, slot = torch.tensor(lengths, dtype=torch.int32)[:, None], torch.arange(slots, dtype=torch.int32)
     positions = ends - queries + slot[:queries], torch.where(slot < ends, slot, -1)
-    k, v = (random(len(lengths), slots, 8, 128) for _ in range(2))
-    return [random(len(lengths), queries, 32, 128), k, v, *(x.cuda() for x in positions)]
+    k, v = (random(len(lengths), slots, heads[1], 128) for _ in range(2))
+    return [random(len(lengths), queries, heads[0], 128), k, v, *(x.to(k.device) for x in positions)]
 
 
 def _cached(front: Any, *arrays: Any) -> Any:
@@ -60,14 +60,14 @@ def _flash_4(q: Any, k: Any, v: Any, filled: Any) -> Callable[[], Any]:
     return lambda: flash_attn_varlen_func(q, k, v, seqused_k=lengths)[0]
 
 
-def step(name: str, lengths: list[int], slots: int) -> Row:
+def step(name: str, lengths: list[int], slots: int, heads: Any = (32, 8), target: Any = ("copy", 0.9)) -> Row:
     candidates = ours(_cached) | {
         "SDPA": _sdpa(SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION),
         "cuDNN": _sdpa(SDPBackend.CUDNN_ATTENTION),
         FLASH_4: _peer(_flash_4),
     }
-    passes = {"forward": (sum(lengths) * 8 * 128 * 4, ("copy", 0.9))}
-    return Row(SECTION, name, lambda: cache(lengths, slots), candidates, "SDPA", passes, "copy")
+    passes = {"forward": (sum(lengths) * heads[1] * 128 * 4, target)}
+    return Row(SECTION, name, lambda: cache(lengths, slots, 1, heads), candidates, "SDPA", passes, "copy")
 
 
 def an_eighth() -> Row:

@@ -97,11 +97,18 @@ def rows() -> Iterator[Row]:
         candidates = {TORCH: _on_flash(work(), 0), STOCK: _on_flash(work(), 1)}
         inputs, passes = functools.partial(_models, "step" in name), {"forward": (0, (STOCK, 1.0))}
         yield Row(SECTION, name, inputs, candidates, STOCK, passes, calls=calls, tolerance=0.05, heavy=True)
+    for tokens, target in ((2048, 1.0), (32768, 1.12)):
+        step = functools.partial(train, itertools.repeat(tokens))
+        candidates = {TORCH: in_torch(lambda *x, step=step: step(x[0], x[2]))}
+        candidates["stock"] = in_torch(lambda *x, step=step: step(x[1], x[2]))
+        name, passes = f"after `enable_kernels`, a step of {tokens:,} tokens", {"forward": (0, ("stock", target))}
+        inputs = functools.partial(_models, True, xk.enable_kernels, tokens)
+        yield Row(SECTION, name, inputs, candidates, "stock", passes, calls=1, tolerance=0.05, heavy=True)
 
 
-def _models(training: bool) -> tuple[Any, Any, Any]:
-    stock = _llama().train(training)
-    return xk.SequenceParallel().enable(copy.deepcopy(stock)), stock, torch.randint(32000, (1, 4096), device="cuda")
+def _models(training: bool, enable: Any = None, tokens: int = 4096) -> tuple[Any, Any, Any]:
+    stock, enable = _llama().train(training), enable or xk.SequenceParallel().enable
+    return enable(copy.deepcopy(stock)), stock, torch.randint(32000, (1, tokens), device="cuda")
 
 
 def _on_flash(work: Callable[..., Any], model: int) -> Candidate:

@@ -46,7 +46,7 @@ WAYS = {
 
 def judge(model, way):
     try:
-        stock = WAYS[way](model)
+        stock = WAYS[way](copy.deepcopy(model))
         assert all(x.isfinite().all() for x in stock)
     except Exception as error:
         return "could not build", repr(error)

@@ -6,7 +6,7 @@ import jax
 import pytest
 import torch
 
-from benchmarks import streaming
+from benchmarks import decoding, one_gpu, streaming
 from benchmarks.row import TORCH
 from tests.machine import DEVICE
 
@@ -22,3 +22,12 @@ def test_formats_without_a_type_compile(make_row, name, monkeypatch):
     inputs = row.inputs()
     peer, ours = (row.candidates[key].bind(inputs, None)["forward"]() for key in ("torch.compile", TORCH))
     jax.tree.map(lambda a, b: torch.testing.assert_close(a.flatten(), b.flatten()), peer, ours)
+
+
+@pytest.mark.parametrize("number", [0, 1, 2, -3])
+def test_the_rows_for_one_gpu_compare_like_with_like(number, monkeypatch):
+    for module in (one_gpu, decoding):
+        monkeypatch.setattr(module, "random", lambda *shape: torch.randn(shape, device=DEVICE))
+    row = list(one_gpu.rows(32))[number]
+    inputs = row.inputs()
+    torch.testing.assert_close(*(row.candidates[x].bind(inputs, None)["forward"]() for x in (TORCH, row.reference)))

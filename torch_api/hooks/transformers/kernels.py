@@ -26,18 +26,21 @@ class _Whole(masks.Mask):
 
 def enable(model: Any) -> None:
     """An encoder whose attention xkern cannot reach stays as it is, and so does a decoder that is split."""
-    owners = {x: owner for owner in model.modules() if isinstance(owner, PreTrainedModel) for x in owner.modules()}
-    attending = [x for x in owners if "ALL_ATTENTION_FUNCTIONS" in names_in_code(x)]
+    parts = {x: [*filter(_attends, x.modules())] for x in model.modules() if isinstance(x, PreTrainedModel)}
     text = type(model.config.get_text_config())
-    texts = [x for x in attending if type(owners[x].config) is text]
-    if not (texts if any(type(x.config) is text for x in owners.values()) else attending):
+    if not any([found for x, found in parts.items() if type(x.config) is text] or parts.values()):
         raise NotImplementedError(f"{type(model).__name__} has no layer that uses transformers' attention interface")
-    for owner in dict.fromkeys(owners[x] for x in attending):
-        if (before := owner.config._attn_implementation) not in (NAME, split.NAME):
-            for module in (x for x in attending if owners[x].config is owner.config):
-                module.xkern_was_flash = "flash" in str(before)
-        if before != split.NAME:
-            split.set_implementation(owner, [owner, *(x for x in attending if owners[x] is owner)], NAME)
+    before = {x: x.config._attn_implementation for x, found in parts.items() if found}
+    for module, owner in {module: x for x, found in parts.items() for module in found}.items():  # the innermost
+        if before[owner] not in (NAME, split.NAME):
+            module.xkern_was_flash = "flash" in str(before[owner])
+            split.set_implementation(owner, [module], NAME)
+    for owner in (x for x, name in before.items() if name != split.NAME):
+        split.set_implementation(owner, [owner], NAME)
+
+
+def _attends(module: Any) -> bool:
+    return not isinstance(module, PreTrainedModel) and "ALL_ATTENTION_FUNCTIONS" in names_in_code(module)
 
 
 def describe(*, attention_mask: Any = None, **given: Any) -> masks.Mask:
@@ -78,6 +81,8 @@ def attend(
         return attention_top_left(q, k, v, causal=causal, **options), None
     if type(mask) is masks.Mask:
         return attention(q, k, v, **options, **_structure(module, mask, q, k, others)), None
+    if mask.ndim != 4:  # of padding alone, which says nothing of causality
+        raise NotImplementedError("the model hands its attention a mask that was made for another kind of attention")
     given = keywords_for(TORCH, mask.visible if isinstance(mask, _Whole) else mask, q, k)
     if "bias" in given and position_bias is not None:
         given["bias"] = given["bias"] + position_bias
