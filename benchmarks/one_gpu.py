@@ -68,7 +68,7 @@ def drop_in(name: str, length: int, dim: int) -> Row:
 
 def _against_sdpa(what: str, length: int, dim: int, inputs: Any, candidates: dict[str, Candidate], truth: str) -> Row:
     name, passes = f"{length}x{2048 // dim}x{dim}, {what}", dict.fromkeys(_BOTH, (0, (BEST_PEER, 1.0)))
-    return Row(SECTION, name, inputs, candidates, truth, passes, gradient=lambda x: random(1, length, 2048 // dim, dim))
+    return Row(SECTION, name, inputs, candidates, truth, passes, gradient=lambda _: random(1, length, 2048 // dim, dim))
 
 
 def dropout(length: int, dim: int) -> Row:

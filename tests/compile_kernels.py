@@ -76,6 +76,14 @@ hungriest += [
     )
     for dim, dtype in ((256, "bfloat16"), (512, "bfloat16"), (128, "float32"))
 ]
+hungriest += [
+    (
+        lambda q, g: xkern.torch.gated_delta_rule(q, q, q, g, g),
+        (array((1, 99, 1, dim), dtype), array((1, 99, 1), dtype)),
+        True,
+    )
+    for dim, dtype in ((256, "bfloat16"), (256, "float32"))
+]
 swaps(torch_api._runtime.framework.TORCH, array)
 chosen = {"usual": (*calls(xkern.torch, array, FORMATS), transposed, long_walk), "hungriest": hungriest}[sys.argv[2]]
 for function, arguments, differentiable in chosen:

@@ -53,6 +53,14 @@ def calls(api, array, formats):
             (queries, k),
             queries is q,
         )
+    gates, state = array((2, 512, 4), "float32"), array((2, 4, 128, 128), "float32")
+    for g in (gates, array(q.shape, "float32")):
+        options = {"segment_ids": ids, "initial_state": state, "normalize_qk": True}
+        yield lambda k, v, g, options=options: api.gated_delta_rule(k, k, v, g, gates, **options), (k, q, g), True
+    yield lambda k, v: api.linear_attention(k, k, v), (k, q), True
+    yield lambda x: api.gated_delta_rule(x, x, x, gates[:, :1], gates[:, :1], initial_state=state), (step,), False
+    taps = array((2, 512, 1024), "bfloat16"), array((1024, 4), "bfloat16"), row[0]
+    yield lambda *x: api.causal_conv(*x, activation="silu", segment_ids=ids, initial_state=taps[0][:, :3]), taps, True
     yield lambda *parts: api.lse_merge(*parts)[0], (array(q.shape, "float32"), lse, q, lse), True
     yield api.addcmul, (row, x, row), True
     yield lambda x: api.mean_pool(x, bounds, 300), (x,), True
@@ -95,6 +103,8 @@ def unit_calls(api, array):
     yield lambda q: api.cached_attention(q, q, q, *[masks["segment_ids"]] * 2, key_bias=lse), (q,), False
     yield lambda outs, lses: api.lse_merge_many(outs, lses, log_base=2)[0], (q, lse), True
     yield api.addcmul, (one, one, one), True
+    yield lambda q: api.gated_delta_rule(q, q, q, lse, lse, scale=1, segment_ids=masks["segment_ids"]), (q,), True
+    yield lambda x, weight: api.causal_conv(x, weight, initial_state=x), (lse, array((1, 2), "float32")), True
     yield api.addcmul, (array((2, 1, 2, 1, 2), "float32"), array((2, 1, 2, 1), "float32"), two), True
     yield lambda x: api.mean_pool(x, bounds, 1, kernel_size=1, keep_tail=True, fill=1), (one,), True
     yield lambda x: api.nosa_mean_pooling(x, array((3,), "int32"), 1, 1, 1), (one,), True

@@ -16,9 +16,10 @@ import jax_api._runtime.launch
 import torch_api._runtime.launch
 import xkern.jax
 import xkern.torch
+from jax_api._runtime.transforms import vary_like
 from tests import pools
 
-LEARNED = ("sinks", "key_bias", "bias")
+LEARNED = ("sinks", "key_bias", "bias", "initial_state")
 FLOATS = ["float16", "bfloat16", "float32"]
 ALLOCATOR = torch_api._runtime.launch.allocator
 
@@ -66,7 +67,7 @@ def _is_float(x):
 class Front:
     """With `grads`, the gradients of the outputs, a call also returns those of its float arguments.
 
-    Those of `sinks`, `key_bias` and `bias` come last.
+    Those of the keywords in `LEARNED` come last.
     """
 
     def __repr__(self):
@@ -121,7 +122,8 @@ class JaxFront(Front):
 
         def of_floats(*values):
             given = dict(zip((*floats, *learned), values, strict=True))
-            return function(*(given.get(n, x) for n, x in enumerate(args)), **kwargs | {x: given[x] for x in learned})
+            found = function(*(given.get(n, x) for n, x in enumerate(args)), **kwargs | {x: given[x] for x in learned})
+            return vary_like(found, grads)  # so that each rank can give a gradient for what all of them have
 
         results, pullback = jax.vjp(of_floats, *(args[n] for n in floats), *(kwargs[name] for name in learned))
         return results, pullback(grads)

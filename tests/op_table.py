@@ -15,6 +15,12 @@ def _last_queries(rng, length):
     return [normal(rng, shape, "bfloat16") for shape in ((1, 2, 2, 32), (1, length, 1, 32), (1, length, 1, 32))]
 
 
+def _gated(rng, length):
+    """A quarter of the tokens, since the portable path has a step for each chunk."""
+    gates = rng.random((2, 1, length // 4, 1), "float32")
+    return [*(normal(rng, (1, length // 4, 1, 16), "bfloat16") for _ in range(3)), -gates[0], gates[1]]
+
+
 def _parts(rng, length):
     return [normal(rng, (2, length, 2, 16), "bfloat16"), normal(rng, (2, 2, length))]
 
@@ -35,6 +41,11 @@ DIFFERENTIABLE = {
     ),
     "lse_merge": (lambda xk, *x: xk.lse_merge(*x)[0], lambda *size: _parts(*size) + _parts(*size)),
     "lse_merge_many": (lambda xk, *x: xk.lse_merge_many(*x)[0], _parts),
+    "gated_delta_rule": (lambda xk, *x: xk.gated_delta_rule(*x, normalize_qk=True), _gated),
+    "causal_conv": (
+        lambda xk, *x: xk.causal_conv(*x, activation="silu"),
+        lambda rng, length: [normal(rng, shape, "bfloat16") for shape in ((1, length, 8), (8, 3), (8,))],
+    ),
     "attention": (lambda xk, *x: xk.attention(*x, causal=True), _attention),
 }
 OPS = DIFFERENTIABLE | {

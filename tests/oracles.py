@@ -88,7 +88,7 @@ def dense_attention(
 
     Returns `out`, `lse` and, given `grads` for those, the gradients of q, k, v and any sinks and biases.
     """
-    arrays = q, k, v, *map(options.get, LEARNED)
+    arrays = q, k, v, *map(options.get, LEARNED[:3])
     given = [x if x is None else to_torch(x).to(getattr(torch, dtype)).requires_grad_() for x in arrays]
     (q, k, v, sinks, key_bias, bias), leaves = given, [x for x in given if x is not None]
     factors = 1

@@ -65,7 +65,8 @@ def main(kinds):
         for kind in (x for x in known if x in kinds or not kinds):
             try:
                 changes = {} if "Causal" in head else {"is_decoder": False, "decoder_start_token_id": 1}
-                model = build(kind, "eager", head=head, **changes)
+                # Its recurrence reads what attention gave a query without keys, which is 0 in SDPA too.
+                model = build(kind, "sdpa" if kind == "recurrent_gemma" else "eager", head=head, **changes)
             except Exception:
                 continue
             for way in list(WAYS)[: 1 if "Masked" in head else 3]:

@@ -37,6 +37,14 @@ from torch_api.dropins.sdpa import scaled_dot_product_attention
 from torch_api.hooks.kernels import enable_kernels
 from torch_api.hooks.sequence_parallel import SequenceParallel
 from torch_api.hooks.training import enable_quantized_ddp, enable_quantized_fsdp
+from torch_api.linear import (
+    causal_conv,
+    gated_delta_rule,
+    linear_attention,
+    parallel_causal_conv,
+    parallel_gated_delta_rule,
+    parallel_linear_attention,
+)
 from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
 from torch_api.mean_pool import mean_pool, nosa_mean_pooling
 from torch_api.nosa import nosa_select_blocks
@@ -52,6 +60,7 @@ __all__ = [
     "attention",
     "block_density",
     "cached_attention",
+    "causal_conv",
     "dequantize",
     "enable_kernels",
     "enable_quantized_ddp",
@@ -65,6 +74,8 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "from_ring_order",
+    "gated_delta_rule",
+    "linear_attention",
     "lse_merge",
     "lse_merge_",
     "lse_merge_many",
@@ -75,6 +86,9 @@ __all__ = [
     "observe_selection",
     "parallel_attention",
     "parallel_cached_attention",
+    "parallel_causal_conv",
+    "parallel_gated_delta_rule",
+    "parallel_linear_attention",
     "quant_reduce_scatter",
     "quantize",
     "reduce_scatter",

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from torch_api._runtime import attention_ops, attention_plans, communicator, compat, eager_attention
+from torch_api._runtime.autocast import lowered
 from torch_api._runtime.binding import bound
 from torch_api._runtime.communicator import Group
 from torch_api._runtime.dropout import with_draws
 from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import is_direct, needs_grad
 from torch_api._runtime.scalars import check_constant, plain_scalars
-from xkern import docstrings, validate
+from xkern import docstrings
 from xkern.attention.spec import DEFAULT_BLOCK_SIZE, ROLES, Operands, Sparse, Spec, parse
 from xkern.launch.plan import Bound
 from xkern.parallel import layouts
@@ -227,11 +228,4 @@ def checked(arguments: dict[str, Any], world_size: int) -> tuple[Operands, Spec]
 
 def _autocast(operands: Operands) -> Operands:
     """As in PyTorch's own attention, autocast lowers the precision. A bias and the sinks keep theirs."""
-
-    def lowered(x: Any) -> Any:
-        if not isinstance(x, Tensor) or x.is_meta or TORCH.dtype(x) not in validate.FLOATS:
-            return x
-        device = x.device.type
-        return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
     return operands._replace(q=lowered(operands.q), k=lowered(operands.k), v=lowered(operands.v))

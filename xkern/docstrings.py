@@ -113,6 +113,42 @@ ring_order = _describe(
     seq_len="The length before padding. Left out, the padding stays.",
 )
 
+_SEQUENTIAL = {
+    "segment_ids": "Integer [B, S]. A document is a run of equal ids, and the first one continues `initial_state`. A "
+    "negative id is padding, which gives 0 and may hold anything.",
+    "return_state": "Also returns the state after the last real token, from which a later call goes on.",
+    "layout": 'Which tokens a rank holds: "contiguous" or "zigzag".',
+    **{name: _ATTENTION[name] for name in ("seq_len", "mesh", "spec", "order")},
+}
+_SHARES = (
+    "Every float argument and both states have gradients. Over ranks, those of what all ranks hold add up to the "
+    "whole, and so do the ranks' gradients for a returned state."
+)
+recurrence = _describe(
+    "For each token: `S = exp(g) * S`, then `S += outer(k, u)`, and the output is `scale * q @ S`. The delta rule has "
+    f"`u = beta * (v - k @ S)`, and linear attention `u = v`.\n\n{_SHARES}",
+    **_SEQUENTIAL,
+    q="The queries, [B, S, Hk, K]. K is at most 256.",
+    k="The keys, shaped like `q`.",
+    v="The values, [B, S, H, V]. V is at most 256, and head h reads key head `h // (H / Hk)`.",
+    g="The natural log of the decay, [B, S, H]. It is at most 0, and may be -inf. The delta rule also takes one for "
+    "each channel of the keys, [B, S, H, K].",
+    beta="How strongly each token writes, [B, S, H], from 0 to 2.",
+    scale="The factor on the output, `K ** -0.5` by default.",
+    normalize_qk="First divides q and k by `sqrt(sum(x ** 2) + 1e-6)`.",
+    initial_state="fp32 [B, H, K, V]. Left out, it is zero.",
+)
+conv = _describe(
+    f"Inputs that are padding, or of another document, count as zero.\n\n{_SHARES}",
+    **_SEQUENTIAL,
+    x="The inputs, [B, S, C].",
+    weight="[C, W]. The Triton kernels take a W of up to 8.",
+    bias="[C].",
+    activation='None or "silu".',
+    initial_state="[B, W - 1, C]: the inputs before the first real token. Left out, they are zero. The returned state "
+    "has the dtype of `x`.",
+)
+
 lse_merge = _describe(
     "An LSE is the log of a softmax's denominator. One of -inf or +inf marks an empty part, whose output is ignored. "
     "If all parts are empty, the result is 0 and -inf.",

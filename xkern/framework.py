@@ -89,6 +89,17 @@ class Framework(ABC):
         """Row i of the result is the sum of the rows whose index is i."""
 
     @abstractmethod
+    def add_rows(self, x: Array, index: Array, rows: Array) -> Array:
+        """Adds `rows[b, n]` to `x[b, index[b, n]]`. It uses `x` up."""
+
+    @abstractmethod
+    def running_max(self, x: Array, axis: int) -> Array: ...
+
+    @abstractmethod
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        """In fp32, even where `tf32_allowed`."""
+
+    @abstractmethod
     def divide(self, a: Array, b: Array) -> Array:
         """fp32 division, correctly rounded."""
 

@@ -9,11 +9,14 @@ from jax.sharding import PartitionSpec as P
 from jax_api import addcmul as addcmul
 from jax_api import all_gather as all_gather
 from jax_api import block_density as block_density
+from jax_api import causal_conv as causal_conv
 from jax_api import dequantize as dequantize
 from jax_api import dot_product_attention as dot_product_attention
 from jax_api import estimate_block_mask as estimate_block_mask
 from jax_api import flax_attention_fn as flax_attention_fn
 from jax_api import from_ring_order as from_ring_order
+from jax_api import gated_delta_rule as gated_delta_rule
+from jax_api import linear_attention as linear_attention
 from jax_api import lse_merge as lse_merge
 from jax_api import lse_merge_many as lse_merge_many
 from jax_api import mean_pool as mean_pool
@@ -21,8 +24,14 @@ from jax_api import nosa_mean_pooling as nosa_mean_pooling
 from jax_api import nosa_select_blocks as nosa_select_blocks
 from jax_api import observe_density as observe_density
 from jax_api import observe_selection as observe_selection
+from jax_api import parallel_causal_conv as parallel_causal_conv
+from jax_api import parallel_gated_delta_rule as parallel_gated_delta_rule
+from jax_api import parallel_linear_attention as parallel_linear_attention
 from jax_api import quant_reduce_scatter as quant_reduce_scatter
 from jax_api import quantize as quantize
+from jax_api import sharded_causal_conv as sharded_causal_conv
+from jax_api import sharded_gated_delta_rule as sharded_gated_delta_rule
+from jax_api import sharded_linear_attention as sharded_linear_attention
 from jax_api import to_ring_order as to_ring_order
 from jax_api._runtime.communicator import AxisName
 from jax_api.collectives import Tree

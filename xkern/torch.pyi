@@ -10,6 +10,7 @@ from torch_api import SequenceParallel as SequenceParallel
 from torch_api import addcmul as addcmul
 from torch_api import addcmul_ as addcmul_
 from torch_api import block_density as block_density
+from torch_api import causal_conv as causal_conv
 from torch_api import dequantize as dequantize
 from torch_api import enable_kernels as enable_kernels
 from torch_api import enable_quantized_ddp as enable_quantized_ddp
@@ -23,6 +24,8 @@ from torch_api import flash_attn_varlen_kvpacked_func as flash_attn_varlen_kvpac
 from torch_api import flash_attn_varlen_qkvpacked_func as flash_attn_varlen_qkvpacked_func
 from torch_api import flash_attn_with_kvcache as flash_attn_with_kvcache
 from torch_api import from_ring_order as from_ring_order
+from torch_api import gated_delta_rule as gated_delta_rule
+from torch_api import linear_attention as linear_attention
 from torch_api import lse_merge as lse_merge
 from torch_api import lse_merge_ as lse_merge_
 from torch_api import lse_merge_many as lse_merge_many
@@ -31,6 +34,9 @@ from torch_api import nosa_mean_pooling as nosa_mean_pooling
 from torch_api import nosa_select_blocks as nosa_select_blocks
 from torch_api import observe_density as observe_density
 from torch_api import observe_selection as observe_selection
+from torch_api import parallel_causal_conv as parallel_causal_conv
+from torch_api import parallel_gated_delta_rule as parallel_gated_delta_rule
+from torch_api import parallel_linear_attention as parallel_linear_attention
 from torch_api import quantize as quantize
 from torch_api import ring_flash_attn_func as ring_flash_attn_func
 from torch_api import ring_flash_attn_kvpacked_func as ring_flash_attn_kvpacked_func

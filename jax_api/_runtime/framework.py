@@ -81,6 +81,15 @@ class JaxFramework(Framework):
     def sum_by_index(self, rows: Array, index: Array, count: int) -> Array:
         return jax.ops.segment_sum(rows, index, count)
 
+    def add_rows(self, x: Array, index: Array, rows: Array) -> Array:
+        return x.at[self.arange(len(x), x)[:, None], index].add(rows)
+
+    def running_max(self, x: Array, axis: int) -> Array:
+        return lax.cummax(x, axis)
+
+    def exact_matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
     def divide(self, a: Array, b: Array) -> Array:
         # XLA's fp32 division is approximate. This product is close enough to round as the quotient does.
         with jax.enable_x64():

@@ -31,7 +31,7 @@ def without_interpreter(*arguments, **environment):
 def launched_kernels():
     sources = "".join(
         path.read_text()
-        for folder in ("ops", "attention", "parallel")
+        for folder in ("ops", "attention", "linear", "parallel")
         for path in (ROOT / "xkern" / folder).rglob("*.py")
     )
     return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in MainKernel}

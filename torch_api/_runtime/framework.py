@@ -112,6 +112,15 @@ class TorchFramework(Framework):
     def sum_by_index(self, rows: Tensor, index: Tensor, count: int) -> Tensor:
         return rows.new_zeros((count, *rows.shape[1:])).index_add_(0, index, rows)
 
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.index_put_((self.arange(len(x), x)[:, None], index), rows, accumulate=True)
+
+    def running_max(self, x: Tensor, axis: int) -> Tensor:
+        return x.cummax(axis).values
+
+    def exact_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return (a.double() @ b.double()).float()
+
     def divide(self, a: Tensor, b: Tensor) -> Tensor:
         return a / b
 

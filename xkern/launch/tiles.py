@@ -73,6 +73,7 @@ STREAMING = {
     "addcmul_backward": StreamingTile(2048, 4),
     "mean_pool": StreamingTile(1024, 4),
     "long_mean_pool": StreamingTile(4096, 4),
+    "state_step": StreamingTile(4096, 4),
     "nosa_spread": StreamingTile(4096, 4),
     "nosa_choice": StreamingTile(1024, 4),
     "quantize_8_bits": StreamingTile(4096, 4),
@@ -198,3 +199,19 @@ def estimate_tile(arch: int, dtype: str) -> AttentionTile:
     if dtype == "float32":
         return AttentionTile(32, 32, 4, 2)
     return HOPPER_ESTIMATE[128] if arch == 90 else AttentionTile(128, 64, 8, 3)
+
+
+def scan_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:
+    """A recurrence takes `block_m` tokens and `block_n` columns of its state at once. Chosen to fit, not timed."""
+    if arch == 0:
+        return AttentionTile(16, 32, 4, 1)
+    if dtype != "bfloat16" or padded_dim > 128:
+        return AttentionTile(16, 16 if padded_dim > 128 and dtype != "bfloat16" else 32, 4, 1)
+    return AttentionTile(64, 64, 4, 2 if arch == 90 else 1)
+
+
+def conv_tile(arch: int, tokens: int) -> AttentionTile:
+    """`block_m` tokens of `block_n` channels. Not timed."""
+    if arch == 0:
+        return AttentionTile(16, 32, 4, 1)
+    return AttentionTile(1, 512, 2, 1) if tokens == 1 else AttentionTile(16, 128, 4, 1)

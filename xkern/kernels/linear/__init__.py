@@ -1,0 +1,1 @@
+"""The kernels of linear attention. `xkern/linear/portable.py` has their formulas."""

@@ -1,0 +1,1 @@
+"""Linear attention and its short convolution on one piece of a sequence."""

@@ -1,0 +1,160 @@
+"""Launches the recurrences' Triton kernels. `PortableScan` has the same methods, and says what they mean."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xkern.framework import Array, Framework
+from xkern.launch import tiles
+from xkern.launch.plan import Launch, Output, cdiv, live_strides, next_power_of_2, stride_unit
+from xkern.linear.spec import Gradients, Options, Recurrence
+
+_NARROWEST = 64  # on Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScanConfig:
+    """All that the kernels are compiled for. No field changes with a length or the batch."""
+
+    heads: int
+    key_heads: int
+    dim: int
+    v_dim: int
+    key_width: int  # `dim`, padded
+    chunk: int  # tokens
+    columns: int  # of the state, that are taken at once
+    doublings: int  # from one token to a chunk
+    levels: int  # of the decay between two tokens
+    delta: bool
+    decays: bool
+    by_channel: bool
+    normalize: bool
+    marked: bool
+    unit: int  # strides come in this many elements, which proves them aligned
+    bf16: bool
+    products: str
+    exact_products: str
+
+
+class _Prepared(NamedTuple):
+    p: Array
+    t: Array | None
+    factors: Array
+    wholes: Array
+    q_in: Array
+    k_in: Array
+    k_out: Array
+
+
+class TritonScan:
+    def __init__(self, fw: Framework, x: Recurrence, marks: Array | None, options: Options) -> None:
+        qkv, rest = [fw.unit_stride(y) for y in x[:3]], [None if y is None else fw.dense(y) for y in (*x[3:5], marks)]
+        self.fw, self.x, self.inputs, self.marks = fw, x, (*qkv, *rest), rest[2]
+        (batch, size, key_heads, dim), (_, _, heads, v_dim) = x.q.shape, x.v.shape
+        dtype, arch, width = fw.dtype(x.q), fw.target(x.q).arch, next_power_of_2(dim)
+        strides = [live_strides(fw.describe(y))[:3] for y in qkv]
+        unit, by_channel = stride_unit(n for some in strides for n in some), x.g is not None and x.g.ndim == 4
+        self.tile = tile = tiles.scan_tile(arch, dtype, width)
+        exact = tiles.FP32_PRODUCTS if arch == 90 else "tf32x3"
+        self.config = ScanConfig(
+            heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim, key_width=max(width, _NARROWEST if arch else 16),
+            chunk=tile.block_m, columns=tile.block_n, doublings=tile.block_m.bit_length() - 1,
+            levels=tile.block_m.bit_length() - 1 if by_channel else 1,
+            delta=x.beta is not None, decays=x.g is not None, by_channel=by_channel, normalize=options.normalize_qk,
+            marked=marks is not None, unit=unit, bf16=dtype == "bfloat16", exact_products=exact,
+            products=exact if dtype == "float32" and not fw.tf32_allowed() else "tf32",
+        )  # fmt: skip
+        self.arguments: dict[str, Any] = {
+            f"{name}_{axis}": n // unit for name, some in zip("qkv", strides, strict=True)
+            for axis, n in zip("bsh", some, strict=True)
+        }  # fmt: skip
+        self.arguments |= {"size": size, "scale": np.float32(dim**-0.5 if options.scale is None else options.scale)}
+        self.by_chunk = batch, heads, cdiv(size, tile.block_m)
+        self.operand_dtype = "bfloat16" if self.config.bf16 else "float32"
+
+    def _launch(
+        self, plan: Launch, inputs: Sequence[Array | None], config: ScanConfig | None = None, **flags: bool
+    ) -> list[Array]:
+        arguments = {**self.arguments, **flags, "cfg": config or self.config}
+        return self.fw.launch(dataclasses.replace(plan, arguments=arguments), inputs)
+
+    @functools.cached_property
+    def prepared(self) -> _Prepared:
+        config, (q, k, _, g, beta, marks), (batch, heads, chunks) = self.config, self.inputs, self.by_chunk
+        matrices = Output((*self.by_chunk, config.chunk, config.chunk), self.operand_dtype)
+        decayed = Output((*self.x.v.shape[:3], config.dim), self.operand_dtype) if config.by_channel else None
+        outputs = (
+            matrices,
+            matrices if config.delta else None,
+            Output((*self.by_chunk, 4, config.chunk), "float32"),
+            Output((*self.by_chunk, config.key_width if config.by_channel else 1), "float32"),
+            *[decayed] * 3,
+        )
+        plan = Launch("linear.prepare.prepare", batch * heads * chunks, {}, outputs, 8 if config.by_channel else 4)
+        prepared = _Prepared(*self._launch(plan, (q, k, g, beta, marks)))
+        return prepared if config.by_channel else prepared._replace(q_in=q, k_in=k, k_out=k)
+
+    def _programs(self, config: ScanConfig) -> int:
+        return self.by_chunk[0] * config.heads * cdiv(config.v_dim, config.columns)
+
+    def _kept(self) -> tuple[Output, Output]:
+        """Something of each chunk's state, and of each token."""
+        states = Output((*self.by_chunk, *self.x.state_shape[2:]), self.operand_dtype)
+        return states, Output(self.x.out_shape, self.operand_dtype)
+
+    def _scan(self, state: Array | None, values: bool = True, output: bool = False, keeps: bool = False) -> list[Array]:
+        x, config = self.prepared, self.config if values else dataclasses.replace(self.config, v_dim=self.config.dim)
+        outputs = (
+            Output((*self.x.state_shape[:3], config.v_dim), "float32"),
+            Output(self.x.out_shape, self.fw.dtype(self.x.v)) if output else None,
+            *(self._kept() if keeps else (None, None)),
+        )
+        plan = Launch("linear.scan.forward", self._programs(config), {}, outputs, self.tile.warps, self.tile.stages)
+        inputs = *x[4:], self.inputs[2], self.marks, *x[:4], None if state is None else self.fw.dense(state)
+        return self._launch(plan, inputs, config, GIVEN=state is not None, VALUES=values, OUTPUT=output, KEEPS=keeps)
+
+    def _scan_back(self, state_grad: Array | None, grad: Array, keeps: bool) -> list[Array]:
+        x, (states, rows) = self.prepared, self._kept()
+        kept = states, rows if self.config.delta else None, Output(self.x.out_shape, self.fw.dtype(self.x.v))
+        outputs = Output(self.x.state_shape, "float32"), *(kept if keeps else [None] * 3)
+        plan = Launch(
+            "linear.scan.backward", self._programs(self.config), {}, outputs, self.tile.warps, self.tile.stages
+        )
+        inputs = *x[4:], grad, self.marks, *x[:4], None if state_grad is None else self.fw.dense(state_grad)
+        return self._launch(plan, inputs, GIVEN=state_grad is not None, KEEPS=keeps)
+
+    def last_state(self, state: Array | None, has_values: bool = True) -> Array:
+        return self._scan(state, has_values)[0]
+
+    def decay(self) -> Array:
+        return self.fw.xp.prod(self.prepared.wholes, axis=2, keepdims=True)
+
+    def forward(self, state: Array | None) -> tuple[Array, Array]:
+        last, out, _, _ = self._scan(state, output=True)
+        return out, last
+
+    def step(self, state: Array | None) -> tuple[Array, Array]:
+        """`forward` for one token that starts no document."""
+        config = dataclasses.replace(
+            self.config, columns=tiles.STREAMING["state_step"].elements // self.config.key_width
+        )
+        outputs = Output(self.x.state_shape, "float32"), Output(self.x.out_shape, self.fw.dtype(self.x.v))
+        plan = Launch("linear.step.step", self._programs(config), {}, outputs, tiles.STREAMING["state_step"].warps)
+        inputs = *self.inputs, None if state is None else self.fw.dense(state)
+        last, out = self._launch(plan, inputs, config, GIVEN=state is not None)
+        return out, last
+
+    def first_state_grad(self, grad: Array) -> Array:
+        return self._scan_back(None, self.fw.dense(grad), False)[0]
+
+    def backward(self, state: Array | None, grad: Array, state_grad: Array | None) -> Gradients:
+        fw, x, grad, (batch, _, chunks) = self.fw, self.x, self.fw.dense(grad), self.by_chunk
+        _, _, states, updates = self._scan(state, keeps=True)
+        first, state_grads, u_grads, v_grad = self._scan_back(state_grad, grad, True)
+        outputs = tuple(None if y is None else Output(tuple(y.shape), fw.dtype(y)) for y in (x.q, x.k, x.g, x.beta))
+        plan = Launch("linear.gradients.gradients", batch * self.config.key_heads * chunks, {}, outputs, 8)
+        grads = self._launch(plan, (*self.inputs, grad, states, state_grads, updates, u_grads))
+        return dict(zip(("q", "k", "g", "beta"), grads, strict=True)) | {"v": v_grad, "initial_state": first}

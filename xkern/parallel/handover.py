@@ -1,0 +1,113 @@
+"""The recurrences over any number of ranks, which hand their states on exactly.
+
+A piece of a sequence is affine in its first state: `last = M first + E`. The ranks gather every piece's M and E, and
+fold them in order. Gradients go the other way, through the transpose of M. Without the delta rule, M is one number.
+"""
+
+from typing import Any
+
+from xkern.backends import choose
+from xkern.framework import Array
+from xkern.linear.portable import PortableScan
+from xkern.linear.spec import Gradients, Recurrence
+from xkern.linear.triton import TritonScan
+from xkern.parallel.pieces import Op, Pieces, completed
+
+Saved = tuple[Array | None, ...]  # over ranks: this rank's pieces' marks, first states and M
+
+
+def _is_empty(x: Recurrence) -> bool:
+    return 0 in x.v.shape
+
+
+def _uses_kernels(pieces: Pieces, x: Recurrence) -> bool:
+    return choose(pieces.options.backend, pieces.fw.target(x.q)) == "triton"
+
+
+def _scan(pieces: Pieces, x: Recurrence, marks: Array | None) -> PortableScan | TritonScan:
+    kind = TritonScan if _uses_kernels(pieces, x) else PortableScan
+    return kind(pieces.fw, Recurrence(*map(pieces.split, x[:5]), None, None), marks, pieces.options)  # type: ignore[call-arg]
+
+
+def _marks(pieces: Pieces, x: Recurrence) -> Array | None:
+    return pieces.documents(x.segment_ids, x.q).marks if pieces.has_documents(x.segment_ids) else None
+
+
+def forward(pieces: Pieces, x: Recurrence) -> tuple[Array, Array, Saved]:
+    fw, first = pieces.fw, x.initial_state
+    if _is_empty(x):
+        state = fw.full(x.state_shape, 0, "float32", x.v) if first is None else fw.copy(first)
+        return fw.full(x.out_shape, 0, fw.dtype(x.v), x.v), state, (None,) * 3
+    if pieces.comm.size == 1:
+        if pieces.length == 1 and _uses_kernels(pieces, x):
+            return *TritonScan(fw, x, _marks(pieces, x), pieces.options).step(first), (None,) * 3
+        out, last = _scan(pieces, x, _marks(pieces, x)).forward(first)
+        return fw.dense(out), fw.dense(last), (None,) * 3
+
+    scan = _scan(pieces, x, marks := _marks(pieces, x))
+    if x.beta is None:
+        own = fw.dense(scan.decay())
+    else:
+        (_, heads, dim, _), row = x.state_shape, fw.arange(x.q.shape[3], x.q)[None, None, :, None]
+        identity = fw.full((pieces.batch * pieces.own, heads, dim, dim), 0, "float32", x.v) + fw.cast(
+            row == row.mT, "float32"
+        )
+        own = fw.dense(scan.last_state(identity, has_values=False))
+    factors, terms, _ = _gathered(pieces, own, scan.last_state(None), None)
+    last, firsts = _fold(pieces, factors, terms, fw.full(x.state_shape, 0, "float32", x.v) if first is None else first)
+    mine = pieces.mine(firsts)
+    return fw.dense(pieces.join(scan.forward(mine)[0])), fw.dense(last), (marks, mine, own)
+
+
+def backward(pieces: Pieces, x: Recurrence, saved: Saved, grad: Array, state_grad: Array | None) -> Gradients:
+    fw, xp = pieces.fw, pieces.fw.xp
+    if _is_empty(x):
+        return completed(fw, x, {} if state_grad is None else {"initial_state": fw.copy(state_grad)})
+    if pieces.comm.size == 1:
+        return completed(fw, x, _scan(pieces, x, _marks(pieces, x)).backward(x.initial_state, grad, state_grad))
+
+    (marks, firsts, own), grad, zeros = saved, pieces.split(grad), fw.full(x.state_shape, 0, "float32", x.v)
+    scan, my_share = _scan(pieces, x, marks), zeros if state_grad is None else state_grad
+    factors, terms, last = _gathered(
+        pieces, own, scan.first_state_grad(grad), my_share if pieces.options.return_state else None
+    )
+    backwards = xp.flip(factors.mT, axis=0), xp.flip(terms, axis=0)
+    first, lasts = _fold(pieces, *backwards, zeros if last is None else zeros + last)
+    by_piece = scan.backward(firsts, grad, pieces.mine(xp.flip(lasts, axis=0)))
+    grads = {name: pieces.join(y) for name, y in by_piece.items() if y is not None and name != "initial_state"}
+    return completed(fw, x, grads | {"initial_state": first * (pieces.comm.rank == 0)})
+
+
+def _gathered(pieces: Pieces, factor: Array, term: Array, extra: Array | None) -> tuple[Array, Array, Array | None]:
+    """In one message."""
+    flat = [y.reshape((*y.shape[:2], -1)) for y in (factor, term)]
+    every, total = pieces.gather(pieces.fw.xp.concat(flat, axis=2), extra)
+    size, leading = flat[0].shape[2], every.shape[:3]
+    return (
+        every[..., :size].reshape((*leading, *factor.shape[2:])),
+        every[..., size:].reshape((*leading, *term.shape[2:])),
+        total,
+    )
+
+
+def _fold(pieces: Pieces, factors: Array, terms: Array, state: Array) -> tuple[Array, Array]:
+    """The state after all pieces, and those before each."""
+
+    def step(state: Array, n: Any) -> tuple[Array, tuple[Array]]:
+        moved = factors[n] * state if factors.shape[-1] == 1 else pieces.fw.exact_matmul(factors[n], state)
+        return moved + terms[n], (state,)
+
+    last, (firsts,) = pieces.fw.scan(step, state, pieces.count)
+    return last, firsts
+
+
+def _saved(pieces: Pieces, x: Recurrence) -> list[tuple[tuple[int, ...], str] | None]:
+    if pieces.comm.size == 1 or _is_empty(x):
+        return [None] * 3
+    batch, (_, heads, dim, v_dim) = pieces.batch * pieces.own, x.state_shape
+    marks = ((batch, pieces.length), "int32") if pieces.has_documents(x.segment_ids) else None
+    size = 1 if x.beta is None else dim
+    return [marks, ((batch, heads, dim, v_dim), "float32"), ((batch, heads, size, size), "float32")]
+
+
+RECURRENCE = Op("recurrence", Recurrence, forward, backward, _saved)
