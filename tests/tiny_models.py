@@ -106,4 +106,7 @@ def build(kind, attention, head="AutoModelForCausalLM", **changes):
     with torch.no_grad():
         for x in model.parameters():
             x += 0.1 * torch.randn_like(x)
+        for name, x in model.named_parameters():
+            if name.endswith("A_log"):  # a slow decay, so that a lost state shows
+                x.fill_(-3)
     return model

@@ -43,10 +43,8 @@ MODELS = [
     ("bigbird_pegasus", {}, None),  # its causal attention says is_causal=False
     ("roberta", {}, None),
     ("gemma4_text", {}, None),
-    ("qwen3_5_text", {}, MIXES),
-    ("qwen3_next", {}, MIXES),
-    ("lfm2", {}, MIXES),
-    ("falcon_h1", {}, MIXES),
+    ("jamba", {}, MIXES),
+    ("minimax", {}, MIXES),
     ("mamba", {}, "no layer that uses transformers' attention interface"),
     ("bloom", {}, "its own attention"),
     ("mpt", {}, "its own attention"),

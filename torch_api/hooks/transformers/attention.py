@@ -16,6 +16,7 @@ BYSTANDERS = frozenset(
         *("skip_logits", "return_token_accuracy", "use_token_scaling"),  # for Liger's loss
         *("position_ids", "sliding_window", "is_causal", "seq_idx", "token_type_ids", "mm_token_type_ids"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+        "xkern_mixing",
     }
 )
 

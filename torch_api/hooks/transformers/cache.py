@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from torch_api.hooks.shards import Split
 from torch_api.hooks.transformers.call import current
@@ -142,6 +148,49 @@ class SpreadLayer(DynamicLayer):
         self.slots, self.kept, self.is_initialized = None, Kept(), False
 
 
+class RecurrentLayer(LinearAttentionLayer):
+    """A mixer's states, which are the same on every rank."""
+
+    is_compileable = False
+
+    def update_conv_state(self, conv_states: Tensor, state_idx: int = 0, **options: Any) -> Tensor:
+        """Of a shard it keeps the whole sequence's last inputs, and hands the shard back."""
+        if (call := current()) is None or not call.is_split:
+            return super().update_conv_state(conv_states, state_idx, **options)
+        if self.record_past:
+            raise NotImplementedError("drafts would need a recurrence's earlier states, which a split prefill lacks")
+        last = unwatched(call, call.tokens.last, conv_states.mT, options["conv_kernel_size"]).mT
+        super().update_conv_state(last, state_idx, **options)
+        if state_idx == 0 and hasattr(self, "cumulative_length_linear"):
+            self.cumulative_length_linear.fill_(call.tokens.length)
+        return conv_states
+
+
+class SpreadAndRecurrentLayer(RecurrentLayer, SpreadLayer):
+    """For a layer in which attention runs beside a mixer."""
+
+    def __init__(self, states: int) -> None:
+        SpreadLayer.__init__(self)
+        LinearAttentionLayer.__init__(self, states)
+
+    get_seq_length = SpreadLayer.get_seq_length
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        RecurrentLayer.reorder_cache(self, beam_idx)
+        SpreadLayer.reorder_cache(self, beam_idx)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        RecurrentLayer.crop(self, tokens_to_remove)
+        SpreadLayer.crop(self, tokens_to_remove)
+
+    def reset(self) -> None:
+        RecurrentLayer.reset(self)
+        SpreadLayer.reset(self)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        RecurrentLayer.activate_past_recording(self, **options)
+
+
 def _resized(x: Tensor, slots: Slots) -> Tensor:
     if not slots.dropped and x.shape[2] == slots.capacity:
         return x
@@ -162,12 +211,19 @@ def length_of(cache: Any) -> int:
         raise NotImplementedError(
             f"the cache is a {type(cache).__name__}; xkern needs a DynamicCache without offloading"
         )
-    return next((x.get_seq_length() for x in cache.layers if isinstance(x, DynamicLayer)), 0)
+    for layer in cache.layers:
+        if isinstance(layer, DynamicLayer):
+            return layer.get_seq_length()
+    return next((int(x.get_seq_length()) for x in cache.layers if isinstance(x, LinearAttentionLayer)), 0)
+
+
+def is_spread(cache: Any) -> bool:
+    return any(isinstance(x, SpreadLayer) for x in cache.layers)
 
 
 def summary(cache: Any, split: Split) -> Tensor | None:
     """For `check_same`: it is the same on ranks that each hold their own share of one cache."""
-    slots = getattr(cache.layers[0], "slots", None) if getattr(cache, "layers", None) else None
+    slots = next((x.slots for x in getattr(cache, "layers", ()) if isinstance(x, SpreadLayer)), None)
     return None if slots is None else torch.tensor([slots.length, slots.rank == split.rank], device="cpu")
 
 
@@ -176,27 +232,39 @@ def extend(cache: Any, tokens: Any, layers: int) -> None:
     if cache.layer_class_to_replicate is not None and not tokens.past:
         cache.layers += [SpreadLayer() for _ in range(len(cache.layers), layers)]
     for n, layer in enumerate(cache.layers):
-        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
+        if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionAndFullAttentionLayer):
             if tokens.past:
                 raise NotImplementedError(
                     "the cache was filled by a model that is not enabled, or by prefix tuning; "
                     "start with an empty cache, and use prompt tuning or LoRA"
                 )
-            cache.layers[n] = SpreadLayer(getattr(layer, "sliding_window", None), getattr(layer, "record_past", False))
-        elif not isinstance(layer, SpreadLayer):
-            raise NotImplementedError(f"the cache has a {type(layer).__name__}, which xkern cannot spread over ranks")
-        else:
+            cache.layers[n] = _spread_like(layer)
+        elif type(layer) is LinearAttentionLayer:
+            cache.layers[n] = RecurrentLayer()
+            vars(cache.layers[n]).update(vars(layer))
+        elif isinstance(layer, SpreadLayer):
             layer.kept.own()  # raises before any layer has changed
-    before, split = cache.layers[0].slots, tokens.split
+        elif type(layer).__name__ not in ("RecurrentLayer", "DummyLayer"):
+            raise NotImplementedError(f"the cache has a {type(layer).__name__}, which xkern cannot spread over ranks")
+    spread: list[Any] = [x for x in cache.layers if isinstance(x, SpreadLayer)]
+    before, split = spread[0].slots if spread else None, tokens.split
     if before is not None and before.split.group is not split.group:
         raise ValueError("the cache is spread over another group of ranks")
     if before is not None and (before.rank, before.size) != (split.rank, split.size):
         raise ValueError(f"the cache is the share of rank {before.rank} of {before.size}; each rank needs its own")
     coming: dict[int | None, Slots] = {}
-    for layer in cache.layers:
+    for layer in spread:
         if layer.window not in coming and layer.slots is None:
             coming[layer.window] = _after_prefill(tokens, None if layer.record_past else layer.window)
         elif layer.window not in coming:
             coming[layer.window] = layer.slots.extended(tokens.length, layer.window)
         layer.coming = coming[layer.window]
     tokens.cache = cache
+
+
+def _spread_like(layer: Any) -> SpreadLayer:
+    if not isinstance(layer, LinearAttentionLayer):
+        return SpreadLayer(getattr(layer, "sliding_window", None), getattr(layer, "record_past", False))
+    both: Any = SpreadAndRecurrentLayer(layer.number_of_states)
+    vars(both).update({name: x for name, x in vars(layer).items() if name not in ("keys", "values")})
+    return both

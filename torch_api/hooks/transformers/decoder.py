@@ -16,7 +16,18 @@ from torch_api._runtime.agreement import DisagreementError
 from torch_api._runtime.communicator import identify
 from torch_api.hooks.same_inputs import check_same, sample_weights, settle
 from torch_api.hooks.shards import MeanGradient, Split
-from torch_api.hooks.transformers import attention, cache, embeddings, fsdp, layers, masks, parts, probe, user_code
+from torch_api.hooks.transformers import (
+    attention,
+    cache,
+    embeddings,
+    fsdp,
+    layers,
+    masks,
+    mixers,
+    parts,
+    probe,
+    user_code,
+)
 from torch_api.hooks.transformers.call import Call, Plan, Settings, current, next_seed, refusal, seeded, within
 from torch_api.hooks.transformers.tokens import Shard, Step, Tokens
 from torch_api.hooks.transformers.watch import Watch, distinct_prime, watched
@@ -73,6 +84,7 @@ class Decoder:
                 parts.assign_roles(self)
                 attention.take_over(self.module, [x for x in modules if x.xkern_role.in_layer or x is self.module])
                 layers.take_over(self.layers)
+                self.has_mixers = mixers.take_over(x for x in modules if x.xkern_role.in_layer)
                 self.sizes = {size for x in self.module.parameters() for size in x.shape}
                 self.has_user_code = any(x.xkern_role.is_users for x in modules)
                 self.tiled, self.code = [x for x in modules if x.xkern_role.is_tiled], parts.code_of(modules)
@@ -190,6 +202,13 @@ class Decoder:
         call.tokens, call.plan, call.records_gradients = tokens, plan, torch.is_grad_enabled()
         call.is_plain = not (tokens.is_split or call.is_probe or call.watch or self.settings.keep_attention)
         wants_dict = self.module.config.return_dict if given.get("return_dict") is None else given["return_dict"]
+        if self.has_mixers:
+            documents = (
+                None
+                if tokens.past
+                else mixers.documents_of(self.module, given, tokens.rows, tokens.length, self.was_flash)
+            )
+            given = given | {mixers.KEYWORD: mixers.Mixing(call, documents)}
         if plan.is_flat:
             given = embeddings.shard_arguments(call, given)
         given = map_values(lambda _, x: embeddings.whole(x), given) | {"return_dict": True}

@@ -1,16 +1,20 @@
 """`enable_kernels` for transformers: an attention function and a mask function for one device."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
+from torch_api._runtime import compat
 from torch_api._runtime.framework import TORCH
 from torch_api.attention import attention, attention_top_left
 from torch_api.hooks.transformers import attention as split
-from torch_api.hooks.transformers import masks
-from torch_api.hooks.wrappers import names_in_code
+from torch_api.hooks.transformers import masks, mixers
+from torch_api.hooks.transformers.parts import layers_of
+from torch_api.hooks.wrappers import by_name, names_in_code, parameter_names, wrap_once
 from xkern.attention.masks import keywords_for
 
 NAME = "xkern"
@@ -28,8 +32,13 @@ def enable(model: Any) -> None:
     """An encoder whose attention xkern cannot reach stays as it is, and so does a decoder that is split."""
     parts = {x: [*filter(_attends, x.modules())] for x in model.modules() if isinstance(x, PreTrainedModel)}
     text = type(model.config.get_text_config())
-    if not any([found for x, found in parts.items() if type(x.config) is text] or parts.values()):
+    hybrids = [x for x in parts if type(x.config) is text and mixers.take_over(layers_of(x))]
+    if not hybrids and not any([found for x, found in parts.items() if type(x.config) is text] or parts.values()):
         raise NotImplementedError(f"{type(model).__name__} has no layer that uses transformers' attention interface")
+    for stack in hybrids:
+        wrap_once(stack, "forward", _with_mixers, stack, "flash" in str(stack.config._attn_implementation))
+    for stack in (x for x in parts if type(x.config) is text and mixers.has_others(layers_of(x))):
+        wrap_once(stack, "forward", _without_documents, stack, "flash" in str(stack.config._attn_implementation))
     before = {x: x.config._attn_implementation for x, found in parts.items() if found}
     for module, owner in {module: x for x, found in parts.items() for module in found}.items():  # the innermost
         if before[owner] not in (NAME, split.NAME):
@@ -37,6 +46,29 @@ def enable(model: Any) -> None:
             split.set_implementation(owner, [module], NAME)
     for owner in (x for x, name in before.items() if name != split.NAME):
         split.set_implementation(owner, [owner], NAME)
+
+
+def _documents(stack: Any, was_flash: bool, args: Any, kwargs: Any) -> Tensor | None:
+    given = by_name(parameter_names(stack), args, kwargs) if args else kwargs
+    stream = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
+    return None if stream is None else mixers.documents_of(stack, given, len(stream), stream.shape[1], was_flash)
+
+
+def _with_mixers(stack: Any, was_flash: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if mixers.KEYWORD not in kwargs:  # as it is if the model is split
+        kwargs[mixers.KEYWORD] = mixers.Mixing(None, _documents(stack, was_flash, args, kwargs))
+    return forward(*args, **kwargs)
+
+
+def _without_documents(stack: Any, was_flash: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (documents := _documents(stack, was_flash, args, kwargs)) is not None:
+        reason = (
+            "the batch is packed, and the model has a recurrence that xkern cannot keep from leaking between documents"
+        )
+        if not torch.compiler.is_compiling():
+            raise NotImplementedError(reason)
+        compat.assert_on_device((documents == documents[:, :1]).all(), reason)
+    return forward(*args, **kwargs)
 
 
 def _attends(module: Any) -> bool:

@@ -67,7 +67,12 @@ def _meet(call: Call, given: dict[str, Any]) -> None:
     """The decoder makes its cache and its masks itself, so its layers are the first to show them."""
     tokens = call.tokens
     if tokens.cache is None and (past := cache.among(given)) is not None:
-        if tokens.past and torch.is_grad_enabled() and not _is_stock(past) and next(iter(given.values())).requires_grad:
+        if (
+            tokens.past
+            and torch.is_grad_enabled()
+            and cache.is_spread(past)
+            and next(iter(given.values())).requires_grad
+        ):
             raise NotImplementedError("tokens that follow a cache have no gradient; call it under torch.no_grad()")
         cache.extend(past, tokens, len(call.decoder.layers))
     for mask in masks_among(given):
@@ -77,13 +82,11 @@ def _meet(call: Call, given: dict[str, Any]) -> None:
             mask.call, mask.options = call, tokens.options(mask)
 
 
-def _is_stock(past: Any) -> bool:
-    return not isinstance(past.layers[0], cache.SpreadLayer)
-
-
 def _shard(tokens: Any, axes: Axes, name: str, x: Tensor) -> Tensor:
     if name == "position_ids":
         axis: int | None = -1
+    elif name.endswith("attention_mask") and x.ndim == 2:  # a mixer's, of padding alone
+        axis = 1
     elif name in axes:
         axis = axes[name]
     elif name in BYSTANDERS or not (tokens.length in x.shape or tokens.count in x.shape):

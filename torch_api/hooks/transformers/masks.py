@@ -135,6 +135,11 @@ def _may_hold(condition: Tensor) -> bool:
     return torch.compiler.is_compiling() or bool(condition.any())
 
 
+def runs_of_positions(positions: Tensor) -> Tensor | None:
+    """The documents that transformers finds in `position_ids`."""
+    return _runs(apart) if _may_hold(apart := positions.diff() != 1) else None
+
+
 def _runs(apart: Tensor) -> Tensor:
     """Numbers the tokens' runs, from where a token is apart from the one before."""
     return torch.nn.functional.pad(apart, (1, 0)).cumsum(1, dtype=torch.int32)

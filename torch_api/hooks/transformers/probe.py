@@ -25,7 +25,7 @@ LENGTH, _SPOILT = 41, 20  # a prime, so that the axis of tokens can be told by i
 _FIRST_ID = 4  # past the usual special tokens
 _SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
 _NO_ATTENTION = "it has no layer that uses transformers' attention interface"
-_MIXES = "something other than attention mixes its tokens, such as a convolution or a scan"
+_MIXES = "something other than attention mixes its tokens, such as a convolution or a scan that xkern does not know"
 
 
 class Trial(Tokens):
@@ -72,12 +72,23 @@ class Trial(Tokens):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **_: Any) -> Tensor:
         if q.shape[1] != k.shape[1]:
             raise NotImplementedError("the model attends to keys that are not its tokens")
-        for owner in filter(None, [getattr(x, "xkern_role", None) for x in mask.call.watch.owners]):
-            owner.attends = True
-        for name, x in zip("qkv", (q, k, v), strict=True):
-            self.note((len(self.masks), name), x, 1)
-        self.masks.append([mask.causal, mask.window, *(x is None or x.tolist() for x in (mask.real, mask.documents))])
+        self._cross(mask.call, (q, k, v), [mask.causal, mask.window], (mask.real, mask.documents))
         return v.repeat_interleave(q.shape[2] // v.shape[2], 2)
+
+    def mix(self, call: Any, function: Any, arrays: Any, documents: Tensor | None, options: dict[str, Any]) -> Any:
+        is_recurrence = arrays[0].ndim == 4
+        if arrays[0].shape[1] not in (self.count, LENGTH):
+            raise NotImplementedError(_MIXES)
+        self._cross(call, arrays if is_recurrence else arrays[:1], [function.__name__], [documents])
+        return arrays[2 if is_recurrence else 0].clone()
+
+    def _cross(self, call: Call, arrays: Any, kind: list[Any], ids: Any) -> None:
+        """Notes a step that would cross between the ranks."""
+        for owner in filter(None, [getattr(x, "xkern_role", None) for x in call.watch.owners]):
+            owner.attends = True
+        for place, x in enumerate(arrays):
+            self.note((len(self.masks), place), x, 1)
+        self.masks.append([*kind, *(x is None or x.tolist() for x in ids)])
 
     def agrees_with(self, plain: "Trial") -> bool:
         """Floats by the median token, since a last bit may send a few tokens to other experts."""

@@ -83,6 +83,10 @@ class Tokens:
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         raise NotImplementedError
 
+    def mix(self, call: Any, function: Any, arrays: Any, documents: Tensor | None, options: dict[str, Any]) -> Any:
+        """A convolution or a recurrence, given as its form over ranks."""
+        raise NotImplementedError
+
 
 class Shard(Tokens):
     """A training step or a prefill."""
@@ -125,6 +129,12 @@ class Shard(Tokens):
         if call.settings.keep_attention and call.records_gradients:
             return self._with_lse(call, module, q, k, v, options)[0]
         return self.split.attention(q, k, v, **options)
+
+    def mix(self, call: Any, function: Any, arrays: Any, documents: Tensor | None, options: dict[str, Any]) -> Any:
+        ids, split = None if documents is None else self.shard(documents, 1), self.split
+        return function(
+            *arrays, segment_ids=ids, group=split.group, layout=split.layout, seq_len=self.seq_len, **options
+        )
 
     def _with_lse(self, call: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any) -> tuple[Tensor, Tensor]:
         """Under `keep_attention`, a checkpoint's first run saves the result as it saved its inputs, for its second."""
@@ -183,7 +193,7 @@ class Step(Tokens):
                 raise NotImplementedError("packed documents cannot follow a cache")
             positions = positions + mask.documents * (mask.window[0] + 1)  # sets the chunks a window apart
         keys = positions if mask.real is None else torch.where(mask.real, positions, -1)
-        kinds = {layer.window: layer.coming or layer.slots for layer in self.cache.layers}
+        kinds = {layer.window: layer.coming or layer.slots for layer in self.cache.layers if hasattr(layer, "slots")}
         held = {window: slots.tokens for window, slots in kinds.items()}
         slots = {window: torch.where(x >= 0, keys[:, x], -1).expand(self.rows, -1) for window, x in held.items()}
         return {"queries": positions[:, self.past :].expand(self.rows, -1), "slots": slots}

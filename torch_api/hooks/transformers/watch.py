@@ -102,7 +102,7 @@ class Watch(compat.DispatchMode):
             return max(counts, default=0) <= 1
         if not inputs or set(counts) - {1} or not (counts or isinstance(result, Tensor)):
             return False
-        if torch.Tag.pointwise in op.tags or name in _SAFE:
+        if torch.Tag.pointwise in op.tags or name in _SAFE or (name == "cat" and len(given["tensors"]) == 1):
             return True
         x = next(x for x in compat.tree_leaves(given) if isinstance(x, Tensor))
         if "indices" in given:
@@ -126,6 +126,9 @@ class _Reads(TorchFunctionMode):
         self.watch = watch
 
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor_split and _cuts_nothing_off(args[1:2], self.watch.count):
+            with compat.without_mode(self.watch):
+                return func(*args, **(kwargs or {}))
         result, watch = func(*args, **(kwargs or {})), self.watch
         if not (watch.is_on and args and (axes := watch.axes(args[0]))):
             return result
@@ -139,6 +142,11 @@ class _Reads(TorchFunctionMode):
 
     def _marked(self, size: int) -> int:
         return size if size % self.watch.count else _Count(size, self.watch)
+
+
+def _cuts_nothing_off(given: tuple[Any, ...], count: int) -> bool:
+    """Whether the only index is the shard's own length, as where a recurrence sets no tokens aside."""
+    return given == ([count],) and isinstance(given[0][0], _Count)
 
 
 def _picks(x: Tensor, index: Any, axis: int) -> bool:
