@@ -7,7 +7,7 @@ validation:
   anchors: warn
 nav:
   - index.md
-  - Attention: [one-gpu.md, splitting.md, decoding.md, sparse.md, backends.md]
+  - Attention: [one-gpu.md, splitting.md, decoding.md, sparse.md, linear.md, backends.md]
   - Whole models: [transformers.md, diffusers.md, own-model.md, flax.md]
   - Many ranks: [ranks.md, quantized.md]
   - Look up: [trouble.md, api.md, reference.md, performance.md, migrating.md]

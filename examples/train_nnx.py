@@ -1,9 +1,9 @@
-"""Trains a small NNX transformer on packed documents, over a mesh of (data, seq, tensor).
+"""Trains a small NNX hybrid on packed documents, over a mesh of (data, seq, tensor).
+
+Its first layer is a convolution and a gated delta rule, and its second is attention.
 
 JAX_NUM_CPU_DEVICES=8 python -m examples.train_nnx
 """
-
-import functools
 
 import jax
 import numpy as np
@@ -18,21 +18,37 @@ from examples.common import PROSE
 BATCH, TOKENS, HEADS, WIDTH = 2, 64, 4, 64
 
 
-class Layer(nnx.Module):
-    def __init__(self, attend, rngs):
-        self.attend, self.norm = attend, nnx.LayerNorm(WIDTH, rngs=rngs)
+class Attention(nnx.Module):
+    def __init__(self, where, rngs):
+        self.where, self.norm = where, nnx.LayerNorm(WIDTH, rngs=rngs)
         self.qkv = nnx.LinearGeneral(WIDTH, (3, HEADS, WIDTH // HEADS), rngs=rngs)
         self.out = nnx.LinearGeneral((HEADS, WIDTH // HEADS), WIDTH, axis=(-2, -1), rngs=rngs)
 
     def __call__(self, x, documents):
-        q, k, v = jax.numpy.unstack(self.qkv(self.norm(x)), axis=2)
-        return x + self.out(nnx.gelu(self.attend(q, k, v, segment_ids=documents)))
+        return x + self.out(nnx.gelu(self.mix(self.norm(x), documents)))
+
+    def mix(self, x, documents):
+        q, k, v = jax.numpy.unstack(self.qkv(x), axis=2)
+        return xk.sharded_attention(q, k, v, layout="zigzag", causal=True, segment_ids=documents, **self.where)
+
+
+class DeltaNet(Attention):
+    def __init__(self, where, rngs):
+        super().__init__(where, rngs)
+        self.taps = nnx.Param(rngs.normal((WIDTH, 3)) / 2)
+        self.gates = nnx.LinearGeneral(WIDTH, (2, HEADS), rngs=rngs)
+
+    def mix(self, x, documents):
+        x = xk.sharded_causal_conv(x, self.taps[...], activation="silu", segment_ids=documents, **self.where)
+        (q, k, v), (decay, strength) = (jax.numpy.unstack(y, axis=2) for y in (self.qkv(x), self.gates(x)))
+        g, beta = nnx.log_sigmoid(decay) / 16, nnx.sigmoid(strength)
+        return xk.sharded_gated_delta_rule(q, k, v, g, beta, normalize_qk=True, segment_ids=documents, **self.where)
 
 
 class Model(nnx.Module):
-    def __init__(self, attend, rngs):
+    def __init__(self, where, rngs):
         self.embed, self.head = nnx.Embed(256, WIDTH, rngs=rngs), nnx.Linear(WIDTH, 256, rngs=rngs)
-        self.layers = nnx.List(Layer(attend, rngs) for _ in range(2))
+        self.layers = nnx.List([DeltaNet(where, rngs), Attention(where, rngs)])
 
     def __call__(self, ids, documents):
         x = self.embed(ids)
@@ -44,10 +60,8 @@ class Model(nnx.Module):
 def train(steps, sizes):
     """Yields the loss of each step. `sizes` are the mesh's."""
     mesh, optimizer = jax.make_mesh(sizes, ("data", "seq", "tensor"), (AxisType.Auto,) * 3), optax.adam(3e-3)
-    attend = functools.partial(
-        xk.sharded_attention, mesh=mesh, axis_name="seq", spec=P("data", "seq", "tensor"), layout="zigzag", causal=True
-    )
-    graph, weights = nnx.split(Model(attend, nnx.Rngs(0)))
+    where = {"mesh": mesh, "axis_name": "seq", "spec": P("data", "seq", "tensor")}
+    graph, weights = nnx.split(Model(where, nnx.Rngs(0)))
 
     def place(x, spec):
         return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), np.asarray(x).__getitem__)

@@ -100,6 +100,15 @@ BAD_CALLS = [
     ("reduce_scatter", (X,), {"op": "max"}, "op is 'max'; it must be one of 'sum', 'mean'"),
     ("estimate_block_mask", (Q, Q), {"threshold": 1.5}, "threshold is 1.5; it must be from 0 to 1"),
     ("block_density", (Q,), {}, "mask has dtype float16; it must be bool"),
+    ("gated_delta_rule", (*QKV, BIAS, None), {}, "beta is of type NoneType; it must be an array"),
+    ("gated_delta_rule", (*QKV, LSE, BIAS), {}, "g has shape (1, 2, 4); it must be (1, 4, 2)"),
+    ("gated_delta_rule", (*QKV, BIAS, BIAS), {"initial_state": Q}, "initial_state has dtype float16"),
+    ("linear_attention", (*QKV, Q), {}, "g has shape (1, 4, 2, 8); it must be (1, 4, 2)"),
+    ("linear_attention", (Q, Q, Q[:, :, :1]), {}, "with H a multiple of 2"),
+    ("linear_attention", (Q.repeat(33, 3),) * 3, {}, "with K from 1 to 256"),
+    ("parallel_linear_attention", QKV, {"layout": "striped"}, "layout is 'striped'"),
+    ("causal_conv", (BIAS, X), {}, "weight has shape (4, 128); it must be [2, W]"),
+    ("causal_conv", (LSE, X), {"activation": "gelu"}, "activation is 'gelu'"),
 ]
 
 

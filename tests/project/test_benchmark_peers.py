@@ -6,7 +6,7 @@ import jax
 import pytest
 import torch
 
-from benchmarks import decoding, one_gpu, streaming
+from benchmarks import decoding, linear, one_gpu, streaming
 from benchmarks.row import TORCH
 from tests.machine import DEVICE
 
@@ -31,3 +31,14 @@ def test_the_rows_for_one_gpu_compare_like_with_like(number, monkeypatch):
     row = list(one_gpu.rows(32))[number]
     inputs = row.inputs()
     torch.testing.assert_close(*(row.candidates[x].bind(inputs, None)["forward"]() for x in (TORCH, row.reference)))
+
+
+@pytest.mark.parametrize("number", range(6))
+def test_the_rows_for_linear_attention_make_inputs_that_fit(number, monkeypatch):
+    monkeypatch.setattr(linear, "random", lambda *shape: torch.randn(shape, device=DEVICE))
+    row = list(linear.rows(3))[number]
+    inputs = row.inputs()
+    passes = row.candidates[TORCH].bind(inputs, row.gradient(inputs))
+    assert [x.shape for x in passes["backward"]()] == [x.shape for x in inputs[:3]]
+    if "eager PyTorch" in row.candidates:
+        torch.testing.assert_close(passes["forward"](), row.candidates["eager PyTorch"].bind(inputs, None)["forward"]())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 RANKS = 2
-_BF16, _ATTENTION, _INT8 = 2.0**-8, 2.0**-7, 0.012
+_BF16, _ATTENTION, _RECURRENCE, _INT8 = 2.0**-8, 2.0**-7, 2.0**-6, 0.012
 
 
 class Case(NamedTuple):
@@ -25,7 +25,9 @@ def cases() -> list[Case]:
         bits = rng.standard_normal((RANKS, *shape), np.float32).view(np.uint32)
         return (bits & 0xFFFF0000).view(np.float32).astype(np.float64)
 
-    return [*_streaming(normal), *_attention(normal), *_cached(normal), *_sparse(normal), *_quantized(normal)]
+    return [
+        case for family in (_streaming, _attention, _cached, _sparse, _quantized, _linear) for case in family(normal)
+    ]
 
 
 def _streaming(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
@@ -162,3 +164,49 @@ def _quantized(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("all_reduce", lambda xk, ranks, x: xk.all_reduce(x, **ranks), (x,), copies, _INT8)
     joined = np.stack([np.concatenate(x)] * RANKS)
     yield Case("all_gather", lambda xk, ranks, x: xk.all_gather(x, **ranks), (x,), joined, _INT8)
+
+
+def _recurrence(arrays: tuple[np.ndarray, ...], grad: np.ndarray, corrects: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The output and the stacked gradients, for rows [S, D]. The gates are the first channel of theirs."""
+    q, k, v, g, beta = arrays
+    state, out, steps = np.zeros((k.shape[1], v.shape[1])), np.zeros(v.shape), []
+    for t in range(len(q)):
+        before = np.exp(g[t, 0]) * state
+        error = v[t] - corrects * k[t] @ before
+        state = before + np.outer(k[t], (beta[t, 0] if corrects else 1) * error)
+        out[t] = q[t] @ state
+        steps.append((t, before, error, state))
+    grads, state_grad = np.zeros((5, *q.shape)), np.zeros(state.shape)
+    for t, before, error, state in reversed(steps):
+        state_grad += np.outer(q[t], grad[t])
+        written = k[t] @ state_grad
+        v_grad = beta[t, 0] * written
+        grads[:3, t] = state @ grad[t], beta[t, 0] * state_grad @ error - before @ v_grad, v_grad
+        state_grad -= np.outer(k[t], v_grad)
+        grads[3:, t, 0] = (state_grad * before).sum(), written @ error
+        state_grad *= np.exp(g[t, 0])
+    return out, grads
+
+
+def _linear(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    """The decay is weak, so that the second rank needs the first one's state."""
+    q, k, v, g, beta, grad = (normal(1, 100, 1, 64) for _ in range(6))
+    inputs = q, k / 8, v, -np.abs(g) / 256, np.abs(beta) / 4
+
+    def delta(xk: Any, ranks: Any, q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
+        return xk.parallel_gated_delta_rule(q, k, v, g[..., 0], beta[..., 0], scale=1, **ranks)
+
+    def decaying(xk: Any, ranks: Any, q: Any, k: Any, v: Any, g: Any) -> Any:
+        return xk.parallel_linear_attention(q, k, v, g[..., 0], scale=1, **ranks)
+
+    rows = tuple(x.reshape(-1, 64) for x in inputs)
+    out, grads = _recurrence(rows, grad.reshape(-1, 64), corrects=True)
+    yield Case("gated_delta_rule", delta, inputs, out.reshape(v.shape), _RECURRENCE)
+    yield Case("gated_delta_rule backward", delta, inputs, grads.reshape(5, *v.shape).swapaxes(0, 1), _RECURRENCE, grad)
+    out = _recurrence(rows, grad.reshape(-1, 64), corrects=False)[0]
+    yield Case("linear_attention", decaying, inputs[:4], out.reshape(v.shape), _RECURRENCE)
+
+    x, weight = v[:, :, :, 0], np.stack([normal(64, 4)[0]] * RANKS)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(rows[2], ((3, 0), (0, 0))), 4, 0)
+    out = (windows * weight[0]).sum(-1).reshape(x.shape)
+    yield Case("causal_conv", lambda xk, ranks, *x: xk.parallel_causal_conv(*x, **ranks), (x, weight), out, _BF16)
