@@ -29,7 +29,7 @@ def denoise() -> torch.Tensor:
 
 
 alone = denoise()
-xk.SequenceParallel().enable(pipeline.transformer)
+xk.SequenceParallel().enable(pipeline)
 split = denoise()
 if dist.get_rank() == 0:
     print(f"latents {list(split.shape)}, relative difference {(split - alone).norm() / alone.norm():.1e}")

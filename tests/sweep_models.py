@@ -98,11 +98,20 @@ def judge_generation(_rank, size, kind):
     return "right" if error < 1e-4 else "wrong", f"logits {error:.1e} off"
 
 
-def planned_models():
+def diffusion_models(has_plan=True):
+    """By whether `enable` finds a plan for the class."""
     import diffusers
 
+    from torch_api.hooks.diffusers.table import plan_for
+
+    def is_planned(kind):
+        try:
+            return bool(plan_for(kind.__new__(kind), None))
+        except NotImplementedError:
+            return False
+
     names = (name for name in dir(diffusers) if "Transformer" in name and name.endswith("Model"))
-    return sorted(name for name in names if getattr(getattr(diffusers, name), "_cp_plan", None))
+    return sorted(name for name in names if is_planned(getattr(diffusers, name)) == has_plan)
 
 
 def diffusion_errors(_rank, size, name, text, extra):
@@ -126,11 +135,14 @@ def diffusion_errors(_rank, size, name, text, extra):
 
 def _diffusion_table():
     rows = []
-    for name in planned_models():
+    for name in diffusion_models():
         runs = [pools.shared("torch", 2).run(2, diffusion_errors, name, 7, extra)[0] for extra in (False, True)]
         worst = [max(x) for x in zip(*runs, strict=True)]
         assert max(worst) < 1e-4, (name, worst)
         rows.append([f"`{name}`", *(f"{x:.0e}" for x in worst)])
+    rows.append(
+        [", ".join(x.partition("Transformer")[0] or x for x in diffusion_models(False)), *["refused: no plan"] * 2]
+    )
     return ["model", "error of the output", "error of the gradients"], rows
 
 

@@ -264,7 +264,10 @@ enable = _describe(
     keep_attention="Checkpointing keeps attention's output and LSE, so that attention's forward pass runs once. They "
     "are offloaded when the checkpoints are.",
     mlp_tile="A layer's MLP and norms run, and are recomputed, this many tokens at a time.",
-    sparse="The keywords of `estimate_block_mask`. It makes a language model's prefills block-sparse.",
+    sparse="The keywords of `estimate_block_mask`. It makes a language model's prefills block-sparse, or a diffusion "
+    "model's self-attention. For the latter, the key `dense_steps` leaves that many denoising steps dense.",
+    plan="Where a diffusers transformer's tokens are split and gathered, in the form of diffusers' `_cp_plan`. It "
+    "replaces the model's own.",
 )
 model_hook = _describe(
     "",

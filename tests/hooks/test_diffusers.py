@@ -7,13 +7,13 @@ import torch.distributed as dist
 import xkern.torch as xk
 from tests import pools, tables, tiny_diffusers
 from tests.machine import DEVICE
-from tests.sweep_models import diffusion_errors, errors, planned_models
+from tests.sweep_models import diffusion_errors, diffusion_models, errors
 
 WAN, FLUX, QWEN = "WanTransformer3DModel", "FluxTransformer2DModel", "QwenImageTransformer2DModel"
 
 
 def test_every_model_with_a_plan_is_tested_and_listed():
-    assert planned_models() == sorted(tiny_diffusers.MODELS)
+    assert diffusion_models() == sorted(tiny_diffusers.MODELS)
     assert all(f"`{name}`" in tables.read("diffusers") for name in tiny_diffusers.MODELS)
 
 
@@ -99,13 +99,17 @@ def test_what_it_cannot_honour_raises():
     with pytest.raises(NotImplementedError, match="no _cp_plan"):
         sp.enable(diffusers.DiTTransformer2DModel(1, 8, num_layers=1, norm_num_groups=1))
     model, inputs = tiny_diffusers.build(FLUX)
-    with pytest.raises(NotImplementedError, match="sparse"):
-        sp.enable(model, sparse={})
+    with pytest.raises(NotImplementedError, match="mlp_tile"):
+        sp.enable(model, mlp_tile=4)
+    with pytest.raises(ValueError, match="dense_steps is -1"):
+        sp.enable(model, sparse={"dense_steps": -1})
     with pytest.raises(ValueError, match="layout"):
         xk.SequenceParallel(layout="zigzag").enable(model)
     sp.enable(model)
     with pytest.raises(NotImplementedError, match="attn_mask"):
-        model(**inputs, joint_attention_kwargs={"attention_mask": inputs["img_ids"].new_ones(2, 1, 42, 42)})
+        model(
+            **inputs, joint_attention_kwargs={"attention_mask": inputs["img_ids"].new_ones(2, 1, 42, 42).tril().bool()}
+        )
     with diffusers.attention_backend("_native_math"), pytest.raises(ValueError, match="'native' only"):
         model(**inputs)
     stock = model.transformer_blocks[0].attn.processor
@@ -118,7 +122,7 @@ def test_what_it_cannot_honour_raises():
 
 
 def _refusals(rank, size):
-    from diffusers import FirstBlockCacheConfig
+    from diffusers import MagCacheConfig
 
     for name in (WAN, FLUX):
         model, inputs = tiny_diffusers.build(name)
@@ -134,8 +138,8 @@ def _refusals(rank, size):
         other.proj_out.reset_parameters()
         with pytest.raises(ValueError, match="different weights"):
             other(**inputs)
-        model.enable_cache(FirstBlockCacheConfig(threshold=0.1))
-        with pytest.raises(NotImplementedError, match="FBCHeadBlockHook"), model.cache_context("step"):
+        model.enable_cache(MagCacheConfig(calibrate=True))
+        with pytest.raises(NotImplementedError, match="MagCacheHeadHook"), model.cache_context("step"):
             model(**inputs)
     return True
 
@@ -172,7 +176,10 @@ def _compiled(_rank, size, name):
     return torch.allclose(out, stock, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [WAN, FLUX, QWEN, "LTXVideoTransformer3DModel"])
+@pytest.mark.parametrize(
+    "name",
+    [WAN, FLUX, QWEN, "LTXVideoTransformer3DModel", "CogVideoXTransformer3DModel", "HunyuanVideoTransformer3DModel"],
+)
 @pytest.mark.slow
 def test_it_compiles_as_one_graph(torch_ranks, name):
     assert all(torch_ranks.run(2, _compiled, name))

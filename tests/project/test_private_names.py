@@ -50,11 +50,13 @@ PRIVATE_NAMES = {
     # diffusers
     f"{HOOKS}diffusers.py::": """_AttentionBackendRegistry _attention_backend _backends _cp_plan _diffusers_hook
         _parallel_config _modules""",
+    f"{HOOKS}pipelines.py::test_a_cache_decides": "_should_compute_remaining_blocks _modeling_parallel",
     # Python's own os.environ
     "torch_api/test_binding.py::test_checks_and_switches": "_data",
 }
 # A named tuple's are public, and the others are parts of xkern's own names.
 NOT_PRIVATE = "_asdict _field_defaults _fields _make _replace _array _bits _func _hifloat _kvpacked _qkvpacked _scales"
+NOT_PRIVATE += " _b _h _k _q"  # the ends of strides' names
 
 
 def names_in_the_source():

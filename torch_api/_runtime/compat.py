@@ -19,7 +19,7 @@ from torch.utils import _python_dispatch, _pytree, checkpoint
 any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 assert_on_device = torch._assert_async
-tree_leaves = _pytree.tree_leaves
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 CALL_WITH_HOOKS = "_call_impl"  # the method of a module that runs its hooks and `forward`
 
 # These skip the Python around the public calls. A build without CUDA lacks the first two.

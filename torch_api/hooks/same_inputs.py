@@ -15,8 +15,8 @@ from torch_api._runtime.library import define
 _SLOTS = 32  # the message has one size, so that it arrives whatever each rank was given
 _COLUMNS = 16  # of a matrix of weights
 _ADVICE = (
-    "all need the same inputs and weights, so one seed and one sampler for the whole group, such as sp.sampler, "
-    "and in training DDP or FSDP to average the gradients"
+    "all need the same inputs and weights, so one seed and one sampler for the whole group, such as sp.sampler or, "
+    "for a pipeline, generator=torch.Generator().manual_seed(0), and in training DDP or FSDP to average the gradients"
 )
 
 

@@ -16,13 +16,13 @@ from torch_api.block_mask import estimate_block_mask
 from torch_api.hooks import sdpa
 from torch_api.hooks.padding import Padding
 from torch_api.hooks.shards import Split, own_replica
-from torch_api.hooks.wrappers import find_model
+from torch_api.hooks.wrappers import denoisers, find_model
 from xkern import docstrings, validate
 from xkern.attention.spec import LAYOUTS, Sparse, Spec
 from xkern.extras import require
 from xkern.parallel.attention import check_strategy
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model")
 Trainer = TypeVar("Trainer")
 
 
@@ -61,25 +61,31 @@ class SequenceParallel:
         keep_attention: bool = False,
         mlp_tile: int | None = None,
         sparse: Sparse | None = None,
+        plan: dict[str, Any] | None = None,
     ) -> Model:
         """After this, every rank calls the model as before, with the same whole batch. No output is ever a shard.
 
         The mean of the ranks' gradients is the stock gradient. A model that cannot be right raises, here or at its
         first call. If a model is enabled again, the latest settings hold.
         """
-        library, inner = find_model(model)
-        if library == "transformers":
+        found = [find_model(x) for x in denoisers(model) or [model]]
+        if found[0][0] == "transformers":
             from torch_api.hooks import transformers
 
+            if plan is not None:
+                raise NotImplementedError("plan is for a diffusion model, and this is a language model")
             transformers.enable(model, self._settings(keep_logits, keep_attention, mlp_tile, sparse))
             return model
-        from torch_api.hooks.diffusers import plan
+        from torch_api.hooks.diffusers.plan import enable
+        from torch_api.hooks.diffusers.steps import Steps
 
         options = {"keep_logits": keep_logits, "keep_attention": keep_attention, "mlp_tile": mlp_tile}
-        for name in (name for name, x in (options | {"sparse": sparse}).items() if x is not None and x is not False):
+        for name in (name for name, x in options.items() if x is not None and x is not False):
             raise NotImplementedError(f"{name} is for a language model, and this is a diffusion model")
         validate.one_of("layout", self._layout, (None, "contiguous"))
-        plan.enable(inner, self._split)
+        if (steps := None if sparse is None else Steps(sparse)) is not None:
+            self._check_sparse(steps.options)
+        enable([inner for _, inner in found], self._split, plan, steps)
         return model
 
     @docstrings.enable
@@ -112,10 +118,13 @@ class SequenceParallel:
         if mlp_tile is not None:
             validate.integer("mlp_tile", mlp_tile, 1)
         if sparse is not None:
-            validate.one_of("strategy, when sparse is given,", self._split.strategy, ("auto", "ulysses"))
-            estimate_block_mask(*[torch.empty(1, 256, 1, 64, device="meta")] * 2, **sparse)  # checks the keywords
+            self._check_sparse(sparse)
         split = dataclasses.replace(self._split, layout=self._layout or "zigzag")
         return Settings(split, keep_logits, keep_attention, mlp_tile, sparse)
+
+    def _check_sparse(self, sparse: Sparse) -> None:
+        validate.one_of("strategy, when sparse is given,", self._split.strategy, ("auto", "ulysses"))
+        estimate_block_mask(*[torch.empty(1, 256, 1, 64, device="meta")] * 2, **sparse)  # checks the keywords
 
     def sampler(self, dataset: Dataset[Any], **options: Any) -> DistributedSampler[Any]:
         """A `DistributedSampler` with these keywords, which gives the ranks of a group the same samples.

@@ -45,7 +45,12 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     A module's hooks would not do, since peft calls `forward` directly.
     """
     method = getattr(owner, name)
-    stock = method if name in vars(owner) else functools.partial(_by_class, owner, name)
+    if name in vars(owner):
+        stock = method
+    elif any(kind.__module__.startswith("diffusers") for kind in type(owner).__mro__):
+        stock = functools.partial(getattr(type(owner), name), owner)  # the compiler cannot look into its marked classes
+    else:
+        stock = functools.partial(_by_class, owner, name)
     setattr(owner, name, functools.update_wrapper(functools.partial(around, stock), method))
 
 

@@ -1,4 +1,4 @@
-"""`enable_kernels` for diffusers: inside an attention module, PyTorch's attention becomes xkern's."""
+"""Inside an attention module, PyTorch's attention becomes another function. `enable_kernels` is no more than that."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torch_api.dropins.sdpa import scaled_dot_product_attention
-from torch_api.hooks.diffusers import refusals
+from torch_api.hooks.diffusers import caches, refusals
 from torch_api.hooks.wrappers import names_in_code, wrap_once
 
 _WAYS_TO_SDPA = {"scaled_dot_product_attention", "dispatch_attention_fn"}
@@ -26,20 +26,29 @@ def attention_modules(model: Any) -> list[Any]:
 
 def enable(modules: list[Any]) -> None:
     for module in modules:
-        wrap_once(module, "forward", _call, module)
+        redirect(module, getattr(module, "xkern_sdpa", scaled_dot_product_attention))  # a split one stays split
+
+
+def redirect(module: Any, sdpa: Callable[..., Any]) -> None:
+    module.xkern_sdpa = sdpa
+    wrap_once(module, "forward", _call, module)
 
 
 def _call(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if any(getattr(hook, "skip_attention_scores", False) for hook in refusals.hooks_of(module)):
+    if any(getattr(hook, "skip_attention_scores", False) for hook in caches.hooks_of(module)):
         return forward(*args, **kwargs)  # that hook replaces the same function, with no attention at all
-    with _Redirect():
+    with _Redirect(module.xkern_sdpa):
         return forward(*args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
+    def __init__(self, sdpa: Callable[..., Any]) -> None:
+        super().__init__()
+        self.sdpa = sdpa
+
     def __torch_function__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention:
-            func = scaled_dot_product_attention
+            func = self.sdpa
         elif func is torch.Tensor.unflatten:
             func = torch.unflatten  # torch.compile cannot follow the method from inside a mode
         return func(*args, **kwargs or {})

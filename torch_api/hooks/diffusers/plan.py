@@ -1,101 +1,147 @@
-"""Follows a model's `_cp_plan`, which says where its tensors are split and where they are joined again."""
+"""Follows a plan, which says where a model's tensors are split and where they are joined again."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from diffusers.models._modeling_parallel import ContextParallelOutput
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor
 
-from torch_api.hooks.diffusers import refusals
+from torch_api._runtime import compat
+from torch_api.hooks.diffusers import caches, kernels, probe, refusals
+from torch_api.hooks.diffusers.rules import ADDITIONS, Rules, apply, check_form, modules_at, rules_for
+from torch_api.hooks.diffusers.steps import Steps
 from torch_api.hooks.diffusers.streams import Streams
+from torch_api.hooks.diffusers.table import plan_for
 from torch_api.hooks.same_inputs import check_same, sample_weights
 from torch_api.hooks.shards import Split
 from torch_api.hooks.wrappers import as_given, by_name, parameter_names
 
-Axes = dict[int, int]  # a tensor's number of axes -> its axis of tokens
-Rules = dict[str | int, Axes]  # by an argument's name, or a result's place
 
-# What the plans leave out, though it too comes for each token.
-_ROTARY: Rules = {0: {3: 1, 4: 2}, 1: {3: 1, 4: 2}}
-_ADDITIONS: dict[str, Rules] = {
-    "": {
-        "timestep": {2: 1},
-        "video_keyframes_mask": {3: 1},
-        **{name: {2: 0, 3: 1} for name in ("img_ids", "txt_ids")},
-        **{name: {3: 1} for name in ("controlnet_block_samples", "controlnet_single_block_samples")},
-    },
-    "cross_attn_rope": _ROTARY,
-}
-
-
-def enable(model: Any, split: Split) -> None:
-    if not getattr(model, "_cp_plan", None):
-        raise NotImplementedError(f"{type(model).__name__} has no _cp_plan, so xkern cannot tell where to split it")
-    refusals.check_arguments(model.config)
-    if not hasattr(model, "xkern_plan"):
-        _take_over_native_attention()
-        model.xkern_plan = _Plan(model, split)
-    model.xkern_plan.streams.split = split
+def enable(models: list[Any], split: Split, plan: Any, steps: Steps | None) -> None:
+    plans = [plan_for(model, plan) for model in models]
+    for model in models:
+        refusals.check_arguments(model.config)
+        if plan is not None:
+            check_form(model, plan)
+    _take_over_native_attention()
+    for model, (entries, is_trusted) in zip(models, plans, strict=True):
+        new = _Plan(model, split, entries, is_trusted, steps)
+        for handle in model.xkern_plan.handles if hasattr(model, "xkern_plan") else ():
+            handle.remove()
+        model.xkern_plan = new
 
 
 class _Plan:
-    def __init__(self, model: Any, split: Split) -> None:
-        self.model, self.streams = model, Streams(split)
-        self.splits_text = "encoder_hidden_states" in str(model._cp_plan)
+    def __init__(self, model: Any, split: Split, entries: Any, is_trusted: bool, steps: Steps | None) -> None:
+        self.model, self.streams, self.is_trusted, self.steps = model, Streams(split), is_trusted, steps
+        self.splits_text = "encoder_hidden_states" in str(entries)
+        self.passed: set[str] = set()  # the kinds of call that the probe has tried
+        self.first_rules = rules_for("", entries.get("", {}))
         self._connect()
-        model.register_forward_pre_hook(functools.partial(self._start, parameter_names(model)), with_kwargs=True)
-        model.register_forward_hook(self.streams.finish, always_call=True)
-        for path, entry in ({path: {} for path in _ADDITIONS} | model._cp_plan).items():
-            for module in _modules(model, path):
+        self.handles = [
+            model.register_forward_pre_hook(functools.partial(self._start, parameter_names(model)), with_kwargs=True),
+            model.register_forward_hook(self.streams.finish, always_call=True),
+        ]
+        for path, entry in ({path: {} for path in ADDITIONS} | entries).items():
+            for module in modules_at(model, path):
                 if not isinstance(entry, dict):
-                    module.register_forward_hook(functools.partial(self._gather, entry))
+                    self.handles.append(module.register_forward_hook(functools.partial(self._gather, entry)))
                     continue
-                rules = _rules(path, entry)
+                rules = rules_for(path, entry)
                 hook = functools.partial(self._split_arguments, rules, parameter_names(module))
-                module.register_forward_pre_hook(hook, with_kwargs=True)
-                module.register_forward_hook(functools.partial(self._split_results, rules))
+                self.handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+                self.handles.append(module.register_forward_hook(functools.partial(self._split_results, path, rules)))
 
     @torch.compiler.assume_constant_result
-    def _connect(self) -> None:
-        """At each call, since fusing weights or loading an adapter brings new processors, and a cache may come late."""
-        processors = []
+    def _connect(self) -> str:
+        """At each call, since fusing weights or loading an adapter brings new processors, and a cache may come late.
+
+        It returns the names of the modules' and the processors' types.
+        """
+        kinds, attending = set(), []
         for module in self.model.modules():
             if self.streams.split.size > 1:
-                refusals.check_hooks(module)
+                caches.connect(module, self.streams)
             processor = refusals.processor_of(module)
+            kinds |= {type(module), type(processor)}
             if processor is not None and (self.splits_text or not getattr(module, "is_cross_attention", False)):
-                refusals.check_processor(processor)
-                processors.append(processor)
-        for processor in processors:
-            processor._parallel_config = self.streams
+                if self.is_trusted:
+                    refusals.check_processor(processor)
+                elif hasattr(processor, "_attention_backend"):
+                    refusals.check_backend(processor)
+                attending.append((module, processor))
+        for module, processor in attending:
+            if hasattr(processor, "_parallel_config"):
+                processor._parallel_config = self.streams
+            else:
+                kernels.redirect(module, self._sdpa)
+        return str(sorted(x.__name__ for x in kinds))
 
     def _start(self, names: tuple[str, ...], _model: Any, args: Any, kwargs: Any) -> None:
         given = by_name(names, args, kwargs)
         if self.streams.split.size > 1:
             check_same(given | sample_weights(self.model), self.streams.split.group)
         refusals.check_arguments(given)
-        self._connect()
-        self.streams.start()
+        kinds = self._connect()
+        if self.streams.split.size > 1 and not self.is_trusted:
+            tensors: list[Tensor] = []
+            self._probe(kinds, _without_tensors(given, tensors), *tensors)
+        self.streams.start(None if self.steps is None else self.steps.sparse_at(given.get("timestep")))
+
+    @torch.compiler.assume_constant_result
+    def _probe(self, kinds: str, form: dict[str, Any], *tensors: Tensor) -> None:
+        """Once for each kind of call. The tensors come apart, since the compiler hands over no container of them."""
+        given = [(name, x if isinstance(x, bool | str) else type(x).__name__) for name, x in form.items()]
+        if (kind := str([kinds, given, [x.ndim for x in tensors]])) in self.passed:
+            return
+        real = self.streams
+
+        def run(trial: Streams) -> Any:
+            self.streams = trial
+            self._connect()
+            arguments = compat.tree_map(lambda x: tensors[x.start] if isinstance(x, slice) else x, form)
+            return self.model.forward(**self._split_arguments(self.first_rules, (), None, (), arguments)[1])
+
+        try:
+            probe.check(self.model, real.split, tensors[0].device, run)
+        finally:
+            self.streams = real
+            self._connect()
+        self.passed.add(kind)
+
+    def _sdpa(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+        is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """For the processors that call PyTorch's attention themselves."""
+        if is_causal or query.ndim != 4:
+            raise NotImplementedError("the model's attention is causal, or has no axis of heads")
+
+        def local() -> Tensor:
+            options: Any = {"scale": scale, "enable_gqa": enable_gqa}
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, **options
+            ).transpose(1, 2)
+
+        q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+        return self.streams.attend(local, q, k, v, attn_mask, dropout_p, scale).transpose(1, 2)
 
     def _split_arguments(self, rules: Rules, names: tuple[str, ...], _module: Any, args: Any, kwargs: Any) -> Any:
-        given = by_name(names, args, kwargs)
-        return as_given({name: self._shard(name, x, rules.get(name, {})) for name, x in given.items()}, len(args))
+        given = by_name((*names, *(f"argument {n}" for n in range(len(args) - len(names)))), args, kwargs)
+        return as_given(
+            {name: apply(self.streams, rules.get(name, {}), name, x) for name, x in given.items()}, len(args)
+        )
 
-    def _split_results(self, rules: Rules, _module: Any, _args: Any, results: Any) -> Any:
+    def _split_results(self, path: str, rules: Rules, _module: Any, _args: Any, results: Any) -> Any:
         if not any(isinstance(place, int) for place in rules):
             return None
-        if isinstance(results, Tensor):
-            return self._shard("", results, rules[0])
-        return tuple(self._shard("", x, rules.get(place, {})) for place, x in enumerate(results))
-
-    def _shard(self, name: str, x: Any, axes: Axes) -> Any:
-        if axes and isinstance(x, list | tuple):
-            return [self._shard(name, item, axes) for item in x]
-        if not isinstance(x, Tensor) or x.ndim not in axes or (name == "timestep" and x.shape[1] == 1):
-            return x
-        return self.streams.shard(name, x, axes[x.ndim])
+        if not isinstance(results, Tensor):
+            return tuple(apply(self.streams, rules.get(place, {}), "", x) for place, x in enumerate(results))
+        is_stream = results.ndim == 3 and not any(isinstance(x, ContextParallelOutput) for x in rules.values())
+        return apply(self.streams, rules[0], f"{path}'s hidden_states" if is_stream else "", results)
 
     def _gather(self, entry: Any, _module: Any, _args: Any, results: Any) -> Any:
         if isinstance(results, Tensor):
@@ -105,24 +151,14 @@ class _Plan:
         )
 
 
-def _rules(path: str, entry: dict[Any, Any]) -> Rules:
-    rules = {name: dict(axes) for name, axes in _ADDITIONS.get(path, {}).items()}
-    for name, split in entry.items():
-        # A rotary table of [B, S, D] has a form with heads too.
-        rules.setdefault(name, dict(_ROTARY[name]) if split.split_output and split.expected_dims == 3 else {})
-        rules[name] |= dict.fromkeys([split.expected_dims] if split.expected_dims else range(1, 9), split.split_dim)
-    return rules
-
-
-def _modules(module: Any, path: str) -> Iterator[Any]:
-    """A plan may name more blocks than a model has."""
-    if not path:
-        yield module
-        return
-    name, _, rest = path.partition(".")
-    for child in module if name == "*" else [getattr(module, name, None)]:
-        if child is not None:
-            yield from _modules(child, rest)
+def _without_tensors(x: Any, tensors: list[Tensor]) -> Any:
+    """A slice, which no model takes, stands for each, and starts at its place among the `tensors`."""
+    if isinstance(x, Tensor):
+        tensors.append(x)
+        return slice(len(tensors) - 1, None)
+    if type(x) is dict:
+        return {name: _without_tensors(item, tensors) for name, item in x.items()}
+    return type(x)([_without_tensors(item, tensors) for item in x]) if type(x) in (list, tuple) else x
 
 
 @functools.cache

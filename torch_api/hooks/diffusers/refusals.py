@@ -5,11 +5,6 @@ from typing import Any
 
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
-# These go by the step alone, or move weights, so all ranks decide alike.
-_SAFE_HOOKS = (
-    *("group_offloading", "layerwise_casting", "layer_skip", "text_kv_cache"),
-    *("faster_cache", "mag_cache", "pyramid_attention_broadcast", "taylorseer_cache"),
-)
 # These make a model treat tokens by their index, which a plan does not foresee.
 _BY_INDEX = ("is_amplify_history", "kv_cache", "kv_cache_mode", "num_ref_tokens")
 
@@ -20,23 +15,8 @@ def check_arguments(given: Mapping[str, Any]) -> None:
             raise NotImplementedError(f"with {name}, the model picks tokens by their index, and a rank has only some")
 
 
-def hooks_of(module: Any) -> list[Any]:
-    return list(getattr(getattr(module, "_diffusers_hook", None), "hooks", {}).values())
-
-
 def processor_of(module: Any) -> Any:
     return vars(module).get("processor") or module._modules.get("processor")
-
-
-def check_hooks(module: Any) -> None:
-    for hook in hooks_of(module):
-        looks = getattr(getattr(hook, "config", None), "calibrate", False) or getattr(
-            hook, "skip_attention_scores", False
-        )
-        if looks or type(hook).__module__.removeprefix("diffusers.hooks.") not in _SAFE_HOOKS:
-            raise NotImplementedError(
-                f"{type(hook).__name__} may judge the hidden states, of which a rank has one shard"
-            )
 
 
 def check_processor(processor: Any) -> None:

@@ -16,6 +16,7 @@ from torch_api._runtime import compat
 from torch_api.hooks.transformers import fsdp, probe, tiles
 from torch_api.hooks.transformers.call import Call, within
 from torch_api.hooks.transformers.tokens import Tokens
+from torch_api.hooks.trials import without_traces
 from torch_api.hooks.wrappers import tensors_among
 from xkern.launch.plan import cdiv
 
@@ -136,7 +137,7 @@ def find_rule(model: Any, decoder: Any, scalars: dict[str, Any], is_shifted: boo
     if (head := model.get_output_embeddings()) is None:
         return None
     try:
-        with probe.without_traces(model, device, training=True):
+        with without_traces(model, device, training=True):
             for module in head.modules():
                 module.training = False  # the model keeps its mode, by which Liger chooses its loss
             find = functools.partial(within, Call(decoder, True), _find_rule, model, decoder, scalars, is_shifted)

@@ -4,10 +4,8 @@ It runs on a short made-up row, with attention replaced by a step that mixes not
 holds all the tokens, shuffled. The values must agree, a NaN must stay in its token, and the watch must not object.
 """
 
-import contextlib
 import threading
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,14 +16,13 @@ from torch_api.hooks.transformers.call import Call, Plan, generator_of, refusal,
 from torch_api.hooks.transformers.masks import Mask
 from torch_api.hooks.transformers.tokens import Tokens
 from torch_api.hooks.transformers.watch import Watch, distinct_prime
+from torch_api.hooks.trials import BY_INDEX, MIXES, distances, without_traces
 from torch_api.hooks.wrappers import tensors_among
 
 LOCK = threading.RLock()  # a probe changes the model's mode for a moment
 LENGTH, _SPOILT = 41, 20  # a prime, so that the axis of tokens can be told by its size
 _FIRST_ID = 4  # past the usual special tokens
-_SMALL_BUFFER = 2**20  # larger ones are weights, not running statistics
 _NO_ATTENTION = "it has no layer that uses transformers' attention interface"
-_MIXES = "something other than attention mixes its tokens, such as a convolution or a scan that xkern does not know"
 
 
 class Trial(Tokens):
@@ -78,7 +75,7 @@ class Trial(Tokens):
     def mix(self, call: Any, function: Any, arrays: Any, documents: Tensor | None, options: dict[str, Any]) -> Any:
         is_recurrence = arrays[0].ndim == 4
         if arrays[0].shape[1] not in (self.count, LENGTH):
-            raise NotImplementedError(_MIXES)
+            raise NotImplementedError(MIXES)
         self._cross(call, arrays if is_recurrence else arrays[:1], [function.__name__], [documents])
         return arrays[2 if is_recurrence else 0].clone()
 
@@ -98,9 +95,7 @@ class Trial(Tokens):
         for name, theirs in plain.seen.items():
             if (ours := self.seen.get(name)) is None or ours.shape != theirs.shape:
                 return False
-            a, b = (x.double().nan_to_num(0, 0, 0) for x in (ours, theirs))
-            distances = (a - b).norm(dim=1) / b.norm(dim=1)
-            if distances.nanmedian() > tolerance if ours.is_floating_point() else not torch.equal(a, b):
+            if distances(ours, theirs).nanmedian() > tolerance if ours.is_floating_point() else not ours.equal(theirs):
                 return False
         return True
 
@@ -113,7 +108,7 @@ def row_for(model: Any, device: torch.device) -> Tensor:
 def result_of(decoder: Any, device: torch.device) -> Tensor:
     """The decoder's, for its shape and type. It goes through the module's hooks, in which FSDP brings the weights."""
     call = Call(decoder, is_probe=True)
-    call.watch = Watch(_SMALL_BUFFER + 1, lambda *_: None)
+    call.watch = Watch(2**20 + 1, lambda *_: None)  # no axis has that size
     return within(call, decoder.module, input_ids=row_for(decoder.module, device), use_cache=False, return_dict=True)[0]
 
 
@@ -172,10 +167,10 @@ class _Probe:
             if not movable:
                 break
         deeds = (f"{type(module).__name__} {deed}" for module, deed in objections.items())
-        self._raise_if(spoilt.has_nan and not self.plain.has_nan and _MIXES, next(deeds, None), spoilt.error)
+        self._raise_if(spoilt.has_nan and not self.plain.has_nan and MIXES, next(deeds, None), spoilt.error)
         shuffled = self.run(plan)
         shuffled.objections = {x: deed for x, deed in shuffled.objections.items() if x.xkern_role.in_layer}
-        self._raise_if(not shuffled.agrees_with(self.plain) and "a token's result depends on its index in the shard")
+        self._raise_if(not shuffled.agrees_with(self.plain) and BY_INDEX)
         return plan._replace(is_random=spoilt.has_drawn)
 
     def _raise_if(self, *faults: Any) -> None:
@@ -204,29 +199,3 @@ class _Probe:
             if all(self.run(flat, **batch).agrees_with(x) for batch, x in zip(batches, plain, strict=True)):
                 return flat
         return None
-
-
-@contextlib.contextmanager
-def without_traces(model: torch.nn.Module, device: torch.device, training: bool) -> Iterator[None]:
-    """Leaves the random state, the modes and the running statistics as they were, and compiles nothing."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [(x, x.clone()) for x in model.buffers() if training and model.training and x.numel() < _SMALL_BUFFER]
-    rotary = (x for x in model.modules() if hasattr(x, "rope_type"))
-    rotaries = [(x, dict(vars(x)), dict(x.named_buffers(recurse=False))) for x in rotary]
-    same_random_state = torch.random.fork_rng([device] if device.type == "cuda" else [])
-    try:
-        for module, mode in modes:
-            module.training = mode and training
-        with torch.no_grad(), same_random_state, torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        torch.clear_autocast_cache()  # it would hand the real call weights that have no gradient
-        for module, mode in modes:
-            module.training = mode
-        for x, saved in buffers:
-            x.data.copy_(saved)
-        for module, attributes, tables in rotaries:  # a dynamic one remembers the longest row
-            vars(module).update(attributes)
-            for name, table in tables.items():
-                setattr(module, name, table)
