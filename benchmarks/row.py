@@ -53,16 +53,16 @@ def to_jax(x: Any) -> Any:
     return jax.dlpack.from_dlpack(x.view(torch.uint8)).view(str(x.dtype).removeprefix("torch."))
 
 
-def in_torch(function: Callable[..., Any], **fields: Any) -> Candidate:
-    """With an output gradient, the first three inputs get gradients."""
+def in_torch(function: Callable[..., Any], learned: int = 3, **fields: Any) -> Candidate:
+    """With an output gradient, the first `learned` inputs get gradients."""
 
     def bind(inputs: Sequence[Any], grad: Any) -> Thunks:
         if grad is None:
             return {"forward": lambda: function(*inputs)}
-        leaves = [x.detach().requires_grad_() for x in inputs[:3]]
-        out = function(*leaves, *inputs[3:])
+        leaves = [x.detach().requires_grad_() for x in inputs[:learned]]
+        out = function(*leaves, *inputs[learned:])
         return {
-            "forward": lambda: function(*leaves, *inputs[3:]),
+            "forward": lambda: function(*leaves, *inputs[learned:]),
             "backward": lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True),
         }
 
@@ -73,9 +73,9 @@ def compiled(function: Callable[..., Any]) -> Candidate:
     return in_torch(torch.compile(function, dynamic=False, fullgraph=True))
 
 
-def in_jax(function: Callable[..., Any]) -> Candidate:
+def in_jax(function: Callable[..., Any], learned: int = 3) -> Candidate:
     forward, backward = jax.jit(function), jax.jit(lambda pullback, grad: pullback(grad))
-    linearize = jax.jit(lambda *inputs: jax.vjp(lambda *x: function(*x, *inputs[3:]), *inputs[:3])[1])
+    linearize = jax.jit(lambda *inputs: jax.vjp(lambda *x: function(*x, *inputs[learned:]), *inputs[:learned])[1])
 
     def bind(inputs: Sequence[Any], grad: Any) -> Thunks:
         arrays, grad = list(map(to_jax, inputs)), to_jax(grad)
@@ -87,11 +87,11 @@ def in_jax(function: Callable[..., Any]) -> Candidate:
     return Candidate(bind)
 
 
-def ours(call: Callable[..., Any], suffix: str = "") -> dict[str, Candidate]:
+def ours(call: Callable[..., Any], suffix: str = "", learned: int = 3) -> dict[str, Candidate]:
     """`call` takes a front-end and the inputs."""
     return {
-        TORCH + suffix: in_torch(lambda *inputs: call(xkern.torch, *inputs)),
-        JAX + suffix: in_jax(lambda *inputs: call(xkern.jax, *inputs)),
+        TORCH + suffix: in_torch(lambda *inputs: call(xkern.torch, *inputs), learned),
+        JAX + suffix: in_jax(lambda *inputs: call(xkern.jax, *inputs), learned),
     }
 
 

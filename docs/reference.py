@@ -21,7 +21,7 @@ where it first appears. [Some rules](api.md#rules-for-every-function) hold for e
 
 def text() -> str:
     parts, table = [_TOP], PAGE.with_name("api.md").read_text().partition("\n## ")[0]
-    for purpose, names in re.findall(r"^\| (.+) \| (`.+) \|$", table, re.M):
+    for purpose, names in re.findall(r"^\| (.+) \| (.*`.+) \|$", table, re.M):
         parts.append("## To " + re.sub(r"\[(.+)\]\(.+\)", r"\1", purpose))
         said = set[str]()
         for name in re.findall(r"`(?:xkern\.)?(\w+)`", names):

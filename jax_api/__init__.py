@@ -21,6 +21,7 @@ from jax_api.nosa import nosa_select_blocks
 from jax_api.quantize import dequantize, quantize
 from jax_api.sharded import sharded_attention
 from jax_api.sharded_linear import sharded_causal_conv, sharded_gated_delta_rule, sharded_linear_attention
+from jax_api.topk import select_topk, topk_attention
 
 __all__ = [
     "addcmul",
@@ -53,9 +54,11 @@ __all__ = [
     "quantize",
     "reduce_scatter",
     "ring_attention",
+    "select_topk",
     "sharded_attention",
     "sharded_causal_conv",
     "sharded_gated_delta_rule",
     "sharded_linear_attention",
     "to_ring_order",
+    "topk_attention",
 ]

@@ -47,7 +47,9 @@ def run(api: Any, case: Case, _rank: int) -> np.ndarray:
 
     def on_rank(shards: Any) -> jax.Array:
         inputs, grad = jax.tree.map(lambda x: x[0], shards)
-        return (compute(*inputs) if grad is None else jnp.stack(jax.vjp(compute, *inputs)[1](grad)))[None]
+        if grad is None:
+            return compute(*inputs)[None]
+        return jnp.stack([x for x in jax.vjp(compute, *inputs)[1](grad) if x.dtype != jax.dtypes.float0])[None]
 
     jax.clear_caches()  # the backend is chosen, and logged, while tracing
     sharded = jax.shard_map(on_rank, mesh=mesh, in_specs=P("ranks"), out_specs=P("ranks"))

@@ -84,6 +84,14 @@ hungriest += [
     )
     for dim, dtype in ((256, "bfloat16"), (256, "float32"))
 ]
+hungriest += [
+    (
+        lambda q: xkern.torch.topk_attention(q, q[:, :, :1], q[:, :, :1, :512], array((1, 8, 64), "int32")),
+        (array((1, 8, 64, dim), dtype),),
+        True,
+    )
+    for dim, dtype in ((576, "float16"), (576 if ARCH == 90 else 256, "float32"))
+]
 swaps(torch_api._runtime.framework.TORCH, array)
 chosen = {"usual": (*calls(xkern.torch, array, FORMATS), transposed, long_walk), "hungriest": hungriest}[sys.argv[2]]
 for function, arguments, differentiable in chosen:

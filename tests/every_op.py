@@ -61,6 +61,9 @@ def calls(api, array, formats):
     yield lambda x: api.gated_delta_rule(x, x, x, gates[:, :1], gates[:, :1], initial_state=state), (step,), False
     taps = array((2, 512, 1024), "bfloat16"), array((1024, 4), "bfloat16"), row[0]
     yield lambda *x: api.causal_conv(*x, activation="silu", segment_ids=ids, initial_state=taps[0][:, :3]), taps, True
+    latent = array((2, 512, 64, 576), "bfloat16"), array((2, 512, 1, 576), "bfloat16"), array((2, 512, 64), "int32")
+    yield lambda q, k: api.topk_attention(q, k, None, latent[2], value_size=512), latent[:2], True
+    yield lambda q, k: api.select_topk(q, k[:, :, 0], gates, ids, ids, 64), (q, k), False
     yield lambda *parts: api.lse_merge(*parts)[0], (array(q.shape, "float32"), lse, q, lse), True
     yield api.addcmul, (row, x, row), True
     yield lambda x: api.mean_pool(x, bounds, 300), (x,), True
@@ -103,6 +106,8 @@ def unit_calls(api, array):
     yield lambda q: api.cached_attention(q, q, q, *[masks["segment_ids"]] * 2, key_bias=lse), (q,), False
     yield lambda outs, lses: api.lse_merge_many(outs, lses, log_base=2)[0], (q, lse), True
     yield api.addcmul, (one, one, one), True
+    yield lambda q: api.topk_attention(q, q, q, masks["segment_ids"][None], scale=1), (q,), True
+    yield lambda q: api.select_topk(q, q[0], lse, *[masks["segment_ids"]] * 2, 1), (q,), False
     yield lambda q: api.gated_delta_rule(q, q, q, lse, lse, scale=1, segment_ids=masks["segment_ids"]), (q,), True
     yield lambda x, weight: api.causal_conv(x, weight, initial_state=x), (lse, array((1, 2), "float32")), True
     yield api.addcmul, (array((2, 1, 2, 1, 2), "float32"), array((2, 1, 2, 1), "float32"), two), True

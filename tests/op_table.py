@@ -21,6 +21,12 @@ def _gated(rng, length):
     return [*(normal(rng, (1, length // 4, 1, 16), "bfloat16") for _ in range(3)), -gates[0], gates[1]]
 
 
+def _listed(rng, length):
+    """No key is listed more than twice, so the order of its gradient's sum cannot matter."""
+    q, k = normal(rng, (1, 2, 2, 24), "bfloat16"), normal(rng, (1, length, 1, 24), "bfloat16")
+    return [q, k, np.int32([[rng.permutation(length)[:9] for _ in range(2)]])]
+
+
 def _parts(rng, length):
     return [normal(rng, (2, length, 2, 16), "bfloat16"), normal(rng, (2, 2, length))]
 
@@ -47,6 +53,7 @@ DIFFERENTIABLE = {
         lambda rng, length: [normal(rng, shape, "bfloat16") for shape in ((1, length, 8), (8, 3), (8,))],
     ),
     "attention": (lambda xk, *x: xk.attention(*x, causal=True), _attention),
+    "topk_attention": (lambda xk, q, k, indices: xk.topk_attention(q, k, None, indices, value_size=16), _listed),
 }
 OPS = DIFFERENTIABLE | {
     "cached_attention": (
@@ -65,6 +72,12 @@ OPS = DIFFERENTIABLE | {
             block_indices=xk.nosa_select_blocks(q, k, v[..., 0], top_k=1, query_top_k=1, init_blocks=0, local_blocks=0),
         ),
         _last_queries,
+    ),
+    "select_topk": (
+        lambda xk, q, k, indices: (
+            xk.select_topk(q, k[:, :, 0], q[..., 0], indices[..., 0] // 4, indices[..., 1], 5) * 1.0
+        ),
+        _listed,
     ),
     "quantize": (
         lambda xk, x: xk.dequantize(*xk.quantize(x, "mxfp4"), "mxfp4"),

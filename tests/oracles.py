@@ -127,6 +127,9 @@ def assert_attention(actual, q, k, v, mask, /, grads=None, **options):
     """
     dtype = q.dtype.name
     exact, plain = (dense_attention(q, k, v, mask, name, grads, **options) for name in ("float64", dtype))
+    if grads is not None and options.get("value_size"):  # v is a part of k
+        for found in (exact, plain):
+            found[3][..., : options["value_size"]] += found[4]
     dtypes = {"out": dtype, "lse": "float32", "dq": dtype, "dk": dtype, "dv": dtype}
     dtypes |= {name: options[name].dtype.name for name in LEARNED if options.get(name) is not None}
     for name, ours, truth, theirs in zip(dtypes, actual, exact, plain, strict=False):

@@ -195,6 +195,11 @@ def _short(reason):
     return "another reason, which the error gives"
 
 
+def _gathers_its_keys(kind):
+    """Top-k attention does by design."""
+    return "indexed_attention" in (getattr(tiny_models.config_for(kind).get_text_config(), "layer_types", None) or ())
+
+
 def main(kinds):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -220,7 +225,8 @@ def main(kinds):
     trained = {kind for kind, x in found.items() if x["train"][0] == "right"}
     print(f"flat: {len(flat & trained)} of the {len(trained)} that train; not {', '.join(sorted(trained - flat))}")
     print(f"lost since the docs' table: {', '.join(sorted(lost)) or 'none'}")
-    has_failed = any(count["wrong"] for count in counts.values()) or lost or len(flat & trained) < 0.9 * len(trained)
+    may_be_flat = {x for x in trained if not _gathers_its_keys(x)}
+    has_failed = any(x["wrong"] for x in counts.values()) or lost or len(flat & trained) < 0.9 * len(may_be_flat)
     if not (kinds or has_failed):
         tables.write("transformers", *_table(found, flat))
     return int(bool(has_failed))

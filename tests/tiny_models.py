@@ -10,9 +10,13 @@ _SIZES = {
         intermediate_size_mlp dense_intermediate_size mlp_dim attention_hidden_size input_embedding_size
         output_embedding_size out_hidden_size projection_dim block_ff_dim prefix_dense_intermediate_size""",
     64: "mamba_d_ssm",
+    24: "index_n_heads indexer_n_heads",  # so many that no scores tie at 0, where transformers may choose any key
+    6: "index_topk indexer_budget",
+    3: "indexer_compress_ratio",
     16: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
         moe_shared_expert_intermediate_size head_dim v_head_dim qk_head_dim kv_channels d_kv d_head global_head_dim
-        swa_head_dim swa_v_head_dim q_lora_rank kv_lora_rank o_lora_rank index_head_dim linear_key_head_dim
+        swa_head_dim swa_v_head_dim q_lora_rank kv_lora_rank o_lora_rank index_head_dim indexer_head_dim
+        linear_key_head_dim
         linear_value_head_dim linear_head_dim mamba_d_head mamba_head_dim attention_head_dim""",
     8: """qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input laurel_rank mamba_d_state state_size
         ssm_state_size mamba_chunk_size chunk_size""",
@@ -24,9 +28,9 @@ _SIZES = {
         encoder_attention_heads num_kv_heads num_global_key_value_heads swa_num_attention_heads swa_num_key_value_heads
         num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts
         linear_num_key_heads linear_num_value_heads linear_num_heads
-        index_n_heads zero_expert_num depth attn_layer_period expert_layer_period o_groups""",
+        zero_expert_num depth attn_layer_period expert_layer_period o_groups""",
     1: """n_shared_experts n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers
-        attn_layer_offset""",
+        attn_layer_offset indexer_kv_heads""",
     0: "num_kv_shared_layers num_nextn_predict_layers",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -38,6 +42,7 @@ _UNSET = (
     "n_routed_experts",
     "num_experts",
     "vocab_size",
+    *(f"indexer_{x}" for x in ("n_heads", "kv_heads", "head_dim", "budget", "compress_ratio")),
 )
 _SPECIAL = {
     "codegen": {"n_head": 4},

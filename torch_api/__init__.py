@@ -49,6 +49,7 @@ from torch_api.lse_merge import lse_merge, lse_merge_, lse_merge_many
 from torch_api.mean_pool import mean_pool, nosa_mean_pooling
 from torch_api.nosa import nosa_select_blocks
 from torch_api.quantize import dequantize, quantize
+from torch_api.topk import select_topk, topk_attention
 
 __all__ = [
     "RingAttnWeight",
@@ -100,10 +101,12 @@ __all__ = [
     "ring_flash_attn_varlen_kvpacked_func",
     "ring_flash_attn_varlen_qkvpacked_func",
     "scaled_dot_product_attention",
+    "select_topk",
     "stripe_flash_attn_func",
     "stripe_flash_attn_kvpacked_func",
     "stripe_flash_attn_qkvpacked_func",
     "to_ring_order",
+    "topk_attention",
     "zigzag_ring_flash_attn_func",
     "zigzag_ring_flash_attn_kvpacked_func",
     "zigzag_ring_flash_attn_qkvpacked_func",

@@ -41,8 +41,8 @@ def run(api: Any, case: Case, rank: int) -> np.ndarray:
         dtype = torch.bfloat16 if x.dtype == np.float64 else None
         return torch.tensor(x[rank], dtype=dtype, device="cuda" if torch.cuda.device_count() else "cpu")
 
-    inputs = [mine(x).requires_grad_(case.grad is not None) for x in case.inputs]
+    inputs = [mine(x).requires_grad_(case.grad is not None and x.dtype.kind == "f") for x in case.inputs]
     result = case.compute(api, {"group": None}, *inputs)
     if case.grad is not None:
-        result = torch.stack(torch.autograd.grad(result, inputs, mine(case.grad)))
+        result = torch.stack(torch.autograd.grad(result, [x for x in inputs if x.requires_grad], mine(case.grad)))
     return result.double().cpu().numpy()

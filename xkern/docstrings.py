@@ -233,6 +233,28 @@ density = _describe(
     k_length="The number of keys.",
     block_size="The tokens in a block.",
 )
+select_topk = _describe(
+    "This is DeepSeek's indexer. The fp32 score of key s for query t is `sum_h weights[t, h] * relu(q[t, h] . k[s])`. "
+    "Ties go to the lower key, and NaN is the best score. There is no gradient.",
+    q="The indexer's queries, [B, Sq, H, D]. D is at most 256.",
+    k="Its keys, [B, Sk, D], which all heads share.",
+    weights="Float [B, Sq, H].",
+    first="Integer [B, Sq]: the first key that each query may choose.",
+    last="Integer [B, Sq]: one past the last such key. For causal attention it is the query's position plus 1.",
+    top_k="How many keys each query gets.",
+)
+topk_attention = _describe(
+    "A query without keys gives zeros, and an LSE of -inf. On a GPU the gradients of k and v are summed in any order, "
+    "so their last bits vary. All other results repeat bit for bit.",
+    q="The queries, [B, Sq, Hq, D]. D is at most 576.",
+    k="The keys, [B, Sk, Hkv, D]. Hkv divides Hq.",
+    v="The values, [B, Sk, Hkv, Dv], with Dv at most 512. Or None, with `value_size`.",
+    indices="Integer [B, Sq, T]: each query's keys, for all its heads, in any order. An entry outside `[0, Sk)` is "
+    "empty, and a repeated one counts each time.",
+    value_size="The values are this many first channels of k, as in absorbed latent attention. k gets both gradients.",
+    scale="The factor of the logits. Left out, it is `D ** -0.5`.",
+    **{name: _ATTENTION[name] for name in ("sinks", "return_lse")},
+)
 nosa_select_blocks = _describe(
     "Ties go to the lower block. There is no gradient.",
     **{name: _ATTENTION[name] for name in ("k", "scale")},

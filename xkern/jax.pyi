@@ -29,10 +29,12 @@ from jax_api import parallel_gated_delta_rule as parallel_gated_delta_rule
 from jax_api import parallel_linear_attention as parallel_linear_attention
 from jax_api import quant_reduce_scatter as quant_reduce_scatter
 from jax_api import quantize as quantize
+from jax_api import select_topk as select_topk
 from jax_api import sharded_causal_conv as sharded_causal_conv
 from jax_api import sharded_gated_delta_rule as sharded_gated_delta_rule
 from jax_api import sharded_linear_attention as sharded_linear_attention
 from jax_api import to_ring_order as to_ring_order
+from jax_api import topk_attention as topk_attention
 from jax_api._runtime.communicator import AxisName
 from jax_api.collectives import Tree
 from xkern.attention.keywords import CacheKeywords, LocalKeywords, ParallelKeywords, RingKeywords

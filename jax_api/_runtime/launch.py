@@ -71,6 +71,10 @@ def _ptx_version(arch: int) -> int:
     return 85 if arch < 100 else {100: 87, 120: 87, 103: 88, 121: 88}.get(arch, 90)
 
 
+def _zeroed(plan: Launch) -> tuple[int, ...]:
+    return tuple(n for n, x in enumerate(plan.outputs) if x is not None and x.zeroed)
+
+
 def _on_gpu(arch: int, plan: Launch, specs: list[jax.ShapeDtypeStruct], *inputs: jax.Array) -> Any:
     jax_triton, given = _import_jax_triton(), arguments_of(plan)
     keywords: dict[str, Any]
@@ -91,6 +95,7 @@ def _on_gpu(arch: int, plan: Launch, specs: list[jax.ShapeDtypeStruct], *inputs:
         num_warps=plan.warps,
         num_stages=plan.stages,
         compute_capability=arch,
+        zeroed_outputs=_zeroed(plan),
         **keywords,
         **given.constants,
     )
@@ -101,6 +106,8 @@ def _in_interpreter(plan: Launch, specs: list[jax.ShapeDtypeStruct], *inputs: ja
 
     def run(*arrays: Any) -> list[np.ndarray]:
         outputs = [allocate(spec) for spec in specs]
+        for n in _zeroed(plan):
+            outputs[n].fill(0)
         buffers = [*(np.ascontiguousarray(x) for x in arrays), *outputs]
         interpret(plan, [(x.ctypes.data, x.dtype.name) for x in buffers])
         return outputs

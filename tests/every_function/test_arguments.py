@@ -23,6 +23,7 @@ from xkern.framework import Target
 RNG = np.random.default_rng(0)
 QKV, X, BOUNDS = make_qkv(RNG, "float32", 12), normal(RNG, (12, 128)), np.array([0, 5, 12], np.int32)
 PART, MASK = (QKV[0], normal(RNG, (1, 2, 12))), RNG.random((1, 2, 3, 3)) < 0.5
+RANGES = np.arange(12, dtype=np.int32)[None]
 CALLS = {
     "attention": (QKV, {"causal": True, "scale": 0.5, "window": (3, 0), "softcap": 4.0, "return_lse": True}),
     "ring_attention": (QKV, {"seq_len": 7, "joint_len": 2, "block_size": 64, "deterministic": True}),
@@ -34,6 +35,8 @@ CALLS = {
     "mean_pool": ((X, BOUNDS, 7), {"kernel_size": 4, "stride": 2, "keep_tail": True, "fill": 0.5}),
     "nosa_mean_pooling": ((X, BOUNDS, 7, 4, 2), {}),
     "estimate_block_mask": (QKV[:2], {"threshold": 0.5, "stride": 4, "block_size": 64, "causal": False}),
+    "topk_attention": ((*QKV[:2], None, RANGES[..., None]), {"value_size": 2, "scale": 0.5, "return_lse": True}),
+    "select_topk": ((QKV[0], QKV[1][:, :, 0], QKV[0][..., 0], RANGES // 2, RANGES, 2), {}),
     "block_density": ((MASK,), {"causal": True, "q_offset": 1}),
 }
 NUMPY_TYPES = {bool: np.bool_, int: np.int64, float: np.float32, str: np.str_}

@@ -7,6 +7,7 @@ Q, LSE, X = (np.zeros((1, 4, 2, 8), np.float16), np.zeros((1, 2, 4), np.float32)
 BOUNDS, MASK = np.array([0, 4], np.int32), np.ones((1, 1, 1, 1), bool)
 QKV, IDS, BIAS, INDICES = (Q, Q, Q), np.zeros((1, 4), np.int32), Q[..., 0], np.zeros((1, 2, 4, 3), np.int32)
 
+LISTS = np.zeros((1, 4, 2), np.int32)
 BAD_CALLS = [
     ("attention", (Q[0], Q, Q), {}, "q has shape (4, 2, 8); it must be [B, Sq, Hq, D]"),
     ("attention", (Q, Q.astype(np.float32), Q), {}, "k has dtype float32; it must be float16"),
@@ -107,6 +108,13 @@ BAD_CALLS = [
     ("linear_attention", (Q, Q, Q[:, :, :1]), {}, "with H a multiple of 2"),
     ("linear_attention", (Q.repeat(33, 3),) * 3, {}, "with K from 1 to 256"),
     ("parallel_linear_attention", QKV, {"layout": "striped"}, "layout is 'striped'"),
+    ("topk_attention", (Q, Q, None, LISTS), {}, "either v, or v=None and the value_size"),
+    ("topk_attention", (*QKV, LISTS), {"value_size": 8}, "either v, or v=None and the value_size"),
+    ("topk_attention", (Q, Q, None, LISTS), {"value_size": 9}, "value_size is 9; it must be at most 8"),
+    ("topk_attention", (*QKV, LISTS[:, :3]), {}, "indices has shape (1, 3, 2); it must be [1, 4, T]"),
+    ("topk_attention", (*[Q.repeat(73, 3)] * 2, Q, LISTS), {}, "with D from 1 to 576"),
+    ("select_topk", (Q, Q, BIAS, LISTS[..., 0], LISTS[..., 0], 2), {}, "it must be [1, Sk, 8]"),
+    ("select_topk", (Q, Q[:, :, 0], BIAS, LISTS[..., 0], LISTS[..., 0], 0), {}, "top_k is 0; it must be at least 1"),
     ("causal_conv", (BIAS, X), {}, "weight has shape (4, 128); it must be [2, W]"),
     ("causal_conv", (LSE, X), {"activation": "gelu"}, "activation is 'gelu'"),
 ]

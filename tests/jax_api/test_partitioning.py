@@ -25,6 +25,18 @@ OPS = {
         2,
     ),
     "one key head": (xk.attention, [Q, *[((2, 64, 1, 16), P("b"))] * 2], Q[1], 2),
+    "topk_attention": (
+        lambda q, k: xk.topk_attention(q, k, None, IDS[..., None] // np.arange(1, 4), value_size=8),
+        [((2, 64, 8, 16), P(None, "b", "h")), ((2, 64, 1, 16), P())],
+        P(None, "b", "h"),
+        1,
+    ),
+    "select_topk": (
+        lambda q, k: xk.select_topk(q, k, q[..., 0], 0 * IDS, IDS + 1, 4),
+        [((2, 64, 2, 16), P("b", "h")), ((2, 64, 16), P("b"))],
+        P("b", "h"),
+        None,
+    ),
     "addcmul": (xk.addcmul, [ROWS, ((4, 1), P("h")), ROWS], ROWS[1], 1),
     "lse_merge": (lambda *x: xk.lse_merge(*x)[0], [Q, LSE, Q, LSE], Q[1], 0),
     "lse_merge_many": (

@@ -6,7 +6,7 @@ import jax
 import pytest
 import torch
 
-from benchmarks import decoding, linear, one_gpu, streaming
+from benchmarks import decoding, linear, one_gpu, streaming, topk
 from benchmarks.row import TORCH
 from tests.machine import DEVICE
 
@@ -42,3 +42,12 @@ def test_the_rows_for_linear_attention_make_inputs_that_fit(number, monkeypatch)
     assert [x.shape for x in passes["backward"]()] == [x.shape for x in inputs[:3]]
     if "eager PyTorch" in row.candidates:
         torch.testing.assert_close(passes["forward"](), row.candidates["eager PyTorch"].bind(inputs, None)["forward"]())
+
+
+@pytest.mark.parametrize("number", [0, 1, -1])
+def test_the_rows_for_top_k_attention_make_inputs_that_fit(number, monkeypatch):
+    monkeypatch.setattr(topk, "random", lambda *shape: torch.randn(shape, device=DEVICE))
+    row = list(topk.rows(5, 4))[number]
+    inputs = row.inputs()
+    passes = row.candidates[TORCH].bind(inputs, row.gradient(inputs))
+    assert passes.keys() == row.passes.keys() and passes["forward"]().shape[:2] == inputs[0].shape[:2]

@@ -248,7 +248,7 @@ def test_alibi_at_128k_tokens_keeps_bf16s_usual_error(rng, name):
     assert_attention([x if x is None else to_numpy(x) for x in actual], qkv[0], *near, mask, [grad], slopes=slopes)
 
 
-@pytest.mark.parametrize("name", [x for x in xk.__all__ if x.endswith("_func")])
+@pytest.mark.parametrize("name", [x for x in xk.__all__ if "_flash_attn_" in x])
 def test_a_wrong_call_names_the_function_that_was_called(name):
     with pytest.raises(TypeError, match=rf"^{name}\(\) has no argument 'softcap'"):
         getattr(xk, name)(softcap=1)

@@ -139,11 +139,13 @@ class TorchFramework(Framework):
         return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, count: int) -> tuple[Any, Any]:
-        collected = []
+        stacked: list[Tensor] = []
         for index in range(count):
             carry, outputs = step(carry, index)
-            collected.append(outputs)
-        return carry, tuple(torch.stack(column) for column in zip(*collected, strict=True))
+            stacked = stacked or [x.new_empty((count, *x.shape)) for x in outputs]
+            for whole, x in zip(stacked, outputs, strict=True):
+                whole[index] = x
+        return carry, tuple(stacked)
 
 
 TORCH = TorchFramework()

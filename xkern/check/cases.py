@@ -26,7 +26,9 @@ def cases() -> list[Case]:
         return (bits & 0xFFFF0000).view(np.float32).astype(np.float64)
 
     return [
-        case for family in (_streaming, _attention, _cached, _sparse, _quantized, _linear) for case in family(normal)
+        case
+        for family in (_streaming, _attention, _cached, _sparse, _topk, _quantized, _linear)
+        for case in family(normal)
     ]
 
 
@@ -149,6 +151,26 @@ def _sparse(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
 
     yield Case("nosa_select_blocks", select, (last, k, bias), indices, 0)
     yield Case("selected attention", selected, (last, k, v, indices), out, _ATTENTION)
+
+
+def _topk(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
+    """Rounded numbers give exact scores, so the lists must be the same."""
+    qkv, grad = tuple(normal(1, 20, 1, 64) for _ in range(3)), normal(1, 20, 1, 64)
+    (q, k), last = np.round(qkv[:2]), np.tile(np.arange(1, 21, dtype=np.int32), (RANKS, 1, 1))
+    scores = np.maximum(q[..., 0, :] @ k[..., 0, :].mT, 0) * q[..., 0]
+    best = np.sort(np.argsort(np.where(np.tri(20), -scores, np.inf), kind="stable")[..., :8])
+    indices = np.where(best < last[..., None], best, -1).astype(np.int32)
+    out, grads = _dense(qkv, (indices[..., None] == np.arange(20)).any(-2)[:, :, None], grad)
+
+    def select(xk: Any, _: Any, q: Any, k: Any, last: Any) -> Any:
+        return xk.select_topk(q, k[:, :, 0], q[..., 0], 0 * last, last, 8)
+
+    def attend(xk: Any, _: Any, *arrays: Any) -> Any:
+        return xk.topk_attention(*arrays)
+
+    yield Case("select_topk", select, (q, k, last), indices, 0)
+    yield Case("topk_attention", attend, (*qkv, indices), out, _ATTENTION)
+    yield Case("topk_attention backward", attend, (*qkv, indices), grads, _ATTENTION, grad)
 
 
 def _quantized(normal: Callable[..., np.ndarray]) -> Iterator[Case]:

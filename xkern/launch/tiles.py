@@ -3,6 +3,9 @@
 import enum
 from typing import NamedTuple
 
+# On Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones, such as heads of 64 and 32.
+NARROWEST = 64
+
 
 class StreamingTile(NamedTuple):
     """For a kernel that memory bandwidth limits."""
@@ -215,3 +218,26 @@ def conv_tile(arch: int, tokens: int) -> AttentionTile:
     if arch == 0:
         return AttentionTile(16, 32, 4, 1)
     return AttentionTile(1, 512, 2, 1) if tokens == 1 else AttentionTile(16, 128, 4, 1)
+
+
+def topk_tiles(arch: int, dtype: str, channels: int, group: int) -> tuple[AttentionTile, ...]:
+    """`block_m` heads against `block_n` keys, for the forward pass, dQ, and dK with dV. Chosen to fit, not timed.
+
+    `channels` are those that are read of a key and its value, with their padding.
+    """
+    if arch == 0:
+        return (AttentionTile(16, 16, 4, 1),) * 3
+    if dtype == "float32" or channels > (576 if arch == 90 else 256):
+        return (AttentionTile(16, 16, 8, 1),) * 3
+    heads = max(min(group, 64), 16)
+    warps = 8 if heads * channels > 2**13 else 4
+    return AttentionTile(heads, 64, warps, 2), AttentionTile(heads, 32, warps, 1), AttentionTile(heads, 16, warps, 2)
+
+
+def indexer_tile(arch: int, dtype: str, padded_dim: int, few_queries: bool) -> AttentionTile:
+    """`block_m` queries against `block_n` keys. Chosen to fit, not timed."""
+    if arch == 0 or dtype == "float32":
+        return AttentionTile(16, 32, 4, 1)
+    if few_queries or padded_dim > 128:
+        return AttentionTile(16 if few_queries else 64, 64, 4, 2)
+    return AttentionTile(128, 128, 8, 3 if arch == 90 else 2)

@@ -12,8 +12,6 @@ from xkern.launch import tiles
 from xkern.launch.plan import Launch, Output, cdiv, live_strides, next_power_of_2, stride_unit
 from xkern.linear.spec import Gradients, Options, Recurrence
 
-_NARROWEST = 64  # on Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScanConfig:
@@ -60,7 +58,8 @@ class TritonScan:
         self.tile = tile = tiles.scan_tile(arch, dtype, width)
         exact = tiles.FP32_PRODUCTS if arch == 90 else "tf32x3"
         self.config = ScanConfig(
-            heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim, key_width=max(width, _NARROWEST if arch else 16),
+            heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim,
+            key_width=max(width, tiles.NARROWEST if arch else 16),
             chunk=tile.block_m, columns=tile.block_n, doublings=tile.block_m.bit_length() - 1,
             levels=tile.block_m.bit_length() - 1 if by_channel else 1,
             delta=x.beta is not None, decays=x.g is not None, by_channel=by_channel, normalize=options.normalize_qk,

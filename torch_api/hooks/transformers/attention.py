@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_api.hooks.transformers import topk
+from torch_api.hooks.transformers.call import KEYWORD
 from torch_api.hooks.transformers.masks import OWN_MASK, Mask
 from torch_api.hooks.transformers.watch import outside
 
@@ -16,7 +18,7 @@ BYSTANDERS = frozenset(
         *("skip_logits", "return_token_accuracy", "use_token_scaling"),  # for Liger's loss
         *("position_ids", "sliding_window", "is_causal", "seq_idx", "token_type_ids", "mm_token_type_ids"),
         *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
-        "xkern_mixing",
+        KEYWORD,
     }
 )
 
@@ -53,6 +55,8 @@ def attend(
 ) -> tuple[Tensor, None]:
     mask = attention_mask
     check_arguments(module, mask, others)
+    if hasattr(module, "xkern_topk"):
+        return topk.attend(module, query, key, value, others, dropout, scaling, softcap, s_aux), None
     if not isinstance(mask, Mask):
         raise NotImplementedError(OWN_MASK)
     if mask.call is None:
@@ -64,7 +68,8 @@ def attend(
 
 def check_arguments(module: Any, mask: Any, others: dict[str, Any]) -> None:
     for name, given in others.items():
-        if name not in BYSTANDERS and given is not None and given is not False:
+        is_honoured = name in BYSTANDERS or (name == "indices" and hasattr(module, "xkern_topk"))
+        if not is_honoured and given is not None and given is not False:
             raise NotImplementedError(f"the model passes {name} to attention; xkern cannot honour it")
     # Which of the two wins in transformers depends on the attention and on the padding.
     sees_ahead = others.get("is_causal") is None and not getattr(module, "is_causal", True)

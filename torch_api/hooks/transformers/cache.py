@@ -244,7 +244,7 @@ def extend(cache: Any, tokens: Any, layers: int) -> None:
             vars(cache.layers[n]).update(vars(layer))
         elif isinstance(layer, SpreadLayer):
             layer.kept.own()  # raises before any layer has changed
-        elif type(layer).__name__ not in ("RecurrentLayer", "DummyLayer"):
+        elif type(layer).__name__ not in ("RecurrentLayer", "DummyLayer", "DynamicCompressedLayer"):
             raise NotImplementedError(f"the cache has a {type(layer).__name__}, which xkern cannot spread over ranks")
     spread: list[Any] = [x for x in cache.layers if isinstance(x, SpreadLayer)]
     before, split = spread[0].slots if spread else None, tokens.split

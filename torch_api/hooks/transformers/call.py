@@ -13,6 +13,7 @@ from xkern.attention.spec import Sparse
 
 Axes = Mapping[str, int | None]  # a tensor's name, such as "position_embeddings[0]" -> its axis of tokens
 RESULT = "the result"
+KEYWORD = "xkern_mixing"  # under which a model hands its mixers a `Mixing`
 
 
 class Settings(NamedTuple):

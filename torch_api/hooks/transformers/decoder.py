@@ -28,7 +28,7 @@ from torch_api.hooks.transformers import (
     probe,
     user_code,
 )
-from torch_api.hooks.transformers.call import Call, Plan, Settings, current, next_seed, refusal, seeded, within
+from torch_api.hooks.transformers.call import KEYWORD, Call, Plan, Settings, current, next_seed, refusal, seeded, within
 from torch_api.hooks.transformers.tokens import Shard, Step, Tokens
 from torch_api.hooks.transformers.watch import Watch, distinct_prime, watched
 from torch_api.hooks.wrappers import by_name, map_values, parameter_names, tensors_among, wrap
@@ -84,7 +84,7 @@ class Decoder:
                 parts.assign_roles(self)
                 attention.take_over(self.module, [x for x in modules if x.xkern_role.in_layer or x is self.module])
                 layers.take_over(self.layers)
-                self.has_mixers = mixers.take_over(x for x in modules if x.xkern_role.in_layer)
+                self.has_mixers = mixers.take_over([x for x in modules if x.xkern_role.in_layer])
                 self.sizes = {size for x in self.module.parameters() for size in x.shape}
                 self.has_user_code = any(x.xkern_role.is_users for x in modules)
                 self.tiled, self.code = [x for x in modules if x.xkern_role.is_tiled], parts.code_of(modules)
@@ -208,7 +208,7 @@ class Decoder:
                 if tokens.past
                 else mixers.documents_of(self.module, given, tokens.rows, tokens.length, self.was_flash)
             )
-            given = given | {mixers.KEYWORD: mixers.Mixing(call, documents)}
+            given = given | {KEYWORD: mixers.Mixing(call, documents)}
         if plan.is_flat:
             given = embeddings.shard_arguments(call, given)
         given = map_values(lambda _, x: embeddings.whole(x), given) | {"return_dict": True}

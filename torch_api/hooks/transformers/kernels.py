@@ -12,7 +12,8 @@ from torch_api._runtime import compat
 from torch_api._runtime.framework import TORCH
 from torch_api.attention import attention, attention_top_left
 from torch_api.hooks.transformers import attention as split
-from torch_api.hooks.transformers import masks, mixers
+from torch_api.hooks.transformers import masks, mixers, topk
+from torch_api.hooks.transformers.call import KEYWORD
 from torch_api.hooks.transformers.parts import layers_of
 from torch_api.hooks.wrappers import by_name, names_in_code, parameter_names, wrap_once
 from xkern.attention.masks import keywords_for
@@ -55,8 +56,8 @@ def _documents(stack: Any, was_flash: bool, args: Any, kwargs: Any) -> Tensor | 
 
 
 def _with_mixers(stack: Any, was_flash: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if mixers.KEYWORD not in kwargs:  # as it is if the model is split
-        kwargs[mixers.KEYWORD] = mixers.Mixing(None, _documents(stack, was_flash, args, kwargs))
+    if KEYWORD not in kwargs:  # as it is if the model is split
+        kwargs[KEYWORD] = mixers.Mixing(None, _documents(stack, was_flash, args, kwargs))
     return forward(*args, **kwargs)
 
 
@@ -105,6 +106,8 @@ def attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     split.check_arguments(module, mask := attention_mask, others)
+    if hasattr(module, "xkern_topk"):
+        return topk.attend(module, query, key, value, others, dropout, scaling, softcap, s_aux), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout, "bias": position_bias}
     if mask is None:  # as transformers' SDPA reads it

@@ -85,7 +85,7 @@ def _meet(call: Call, given: dict[str, Any]) -> None:
 def _shard(tokens: Any, axes: Axes, name: str, x: Tensor) -> Tensor:
     if name == "position_ids":
         axis: int | None = -1
-    elif name.endswith("attention_mask") and x.ndim == 2:  # a mixer's, of padding alone
+    elif name.endswith(("attention_mask", "conv_mask")) and x.ndim == 2:  # a mixer's, of padding alone
         axis = 1
     elif name in axes:
         axis = axes[name]

@@ -35,6 +35,7 @@ class Mask:
         self.documents: Tensor | None = None  # [B, S]: a packed document or a chunk sees only itself
         self.blocks: Tensor | None = None  # [B, S]: the tokens of an image see each other, also the later ones
         self.block_window: tuple[int, int] | None = None
+        self.counts: Tensor | None = None  # in place of all that, for an indexer
         self.queries: int | None = None  # these two say what it was made for, where that matters
         self.keys: int | None = None
         # The first layer that meets the mask sets these. A layer that is recomputed later finds them here.

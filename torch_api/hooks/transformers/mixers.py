@@ -1,4 +1,4 @@
-"""The convolutions and recurrences of hybrid models, as a table of the functions that transformers repeats in each.
+"""Convolutions, recurrences and indexers, as a table of the functions that transformers repeats in each model.
 
 A replaced function acts only in a call that carries the keyword `KEYWORD`, so other models of the process fall through.
 A global would not do, since a layer may be recomputed after its call.
@@ -14,11 +14,9 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from torch_api import linear
-from torch_api.hooks.transformers import cache, masks
-from torch_api.hooks.transformers.call import current
+from torch_api.hooks.transformers import cache, masks, topk
+from torch_api.hooks.transformers.call import KEYWORD, current
 from torch_api.hooks.transformers.watch import outside
-
-KEYWORD = "xkern_mixing"
 
 
 class Mixing:
@@ -130,15 +128,20 @@ def has_others(modules: Iterable[Any]) -> bool:
     return any(hasattr(x, _PADDING) and not _is_served(x) for x in _sources(modules))
 
 
-def take_over(modules: Iterable[Any]) -> bool:
-    """Whether it has any of the table's."""
-    found = [*filter(_is_served, _sources(modules))]
+def take_over(layers: list[Any]) -> bool:
+    """Whether they have any of the table's."""
+    found = [x for x in _sources(layers) if _is_served(x) or topk.is_served(x)]
     for source in (x for x in found if x.__name__ not in _replaced):
         _replaced.add(source.__name__)
-        for name in vars(source).keys() & _TABLE:
-            setattr(source, name, _switch(getattr(source, name), _TABLE[name]))
+        table = _TABLE.copy()
+        if topk.is_served(source):
+            table |= {x: functools.partial(ours, getattr(source, x, None)) for x, ours in topk.TABLE.items()}
+            source.build_attention_mask_from_topk = topk.no_mask(source.build_attention_mask_from_topk)
+        for name in vars(source).keys() & table:
+            setattr(source, name, _switch(getattr(source, name), table[name]))
         if hasattr(source, _PADDING):
             setattr(source, _PADDING, _whole_padding(getattr(source, _PADDING)))
+    topk.take_over(x for x in layers if any(map(topk.is_served, _sources([x]))))
     return bool(found)
 
 

@@ -69,18 +69,17 @@ class Trial(Tokens):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **_: Any) -> Tensor:
         if q.shape[1] != k.shape[1]:
             raise NotImplementedError("the model attends to keys that are not its tokens")
-        self._cross(mask.call, (q, k, v), [mask.causal, mask.window], (mask.real, mask.documents))
+        self.cross(mask.call, (q, k, v), [mask.causal, mask.window], (mask.real, mask.documents))
         return v.repeat_interleave(q.shape[2] // v.shape[2], 2)
 
     def mix(self, call: Any, function: Any, arrays: Any, documents: Tensor | None, options: dict[str, Any]) -> Any:
         is_recurrence = arrays[0].ndim == 4
         if arrays[0].shape[1] not in (self.count, LENGTH):
             raise NotImplementedError(MIXES)
-        self._cross(call, arrays if is_recurrence else arrays[:1], [function.__name__], [documents])
+        self.cross(call, arrays if is_recurrence else arrays[:1], [function.__name__], [documents])
         return arrays[2 if is_recurrence else 0].clone()
 
-    def _cross(self, call: Call, arrays: Any, kind: list[Any], ids: Any) -> None:
-        """Notes a step that would cross between the ranks."""
+    def cross(self, call: Call, arrays: Any, kind: list[Any], ids: Any) -> None:
         for owner in filter(None, [getattr(x, "xkern_role", None) for x in call.watch.owners]):
             owner.attends = True
         for place, x in enumerate(arrays):

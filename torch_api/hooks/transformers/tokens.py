@@ -76,6 +76,9 @@ class Tokens:
     def note(self, name: Any, x: Tensor, axis: int) -> None:
         """For the probe."""
 
+    def cross(self, call: Any, arrays: Any, kind: list[Any], ids: Any) -> None:
+        """Tells the probe of a step that crosses between the ranks."""
+
     def options(self, mask: Mask) -> dict[str, Any]:
         """What all layers of one kind pass to attention."""
         return {}

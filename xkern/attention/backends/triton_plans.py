@@ -13,8 +13,6 @@ from xkern.launch.tiles import Case, MainKernel
 
 _WAVE = 3 * 132 * 64  # query rows of all heads: three programs of 64 on each of an H100's multiprocessors
 _LONG_WALK, _LONG_BANDED_WALK = 4096, 32768  # keys that a query sees
-# On Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones, such as heads of 64 and 32.
-_FULL_WIDTH = 64
 _CHOOSERS = 32  # queries in a tile, under a selection: one for each bit of an int32
 _FAR = 2**30 // 128  # a row stride from which offsets within a tile need 64 bits
 
@@ -97,7 +95,7 @@ def configure(task: Task, problem: Problem, geometry: Geometry, tile: tiles.Atte
         v_dim=problem.v_dim,
         block_m=tile.block_m,
         block_n=tile.block_n,
-        narrowest=min(padded_width(problem), _FULL_WIDTH),
+        narrowest=min(padded_width(problem), tiles.NARROWEST),
         by_keys=task.kernel is MainKernel.KEY_GRAD,
         dropped=problem.dropout > 0,
         page_size=problem.page_size,

@@ -1,0 +1,55 @@
+"""Chooses the backend for top-k attention and the indexer, and does what no backend needs to."""
+
+from xkern.attention import sinks
+from xkern.attention.block import Gradients, Result, ResultAndGrad
+from xkern.attention.topk import portable, triton
+from xkern.attention.topk.spec import Indexer, Operands, Options
+from xkern.backends import choose
+from xkern.framework import Array, Framework
+
+_KINDS: dict[str, type[triton.TritonTopk | portable.PortableTopk]] = {
+    "triton": triton.TritonTopk,
+    "portable": portable.PortableTopk,
+}
+_IN_ANY_ORDER = "deterministic algorithms are on, and it sums the keys' gradients in any order"
+
+
+def _is_empty(x: Operands) -> bool:
+    return 0 in (*x.q.shape, x.k.shape[1], x.indices.shape[2])
+
+
+def _obstacle(fw: Framework, x: Operands, options: Options) -> str | None:
+    is_large = fw.dtype(x.q) == "float32" and max(x.q.shape[3], x.v_dim(options)) > 256
+    return "in fp32, heads over 256 fit only Hopper" if is_large and fw.target(x.q).arch not in (0, 90) else None
+
+
+def forward(fw: Framework, x: Operands, options: Options) -> Result:
+    backend, dtype = choose(options.backend, fw.target(x.q), _obstacle(fw, x, options)), fw.dtype(x.q)
+    before_sinks = dtype if x.sinks is None else "float32"
+    if _is_empty(x):
+        result = Result.empty(fw, x.q, x.v_dim(options), before_sinks)
+    else:
+        result = _KINDS[backend](fw, x, options).forward(before_sinks)
+    return sinks.forward(fw, result, x.sinks, dtype, backend)
+
+
+def backward(fw: Framework, x: Operands, options: Options, result: ResultAndGrad) -> Gradients:
+    """Of each float operand that is given, in their order and their dtypes."""
+    obstacle = _IN_ANY_ORDER if fw.wants_determinism() else _obstacle(fw, x, options)
+    backend = choose(options.backend, fw.target(x.q), obstacle)
+    result, grads = sinks.backward(fw, result, x.sinks, backend)
+    if not _is_empty(x):
+        grads |= _KINDS[backend](fw, x, options).backward(result)
+    given = {name: y for name, y in x._asdict().items() if y is not None and name != "indices"}
+    return {
+        name: fw.cast(grads[name], fw.dtype(y)) if name in grads else fw.full(y.shape, 0, fw.dtype(y), y)
+        for name, y in given.items()
+    }
+
+
+def select(fw: Framework, x: Indexer, top_k: int, backend: str | None) -> Array:
+    run, keys = triton.select if choose(backend, fw.target(x.q)) == "triton" else portable.select, x.k.shape[1]
+    if 0 in (*x.q.shape, keys):
+        return fw.full((*x.q.shape[:2], top_k), -1, "int32", x.q)
+    first, last = (fw.cast(fw.xp.clip(y, 0, keys), "int32") for y in (x.first, x.last))
+    return run(fw, x._replace(first=first, last=last), top_k)

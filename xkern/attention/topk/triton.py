@@ -1,0 +1,135 @@
+"""The launches of top-k attention and of the indexer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xkern.attention.block import Gradients, Result, ResultAndGrad
+from xkern.attention.topk.chunks import Chunks
+from xkern.attention.topk.spec import LARGEST_VALUE, Indexer, Operands, Options
+from xkern.framework import Array, Framework
+from xkern.launch import tiles
+from xkern.launch.plan import Launch, Output, cdiv, live_strides, next_power_of_2, stride_unit
+
+_RANKS = 2**26  # that the indexer holds at once: 256 MiB
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TopkConfig:
+    kv_heads: int
+    group: int
+    dim: int
+    v_dim: int
+    width: int  # of a head's first tile of channels
+    rest: int  # of its second, or 0
+    v_width: int
+    latent: bool  # whether the values are channels of the keys
+    block_m: int
+    block_n: int
+    unit: int  # strides come in this many elements, which proves them aligned
+    products: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    heads: int
+    dim: int
+    width: int
+    block_m: int
+    block_n: int
+    sweep: int  # the ranks that the selection reads at once
+    bits: int
+    unit: int
+    products: str
+
+
+def _strides(fw: Framework, arrays: Mapping[str, Array]) -> tuple[int, dict[str, Any]]:
+    """Their unit, and the strides in it, by names such as `q_s`."""
+    strides = {
+        f"{name}_{axis}": n
+        for name, x in arrays.items()
+        for axis, n in zip("bsh", live_strides(fw.describe(x))[:-1], strict=False)
+    }
+    unit = stride_unit(strides.values())
+    return unit, {name: n // unit for name, n in strides.items()}
+
+
+def _padded(channels: int, arch: int) -> int:
+    return max(next_power_of_2(channels), tiles.NARROWEST if arch else 16)
+
+
+def _products(fw: Framework) -> str:
+    return "tf32" if fw.tf32_allowed() else "ieee"
+
+
+class TritonTopk:
+    def __init__(self, fw: Framework, x: Operands, options: Options) -> None:
+        q, k, v = (None if y is None else fw.unit_stride(y) for y in x[:3])
+        self.fw, self.x, self.inputs = fw, x, (q, k, v, fw.dense(x.indices))
+        (batch, size, heads, dim), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
+        arch, v_dim, group = fw.target(q).arch, x.v_dim(options), heads // kv_heads
+        v_width = _padded(v_dim, arch)
+        width = min(max(next_power_of_2(dim + 1) // 2, v_width if v is None else _padded(1, arch)), LARGEST_VALUE)
+        unit, strides = _strides(fw, {"q": q, "k": k, "v": k if v is None else v})
+        rest = _padded(dim - width, arch) if dim > width else 0
+        self.tiles = tiles.topk_tiles(
+            arch, fw.dtype(q), width + rest + (v is not None) * v_width, next_power_of_2(group)
+        )
+        self.config = TopkConfig(
+            kv_heads=kv_heads, group=group, dim=dim, v_dim=v_dim, width=width, rest=rest, latent=v is None,
+            v_width=width if v is None else v_width, block_m=0, block_n=0, unit=unit, products=_products(fw),
+        )  # fmt: skip
+        self.arguments = strides | {"size": size, "keys": keys, "count": x.indices.shape[2]}
+        self.arguments["scale"], self.groups = np.float32(x.scale(options)), batch * size * kv_heads
+
+    def _walk(self, tile: tiles.AttentionTile, **flags: bool) -> tuple[int, dict[str, Any]]:
+        config = dataclasses.replace(self.config, block_m=tile.block_m, block_n=tile.block_n)
+        return self.groups * cdiv(config.group, tile.block_m), self.arguments | flags | {"cfg": config}
+
+    def forward(self, dtype: str) -> Result:
+        (batch, size, heads, _), tile = self.x.q.shape, self.tiles[0]
+        outputs = Output((batch, size, heads, self.config.v_dim), dtype), Output((batch, heads, size), "float32")
+        plan = Launch("attention.topk.forward", *self._walk(tile), outputs, tile.warps, tile.stages)
+        return Result(*self.fw.launch(plan, self.inputs))
+
+    def backward(self, result: ResultAndGrad) -> Gradients:
+        fw, x = self.fw, self.x
+        inputs = *self.inputs, *(None if y is None else fw.dense(y) for y in result)
+
+        def walk(tile: tiles.AttentionTile, *outputs: Output | None) -> list[Array]:
+            flags = {"LSE_GRAD": result.lse_grad is not None, "FOR_KEYS": outputs[0] is None}
+            plan = Launch("attention.topk.backward", *self._walk(tile, **flags), outputs, tile.warps, tile.stages)
+            return fw.launch(plan, inputs)
+
+        q_grad = walk(self.tiles[1], Output(tuple(x.q.shape), fw.dtype(x.q)), None, None)[0]
+        sums = (None if y is None else Output(tuple(y.shape), "float32", zeroed=True) for y in (x.k, x.v))
+        _, k_grad, v_grad = walk(self.tiles[2], None, *sums)
+        return {"q": q_grad, "k": k_grad} | ({} if v_grad is None else {"v": v_grad})
+
+
+def select(fw: Framework, x: Indexer, top_k: int) -> Array:
+    q, k, weights, first, last = *map(fw.unit_stride, x[:2]), *map(fw.dense, x[2:])
+    (batch, size, heads, dim), keys, arch = q.shape, k.shape[1], fw.target(q).arch
+    tile = tiles.indexer_tile(arch, fw.dtype(q), _padded(dim, arch), size <= 16)
+    unit, strides = _strides(fw, {"q": q, "k": k})
+    config = IndexerConfig(
+        heads=heads, dim=dim, width=_padded(dim, arch), block_m=tile.block_m, block_n=tile.block_n,
+        sweep=1024 if arch else 64, bits=2 if arch else 4, unit=unit, products=_products(fw),
+    )  # fmt: skip
+    count = cdiv(keys, tile.block_n)
+    most = _RANKS // (batch * count * tile.block_n)
+    chunks = Chunks(fw, size, most, tile.block_m if most >= tile.block_m else 1)
+    rows, ranks = chunks.rows, Output((batch, chunks.rows, count * tile.block_n), "int32")
+    sizes = {"size": size, "rows": rows, "tiles": count, "cfg": config}
+    programs, arguments = batch * cdiv(rows, tile.block_m) * count, strides | sizes | {"keys": keys}
+    score = Launch("indexer.score_keys", programs, arguments, (ranks,), tile.warps, tile.stages)
+    result = Output((batch, rows, top_k), "int32")
+    choose = Launch("indexer.choose_keys", batch * rows, sizes | {"top_k": top_k}, (result,))
+
+    def step(carry: Any, number: Any) -> Any:
+        ranges = first, last, fw.full((1,), number * rows, "int32", q)
+        return carry, tuple(fw.launch(choose, (*fw.launch(score, (q, k, weights, *ranges)), *ranges)))
+
+    return chunks.join(fw.scan(step, None, chunks.count)[1][0])
