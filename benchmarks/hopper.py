@@ -36,7 +36,7 @@ def rows() -> Iterator[Row]:
     yield from (real(layer, dtype) for layer in capture.LAYERS for dtype in (torch.bfloat16, torch.float16))
 
 
-def _flash_4(q: Any, k: Any, v: Any, *_: Any, **options: Any) -> torch.Tensor:
+def flash_4(q: Any, k: Any, v: Any, *_: Any, **options: Any) -> torch.Tensor:
     from flash_attn.cute import flash_attn_func
 
     return flash_attn_func(q, k, v, **options)[0]
@@ -63,7 +63,7 @@ def dense(
     v_dim, options = 128 if dim == 192 else dim, {"causal": causal, "deterministic": deterministic}
     shapes = (heads, dim), (kv_heads or heads, dim), (kv_heads or heads, v_dim)
     candidates = ours(lambda xk, *qkv: xk.attention(*qkv, **options))
-    candidates[FLASH_4] = in_torch(functools.partial(_flash_4, **options))
+    candidates[FLASH_4] = in_torch(functools.partial(flash_4, **options))
     if CUDNN in peers:
         candidates[CUDNN] = in_torch(functools.partial(cudnn, causal))
     remarks = {
@@ -108,7 +108,7 @@ def documents(length: int = 65536) -> Row:
 
 def window(length: int = 65536, width: int = 4096) -> Row:
     call = lambda xk, q, k, v, _: xk.attention(q, k, v, causal=True, window=(width - 1, 0))  # noqa: E731
-    peer = functools.partial(_flash_4, causal=True, window_size=(width - 1, 0))
+    peer = functools.partial(flash_4, causal=True, window_size=(width - 1, 0))
     return _masked(f"window {width}", lambda: (None, None), length, call, peer, (length - width / 2) * width)
 
 
@@ -124,7 +124,7 @@ def sparse(length: int = 32768, share: float = 0.2) -> Row:
         return mask, {"block_sparse_tensors": by_queries, "block_sparse_tensors_bwd": by_keys}
 
     call = lambda xk, q, k, v, mask: xk.attention(q, k, v, causal=True, block_mask=mask)  # noqa: E731
-    peer = lambda q, k, v, _, keywords: _flash_4(q, k, v, causal=True, **keywords)  # noqa: E731
+    peer = lambda q, k, v, _, keywords: flash_4(q, k, v, causal=True, **keywords)  # noqa: E731
     return _masked(f"{share:.0%} of blocks", extras, length, call, peer, share * length**2 / 2)
 
 

@@ -12,7 +12,7 @@ import xkern.torch
 from benchmarks.attention import cudnn
 from benchmarks.hopper import flash_4_documents
 from benchmarks.plain_ulysses import plain_ulysses
-from benchmarks.row import JAX, TORCH, Candidate, Row, Thunks, in_torch, random, to_jax
+from benchmarks.row import JAX, TORCH, Candidate, Row, Thunks, in_torch, lognormal_labels, random, to_jax
 from benchmarks.transport import SIZE, JaxRank, TorchRank, join_alone, on_one_device
 from jax_api._runtime.framework import framework_for
 from xkern.attention.block import ResultAndGrad
@@ -32,9 +32,7 @@ class Workload(NamedTuple):
     documents: bool = False
 
     def labels(self, length: int) -> torch.Tensor:
-        """Lognormal lengths, with a median of 2,048 and a sigma of 1."""
-        ends = (2048 * torch.randn(512, generator=torch.Generator().manual_seed(0)).exp()).long().cumsum(0)
-        return torch.searchsorted(ends, torch.arange(length), right=True).int()
+        return lognormal_labels(length, 2048)
 
     def options(self, strategy: str) -> dict[str, str]:
         """Ranks that divide causal queries among them need the zigzag layout."""

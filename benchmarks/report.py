@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks import features, models
@@ -13,16 +14,44 @@ ROOT = Path(__file__).parent.parent
 OURS = ("xkern, PyTorch", "xkern, JAX")
 UNMEASURED = "No figures are stored for this table yet. `make bench` fills it in."
 _YARDSTICKS = ("fill",)
-_HEADLINES = {
-    "merge 16384x40x128, fp32 + bf16": "LSE merge, 16384x40x128",
-    "addcmul 32768x5120, two rows broadcast": "addcmul, 32768x5120, two rows broadcast",
-    "nosa_mean_pooling 1 x 16384 tokens, H=2": "NOSA pooling, 16,384 tokens",
-    "quantize 2^28, int8": "int8 quantize, 2^28 elements",
-    "16384x16x128 causal, forward": "attention, causal 16384x16x128, forward",
-    "16384x16x128 causal, backward": "the same, backward",
-    "32768x16x128 causal, 20% of blocks, forward": "block-sparse attention, 32,768 tokens, 20% dense, forward",
-    "1 x 131072 keys": "decoding, 131,072 keys, 32 and 8 heads of 128",
-    "9450x40x128 (Wan)": "one rank of 8, 9450x40x128, transport included",
+_FLASH_4, _RANK, _SMALL = "Against FlashAttention-4", "One rank of 8", "Host time of a small call"
+# The short tables: a section of the results, a row's name in it, and what to call that row.
+_SUMMARIES = {
+    "headlines": [
+        (_FLASH_4, "16384x16x128 causal, forward", "causal attention, 16,384 tokens"),
+        (_FLASH_4, "16384x16x128 causal, backward", "its backward pass"),
+        (_RANK, "9450x40x128 (Wan)", "one rank of 8 on 75,600 tokens, sending to itself"),
+    ],
+    "attention": [
+        (_FLASH_4, "65536x16x128, forward", "65,536 tokens"),
+        (_FLASH_4, "65536x16x128, backward", "backward"),
+        (_FLASH_4, "4096x16x128 causal, forward", "4,096 causal tokens"),
+        (_FLASH_4, "4096x16x128 causal, backward", "backward"),
+        (_FLASH_4, "16384x32x64 causal, forward", "heads of 64"),
+        (_FLASH_4, "16384x32x64 causal, backward", "backward"),
+    ],
+    "many GPUs": [
+        (_RANK, "9450x40x128 (Wan)", "Wan"),
+        (_RANK, "1024x24x128 (Flux)", "Flux"),
+        (_RANK, "8192x32x128, 8 key heads, causal, forward + backward", "a causal training step"),
+        (_RANK, "the same, in documents", "the same, in packed documents"),
+    ],
+    "decoding and sparsity": [
+        ("Decoding", "1 x 131072 keys", "decoding, 131,072 keys"),
+        (_FLASH_4, "32768x16x128 causal, 20% of blocks, forward", "a fifth of the blocks"),
+        ("NOSA", "prefill, 65536 tokens", "NOSA's prefill"),
+    ],
+    "small ops": [
+        ("Memory-bound ops", "merge 16384x40x128, fp32 + bf16", "LSE merge"),
+        ("Memory-bound ops", "addcmul 32768x5120, half-width slices", "addcmul on slices"),
+        ("Memory-bound ops", "mean_pool 131072x8x128", "mean pooling"),
+        ("Memory-bound ops", "quantize 2^28, int8", "int8 quantization"),
+    ],
+    "the host": [
+        (_SMALL, "attention that records gradients", "a small attention call"),
+        (_SMALL, "attention, forward and backward", "with its backward pass"),
+        ("An enabled Llama-1B on one rank", "a step of 2,048 tokens", "a Llama-1B step of 2,048 tokens"),
+    ],
 }
 
 
@@ -37,7 +66,7 @@ class Result:
         self.ms: dict[str, float] = {name: times[0] for name, times in stored["median_q1_q3_ms"].items()}
         self.ours = [self.ms[name] for name in OURS if name in self.ms]
         self.peers = {k: ms for k, ms in self.ms.items() if not k.startswith("xkern") and k not in _YARDSTICKS}
-        self.best_peer = min(self.peers, key=self.peers.__getitem__)
+        self.best_peer = min(self.peers, key=self.peers.__getitem__, default="")  # some rows have only a ceiling
         self.ceiling_ms = stored["ceiling_ms"]
         self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
         self.by_device = stored["clock"] == "device"
@@ -51,7 +80,8 @@ class Result:
         if self.target is None:
             return "", ""
         against, wanted = self.target
-        known = self.ms | {"copy": self.ceiling_ms, "the best peer": self.peers[self.best_peer]}
+        known = self.ms | dict.fromkeys(("copy", "matmul"), self.ceiling_ms)
+        known["the best peer"] = self.peers.get(self.best_peer, 0.0)
         speeds = self.speeds(min(known[name] for name in against.split(" and ")))
         cells = (f"{x:.2f}" if x >= wanted else f"**{x:.2f}**" for x in speeds)
         return f"{wanted:g} of {against}", " / ".join(cells)
@@ -72,7 +102,7 @@ def _section(results: Sequence[Result]) -> str:
             x.name,
             *map(_time, x.ours),
             *[""] * (2 - len(x.ours)),
-            f"{_time(x.peers[x.best_peer])}, {x.best_peer}",
+            f"{_time(x.peers[x.best_peer])}, {x.best_peer}" if x.peers else "",
             " / ".join(f"{share:.0%}" for share in x.speeds(x.ceiling_ms)) if x.ceiling_ms else "",
             *x.verdict(),
             x.burst.verdict()[1] if x.burst else "",
@@ -81,6 +111,14 @@ def _section(results: Sequence[Result]) -> str:
     ]
     filled = [n for n in range(len(header)) if any(row[n] for row in rows)]
     return table([header[n] for n in filled], [[row[n] for n in filled] for row in rows])
+
+
+def _summary(corner: str, results: Sequence[tuple[str, Result]]) -> str:
+    rows = [
+        [label, _time(x.ours[0]), " / ".join(f"{n:.2f}" for n in x.speeds(x.peers[x.best_peer])), x.best_peer]
+        for label, x in results
+    ]
+    return table([corner, "time", "speed, PyTorch / JAX", "relative to"], rows)
 
 
 def _backends(results: Sequence[Result]) -> str:
@@ -176,14 +214,18 @@ def generated(report: Report) -> dict[str, str]:
     for x in results:
         sections.setdefault(x.section, []).append(x)
     parts = {name: (_break_even if name == "Break-even" else _section)(rows) for name, rows in sections.items()}
-    headlines = [
-        [label, *map(_time, x.ours), f"{_time(x.peers[x.best_peer])}, {x.best_peer}"]
-        for name, label in _HEADLINES.items()
-        if (x := by_name.get(name))
-    ]
     parts["machine"] = _machine(report)
-    parts["headlines"] = table([f"bf16, one {report['gpu']}", "PyTorch", "JAX", "best peer"], headlines)
+    named = {(x.section, x.name): x for x in results}
+    for name, rows in _SUMMARIES.items():
+        if found := [(label, x) for *key, label in rows if (x := named.get((key[0], key[1])))]:
+            parts[name] = _summary(f"bf16, one {report['gpu']}" if name == "headlines" else "work", found)
+    verdicts = [x.verdict()[1] for x in results if x.target]
+    parts["targets"] = f"Of {len(verdicts)} measured targets, {sum('**' in x for x in verdicts)} are missed."
     parts["JAX against PyTorch"] = _jax_against_torch(results)
+    if drawn := sections.get("Random shapes"):
+        speeds = [speed for x in drawn for speed in x.speeds(x.peers[x.best_peer])]
+        summary = f"Against the best peer, the median speed is {median(speeds):.2f}, and the worst {min(speeds):.2f}."
+        parts["Random shapes"] = f"{summary}\n\n{parts['Random shapes']}"
     if dense := sections.get("Dense attention"):
         parts["backends"] = _backends(dense)
     for x in sections.get("Beside NCCL", ()):
@@ -250,7 +292,7 @@ def rewrite_docs(report: Report) -> None:
     for page in pages():
         page.write_text(filled(page.read_text(), parts))
     models.plot_strategies(ROOT / "docs" / "splitting.png")
-    _plot([x for x in _results(report) if x.ceiling_ms], report["gpu"])
+    _plot([x for x in _results(report) if x.ceiling_ms and x.peers], report["gpu"])
     _plot_attention(_results(report), report["gpu"])
 
 

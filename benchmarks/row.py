@@ -44,6 +44,12 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
+def lognormal_labels(length: int, median: int) -> torch.Tensor:
+    """Each token's document, where the documents' lengths have that median and a sigma of 1."""
+    ends = (median * torch.randn(512, generator=torch.Generator().manual_seed(0)).exp()).long().cumsum(0)
+    return torch.searchsorted(ends, torch.arange(length), right=True).int()
+
+
 def to_jax(x: Any) -> Any:
     """The same memory."""
     if not isinstance(x, torch.Tensor):

@@ -76,6 +76,7 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     from benchmarks import (
         attention,
         decoding,
+        everyday,
         hopper,
         host,
         linear,
@@ -93,7 +94,7 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
     every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows(), *llama.rows()]
-    every += *one_gpu.rows(), *linear.rows(), *topk.rows(), *video.rows()
+    every += *everyday.rows(), *one_gpu.rows(), *linear.rows(), *topk.rows(), *video.rows()
     every += *decoding.rows(), *parallel.rows(), hopper.beside_nccl()
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     # NCCL's threads would disturb the small calls.

@@ -1,6 +1,9 @@
 """What block-sparse attention keeps of a real model's attention, and what that costs in perplexity.
 
 python -m examples.sparse_prefill
+
+It also shows how uneven the ranks' heads are. xkern deals them in order: their costs are known only after they have
+been exchanged, and by a rough model a second exchange would take about as long as it saves.
 """
 
 import argparse

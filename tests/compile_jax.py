@@ -32,7 +32,7 @@ H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" 
     registers_per_block_limit: 65536 registers_per_core_limit: 65536
     shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
     block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 }"""
-PYTORCHS_PEAK = 451 * 2**20  # of the same work, in docs/performance.md
+PYTORCHS_PEAK = 451 * 2**20  # of the same work, in docs/results.md
 
 
 def mesh_of(**sizes):

@@ -78,7 +78,7 @@ def main(kinds):
         for (head, way), x in counts.items()
     ]
     if not kinds:
-        tables.write("one-gpu", ["class", "what it does", "types that are right", "refused", "wrong"], rows)
+        tables.write("kernels", ["class", "what it does", "types that are right", "refused", "wrong"], rows)
     return int(any(x["wrong"] for x in counts.values()))
 
 

@@ -5,13 +5,16 @@ import re
 from benchmarks.report import table
 from tests.commands import ROOT
 
-_TABLE = re.compile(r"(?<=<!--models-->\n).*?(?=<!--end-->)", re.DOTALL)
+_PAGE = ROOT / "docs" / "models.md"
 
 
-def write(page, header, rows):
-    path = ROOT / "docs" / f"{page}.md"
-    path.write_text(_TABLE.sub(lambda _: table(header, rows) + "\n", path.read_text()))
+def _pattern(name):
+    return re.compile(rf"(?<=<!--{name}-->\n).*?(?=<!--end-->)", re.DOTALL)
 
 
-def read(page):
-    return _TABLE.search((ROOT / "docs" / f"{page}.md").read_text())[0]
+def write(name, header, rows):
+    _PAGE.write_text(_pattern(name).sub(lambda _: table(header, rows) + "\n", _PAGE.read_text()))
+
+
+def read(name):
+    return _pattern(name).search(_PAGE.read_text())[0]

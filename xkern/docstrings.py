@@ -215,6 +215,9 @@ collective = _describe(
 )
 
 estimate_block_mask = _describe(
+    'It takes a softmax over a coarse grid, and sums that by block. "antidiagonal" scores each cell of `stride` x '
+    '`stride` tokens by one antidiagonal, and "mean_pool" each block by its mean query and key. With `segment_ids`, a '
+    "document keeps its first block, and every block that it shares with another document or with padding.\n\n"
     "A threshold of 1 keeps every visible block, and so do scores that are not finite. There is no gradient.",
     **{name: _ATTENTION[name] for name in ("q", "k", "causal", "segment_ids")},
     method='"antidiagonal", or "mean_pool", which is cheaper and blind to a single heavy token.',
@@ -256,7 +259,12 @@ topk_attention = _describe(
     **{name: _ATTENTION[name] for name in ("sinks", "return_lse")},
 )
 nosa_select_blocks = _describe(
-    "Ties go to the lower block. There is no gradient.",
+    "k and the bias are pooled over the whole windows of `mean_pool`, and a query sees those that end at or before it. "
+    "A window's weight is its softmax among those, summed over the heads of a group, which choose together. A block "
+    "scores the maximum of the windows that overlap it, once by weight and once by bias. The best `query_top_k` by "
+    "weight are taken, and then the best by bias.\n\n"
+    "Scores are fp32, and NaN counts as the largest finite one. Ties go to the lower block. It holds about 256 MiB of "
+    "scores at a time, and compiles again each time the blocks double beyond 1,024. There is no gradient.",
     **{name: _ATTENTION[name] for name in ("k", "scale")},
     q="The queries, [B, Sq, Hq, D]. They are the last of the tokens.",
     key_bias="Float [B, Sk, Hkv]: each key's learned importance.",

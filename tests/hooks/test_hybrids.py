@@ -98,3 +98,16 @@ def test_enable_kernels_refuses_to_pack_a_recurrence_that_it_lacks():
     model(tokens(), use_cache=False)
     with pytest.raises(NotImplementedError, match="the batch is packed"):
         model(**packed(tokens()))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "mamba2"])
+def test_gradients_pass_through_a_cache(kind):
+    def gradients(model):
+        first = model(tokens()[:, :14], use_cache=True)
+        model(tokens()[:, 14:], cache=first.cache, use_cache=True).logits.square().sum().backward()
+        return torch.cat([x.grad.flatten() for x in model.parameters()])
+
+    whole = build(kind, "eager")
+    whole(tokens()).logits[:, 14:].square().sum().backward()
+    expected = torch.cat([x.grad.flatten() for x in whole.parameters()])
+    assert errors([gradients(xk.enable_kernels(build(kind, "eager")))], [expected])[0] < 1e-4

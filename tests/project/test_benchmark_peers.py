@@ -6,7 +6,7 @@ import jax
 import pytest
 import torch
 
-from benchmarks import decoding, linear, one_gpu, streaming, topk
+from benchmarks import decoding, everyday, linear, one_gpu, streaming, topk
 from benchmarks.row import TORCH
 from tests.machine import DEVICE
 
@@ -51,3 +51,13 @@ def test_the_rows_for_top_k_attention_make_inputs_that_fit(number, monkeypatch):
     inputs = row.inputs()
     passes = row.candidates[TORCH].bind(inputs, row.gradient(inputs))
     assert passes.keys() == row.passes.keys() and passes["forward"]().shape[:2] == inputs[0].shape[:2]
+
+
+def test_the_everyday_rows_are_distinct_and_compare_like_with_like(monkeypatch):
+    assert len({row.name for row in everyday.rows()}) == 7 + 30
+    monkeypatch.setattr(everyday, "random", lambda *shape: torch.randn(shape, device=DEVICE))
+    row = everyday.row("", everyday.Shape(4, 2, 8, batch=2, length=9), 1.0)
+    inputs = row.inputs()
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(row.candidates[TORCH].bind(inputs, None)["forward"](), expected.transpose(1, 2))

@@ -46,3 +46,9 @@ def test_a_table_without_rows_says_so():
     parts = report.generated(MACHINE | {"rows": STORED["rows"][:3]})
     assert report.UNMEASURED in report.filled("<!-- ring model -->\nstale\n<!-- end -->", parts)
     assert RENEWED["name"] in parts[RENEWED["section"]]
+
+
+def test_a_row_may_have_a_ceiling_and_no_peer():
+    row = RENEWED | {"median_q1_q3_ms": {report.OURS[0]: [4.0]}, "ceiling_ms": 2.0, "target": ["matmul", 0.7]}
+    row |= {"section": "alone", "name": "alone"}
+    assert "| 0.7 of matmul | **0.50** |" in report.generated(MACHINE | {"rows": [*STORED["rows"][:2], row]})["alone"]

@@ -1,4 +1,7 @@
-"""The peer transport: each rank writes into its own window of symmetric memory, and the others read it there."""
+"""The peer transport: each rank writes into its own window of symmetric memory, and the others read it there.
+
+Two windows alternate, so one barrier a call is enough.
+"""
 
 import weakref
 from typing import Any

@@ -1,4 +1,11 @@
-"""A model of each strategy's time and memory on one rank, by which "auto" chooses. docs/splitting.md explains it."""
+"""A model of each strategy's time and memory on one rank, by which "auto" chooses.
+
+    time = max(compute, host, hidden) + exposed
+
+`compute` is the slowest rank's products, copies and sums, and `host` its launches. `hidden` and `exposed` are the bytes
+on the link while attention runs, and while nothing does. Segment ids are data, so the model assumes that documents
+leave 20% of the pairs, and that the slowest of N ranks has N^0.4 times the mean work, unless it is striped.
+"""
 
 import functools
 from typing import NamedTuple

@@ -27,6 +27,8 @@ class Mixing:
         self.is_local = call is None or not (call.is_split or call.is_probe)
 
     def run(self, name: str, *arrays: Tensor | None, **options: Any) -> Any:
+        if options.get("initial_state") is not None and torch.is_grad_enabled():
+            options["initial_state"] = options["initial_state"].clone()  # the cache is about to overwrite it
         if not self.is_local:
             parallel = getattr(linear, f"parallel_{name}")
             return outside(self.call, self.call.tokens.mix, self.call, parallel, arrays, self.documents, options)

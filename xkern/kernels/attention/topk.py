@@ -109,11 +109,12 @@ def _gradient_product(score_grads, x, acc, BY_KEY: tl.constexpr, cfg: tl.constex
 
     In fp16 the scores' gradients would underflow, so they are first brought near 1 by a power of two.
     """
-    unit, earlier = 1.0, acc
+    earlier = acc
     if x.dtype == tl.float16:
         largest = tl.max(tl.abs(score_grads), 0 if BY_KEY else 1, keep_dims=True)
         unit, earlier = as_float(tl.maximum(as_bits(largest) & 0x7F800000, 0x00800000)), None
-    factors = narrow(score_grads / unit, x.dtype)
+        score_grads /= unit
+    factors = narrow(score_grads, x.dtype)
     product = dot(tl.trans(x), factors, earlier, cfg.products) if BY_KEY else dot(factors, x, earlier, cfg.products)
     if x.dtype == tl.float16:
         product = product * unit if acc is None else product * unit + acc

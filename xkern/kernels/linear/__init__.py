@@ -1,1 +1,7 @@
-"""The kernels of linear attention. `xkern/linear/portable.py` has their formulas."""
+"""The kernels of linear attention. `xkern/linear/portable.py` has their formulas.
+
+They cut a sequence into chunks. `prepare.py` does all that no state changes, for every chunk at once: for the delta
+rule that is the inverse of a triangular matrix. `scan.py` walks over the chunks with the state in registers, forward
+or backward, and `gradients.py` again takes all chunks at once. A document's start is a decay of zero. No exponent is
+ever positive, so any decay is safe.
+"""

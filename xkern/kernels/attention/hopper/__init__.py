@@ -1,5 +1,35 @@
-"""Attention for Hopper in Gluon, Triton's lower-level language. It has no interpreter.
+"""Attention for Hopper in Gluon, Triton's lower-level language. `cfg` is a `HopperConfig`.
 
-One program stays on each multiprocessor. Its producer warp takes jobs from a queue, walks their tiles, and copies them
-to shared memory. Two or four warpgroups of 64 rows each do the arithmetic. `cfg` is a `HopperConfig`.
+It shares the traversal, the masks, the scores and the softmax with the Triton kernels, so the interpreter tests
+those. Gluon itself has no interpreter.
+
+One program stays on each multiprocessor. Its producer warp takes a job, which is one outer tile, and copies that
+job's tiles to shared memory. Two consumer warpgroups of 64 rows take turns at the tensor cores, so that one's softmax
+runs under the other's products. The forward pass of a large block with heads of 64 has four. Jobs come from a
+counter, so a multiprocessor that NCCL holds delays none of them. Programs never leave their multiprocessor, so a ring
+starts each transfer before the kernel that hides it. It also starts four programs fewer, for a transfer that comes
+late.
+
+Forward. A row's reference is the maximum of its first tile. The sums of a later tile show whether a weight passed
+2^40, or 2^15 in fp16. That warp then takes the tile again against a new maximum, from scores that it still holds. A
+ring's blocks update its fp32 result in place.
+
+Backward. A job keeps 128 keys and does five products for each 64 queries. It adds its terms of dQ to fp32 sums in
+global memory. With `deterministic=True`, each part of those sums takes its terms in the order of the keys. Jobs start
+in that order, so a job only ever waits for one that is running. Where there are too few jobs to fill the GPU, several
+share a group of heads, so the last bits of dK and dV can depend on the batch size.
+
+The Triton kernel computes dQ in two cases. Heads over 128 leave no registers for it; at 256, one warpgroup makes dV
+and the other dK, of 64 keys. And under `deterministic=True`, tile lists give the terms no order.
+
+`python -m tests.compile_gluon 128` reports spills and serialized products without a GPU. Traps, and their answers:
+
+- With Triton's atomics in any partition, ptxas stops using uniform registers in all but the first: use those in
+  `hopper/instructions.py`; count `R2UR` in the SASS.
+- LLVM hoists addresses and mask offsets out of a loop, and they spill: derive them from `opaque`.
+- ptxas moves a wait for a product above the work that should hide it: put a barrier's wait between them.
+- A partial wait just before accumulators change hands serializes every product: wait for all products there.
+- A tuple's field named `values`, `type` or `index` is shadowed: choose another name.
+- Triton puts barriers before reads of shared memory, which hang in a branch that only some warps take: read before
+  the branch; the compile test looks for them.
 """
