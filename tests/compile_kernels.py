@@ -25,7 +25,8 @@ reports = []
 def widest(ptx, operation):
     accesses = re.findall(rf"{operation}\.global\S*?(?:\.v(\d))?\.[bfu](\d+)\s", ptx)
     copies = re.findall(r"cp\.async\.c[ag]\S* .*?, (0x\w+)", ptx) if operation == "ld" else []
-    return max([int(count or 1) * int(bits) // 8 for count, bits in accesses] + [int(size, 16) for size in copies])
+    sizes = [int(count or 1) * int(bits) // 8 for count, bits in accesses] + [int(size, 16) for size in copies]
+    return max(sizes, default=0)
 
 
 def compile_only(plan, inputs):
@@ -45,6 +46,7 @@ def compile_only(plan, inputs):
         "fp8_from": re.findall(r"cvt\S*\.e\dm\dx2\.(f\d+)", ptx),
     }
     facts["narrow_rows"] = plan.kernel == "mean_pool.forward" and inputs[0].shape[-1] < 8  # NOSA's bias
+    facts["narrow_rows"] |= plan.kernel == "repack.repack" and plan.arguments["field_0"].channels == 1  # an LSE
     reports.append({"kernel": plan.kernel, **facts, **widths, **limits})
     return outputs
 
