@@ -23,7 +23,7 @@ def _gated(rng, length):
 
 def _listed(rng, length):
     """No key is listed more than twice, so the order of its gradient's sum cannot matter."""
-    q, k = normal(rng, (1, 2, 2, 24), "bfloat16"), normal(rng, (1, length, 1, 24), "bfloat16")
+    q, k = normal(rng, (1, 2, 2, 20), "bfloat16"), normal(rng, (1, length, 1, 20), "bfloat16")
     return [q, k, np.int32([[rng.permutation(length)[:9] for _ in range(2)]])]
 
 

@@ -67,7 +67,7 @@ def test_nothing_has_all_queries_by_all_keys_and_no_key_is_expanded(monkeypatch)
             shapes.seen = []
             x(ids, use_cache=False)
         assert any(shape.count(41) > 1 for shape in shapes.seen) == is_dense
-        assert ((2, 41, 2 * (8 + 16)) in shapes.seen) == is_dense  # kv_b_proj's result
+        assert ((2, 1, 41, 2 * (8 + 16)) in shapes.seen) == is_dense  # kv_b_proj's result
 
 
 def test_lora_on_the_absorbed_projection():

@@ -44,13 +44,20 @@ def test_the_rows_for_linear_attention_make_inputs_that_fit(number, monkeypatch)
         torch.testing.assert_close(passes["forward"](), row.candidates["eager PyTorch"].bind(inputs, None)["forward"]())
 
 
-@pytest.mark.parametrize("number", [0, 1, -1])
+@pytest.mark.parametrize("number", [1, 2, -1])
 def test_the_rows_for_top_k_attention_make_inputs_that_fit(number, monkeypatch):
     monkeypatch.setattr(topk, "random", lambda *shape: torch.randn(shape, device=DEVICE))
     row = list(topk.rows(5, 4))[number]
     inputs = row.inputs()
     passes = row.candidates[TORCH].bind(inputs, row.gradient(inputs))
     assert passes.keys() == row.passes.keys() and passes["forward"]().shape[:2] == inputs[0].shape[:2]
+
+
+def test_top_k_and_dense_attention_agree_where_no_key_is_left_out(monkeypatch):
+    monkeypatch.setattr(topk, "random", lambda *shape: torch.randn(shape, device=DEVICE))
+    row = topk.against_dense(6, 4, heads=2)
+    inputs = row.inputs()
+    torch.testing.assert_close(*(x.bind(inputs, None)["forward"]() for x in row.candidates.values()), atol=1e-3, rtol=0)
 
 
 def test_the_everyday_rows_are_distinct_and_compare_like_with_like(monkeypatch):
