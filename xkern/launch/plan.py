@@ -112,6 +112,15 @@ def stride_unit(values: Iterable[int]) -> int:
     return 8 if all(value % 8 == 0 for value in values) else 1
 
 
+def named_strides(**arrays: ArraySpec) -> tuple[int, dict[str, Any]]:
+    """For arrays [B, S, channels] or [B, S, H, channels]: a `stride_unit`, and the strides in it, named as `q_s`."""
+    strides = {
+        f"{name}_{axis}": n for name, x in arrays.items() for axis, n in zip("bsh", live_strides(x)[:-1], strict=False)
+    }
+    unit = stride_unit(strides.values())
+    return unit, {name: n // unit for name, n in strides.items()}
+
+
 def needs_int64(*extents: int) -> bool:
     # The margin covers masked lanes past the end of the last tile.
     return max(extents) >= 2**31 - 2**20

@@ -3,6 +3,8 @@
 import enum
 from typing import NamedTuple
 
+from xkern.launch.plan import next_power_of_2
+
 # On Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones, such as heads of 64 and 32.
 NARROWEST = 64
 
@@ -202,6 +204,11 @@ def estimate_tile(arch: int, dtype: str) -> AttentionTile:
     if dtype == "float32":
         return AttentionTile(32, 32, 4, 2)
     return HOPPER_ESTIMATE[128] if arch == 90 else AttentionTile(128, 64, 8, 3)
+
+
+def padded_channels(channels: int, arch: int) -> int:
+    """The width of a product's operand that holds them."""
+    return max(next_power_of_2(channels), NARROWEST if arch else 16)
 
 
 def scan_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:

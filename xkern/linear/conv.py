@@ -9,7 +9,7 @@ import dataclasses
 from xkern.backends import choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, cdiv, live_strides, next_power_of_2, stride_unit
+from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of_2
 from xkern.linear.spec import Convolution, Gradients, Options
 from xkern.ops.sum_rows import sum_rows
 
@@ -120,13 +120,13 @@ class _Triton:
         state, bounds = x.initial_state if width > 1 else None, None if numbers is None else bounds_of(fw, numbers)
         self.inputs = rows, *(None if y is None else fw.dense(y) for y in (x.weight, x.bias, state, numbers, bounds))
         self.fw, self.x, self.tile = fw, x, tiles.conv_tile(fw.target(rows).arch, size)
-        unit = stride_unit(strides := live_strides(fw.describe(rows))[:2])
+        unit, strides = named_strides(x=fw.describe(rows))
         self.config = ConvConfig(
             channels=channels, width=width, slots=next_power_of_2(width + 1), block_m=self.tile.block_m,
             block_n=self.tile.block_n, unit=unit, numbered=numbers is not None, biased=x.bias is not None,
             given=state is not None, silu=silu,
         )  # fmt: skip
-        self.arguments = {"x_b": strides[0] // unit, "x_s": strides[1] // unit, "size": size, "cfg": self.config}
+        self.arguments = strides | {"size": size, "cfg": self.config}
 
     def forward(self) -> tuple[Array, Array]:
         fw, x, (batch, size, channels) = self.fw, self.x, self.x.x.shape

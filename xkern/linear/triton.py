@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, cdiv, live_strides, next_power_of_2, stride_unit
+from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of_2
 from xkern.linear.spec import Gradients, Options, Recurrence
 
 
@@ -53,23 +53,18 @@ class TritonScan:
         self.fw, self.x, self.inputs, self.marks = fw, x, (*qkv, *rest), rest[2]
         (batch, size, key_heads, dim), (_, _, heads, v_dim) = x.q.shape, x.v.shape
         dtype, arch, width = fw.dtype(x.q), fw.target(x.q).arch, next_power_of_2(dim)
-        strides = [live_strides(fw.describe(y))[:3] for y in qkv]
-        unit, by_channel = stride_unit(n for some in strides for n in some), x.g is not None and x.g.ndim == 4
+        unit, self.arguments = named_strides(q=fw.describe(qkv[0]), k=fw.describe(qkv[1]), v=fw.describe(qkv[2]))
+        by_channel = x.g is not None and x.g.ndim == 4
         self.tile = tile = tiles.scan_tile(arch, dtype, width)
         exact = tiles.FP32_PRODUCTS if arch == 90 else "tf32x3"
         self.config = ScanConfig(
-            heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim,
-            key_width=max(width, tiles.NARROWEST if arch else 16),
+            heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim, key_width=tiles.padded_channels(dim, arch),
             chunk=tile.block_m, columns=tile.block_n, doublings=tile.block_m.bit_length() - 1,
             levels=tile.block_m.bit_length() - 1 if by_channel else 1,
             delta=x.beta is not None, decays=x.g is not None, by_channel=by_channel, normalize=options.normalize_qk,
             marked=marks is not None, unit=unit, bf16=dtype == "bfloat16", exact_products=exact,
             products=exact if dtype == "float32" and not fw.tf32_allowed() else "tf32",
         )  # fmt: skip
-        self.arguments: dict[str, Any] = {
-            f"{name}_{axis}": n // unit for name, some in zip("qkv", strides, strict=True)
-            for axis, n in zip("bsh", some, strict=True)
-        }  # fmt: skip
         self.arguments |= {"size": size, "scale": np.float32(dim**-0.5 if options.scale is None else options.scale)}
         self.by_chunk = batch, heads, cdiv(size, tile.block_m)
         self.operand_dtype = "bfloat16" if self.config.bf16 else "float32"

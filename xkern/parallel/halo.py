@@ -8,8 +8,9 @@ up.
 from xkern.framework import Array
 from xkern.linear.conv import convolver, take_rows
 from xkern.linear.spec import Convolution, Gradients
+from xkern.ops.gradients import completed
 from xkern.parallel.communicator import Route
-from xkern.parallel.pieces import Op, Pieces, completed
+from xkern.parallel.pieces import Op, Pieces
 
 Saved = tuple[Array | None, ...]  # over ranks: this rank's pieces' document numbers and halos, and all pieces' ends
 

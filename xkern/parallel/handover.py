@@ -11,7 +11,8 @@ from xkern.framework import Array
 from xkern.linear.portable import PortableScan
 from xkern.linear.spec import Gradients, Recurrence
 from xkern.linear.triton import TritonScan
-from xkern.parallel.pieces import Op, Pieces, completed
+from xkern.ops.gradients import completed
+from xkern.parallel.pieces import Op, Pieces
 
 Saved = tuple[Array | None, ...]  # over ranks: this rank's pieces' marks, first states and M
 

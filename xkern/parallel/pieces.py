@@ -107,12 +107,3 @@ def _changes(fw: Framework, first_ids: Array, last_ids: Array, real: Array) -> A
     latest = fw.running_max(fw.xp.where(real, fw.arange(real.shape[1], real)[None], -1), 1)
     before = fw.pad(latest, 1, 1, 0, -1)[:, :-1]
     return real & (before >= 0) & (take_rows(fw, last_ids, before) != first_ids)
-
-
-def completed(fw: Framework, operands: Any, grads: dict[str, Array]) -> dict[str, Array]:
-    """One for each float operand, dense and in its type. Those that are missing are zero."""
-    given = {name: x for name, x in operands._asdict().items() if x is not None and name != "segment_ids"}
-    return {
-        name: fw.dense(fw.cast(grads[name], fw.dtype(x))) if name in grads else fw.full(x.shape, 0, fw.dtype(x), x)
-        for name, x in given.items()
-    }

@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch_api.hooks.transformers.watch import outside
 from torch_api.topk import select_topk
 
+_OTHER_FORMULA = "the model's indexer scores its keys in another way than select_topk"
+
 
 class Scores:
     """Takes the place of the scores of queries by keys, and follows the only formula that `select_topk` has."""
@@ -22,8 +24,8 @@ class Scores:
         self.q, self.k, self.is_rectified = q, k, False
         self.weights: Tensor | None = None
 
-    def _refuse(self, *_: Any) -> NoReturn:
-        raise NotImplementedError("the model's indexer scores its keys in another way than select_topk")
+    def _refuse(self) -> NoReturn:
+        raise NotImplementedError(_OTHER_FORMULA)
 
     def __mul__(self, factor: Any) -> "Scores":
         """A positive factor keeps their order."""
@@ -53,7 +55,7 @@ class Scores:
             return args[0].relu()
         if func is torch.matmul and isinstance(args[0], Tensor):
             return args[1].weighted(args[0].squeeze(-2))
-        raise NotImplementedError("the model's indexer scores its keys in another way than select_topk")
+        raise NotImplementedError(_OTHER_FORMULA)
 
 
 class WithoutScores(TorchFunctionMode):
@@ -123,7 +125,7 @@ def _select(
 def _chosen(mixing: Any, scores: Scores, counts: Tensor, budget: int, group: int, include_tail: bool) -> Tensor:
     """The tokens of each query's best groups, and then those that fill no group yet. Padding gets none."""
     if not isinstance(scores, Scores) or scores.weights is None:
-        raise NotImplementedError("the model's indexer scores its keys in another way than select_topk")
+        raise NotImplementedError(_OTHER_FORMULA)
     recent = counts[:, -1 - (scores.q.shape[1] if mixing.is_local else mixing.call.tokens.length) :]
     pooled, pooled_start, start = counts, *[torch.zeros_like(recent[:, 1:])] * 2
     if mixing.documents is not None:

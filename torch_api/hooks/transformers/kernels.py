@@ -1,5 +1,6 @@
 """`enable_kernels` for transformers: an attention function and a mask function for one device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -37,9 +38,9 @@ def enable(model: Any) -> None:
     if not hybrids and not any([found for x, found in parts.items() if type(x.config) is text] or parts.values()):
         raise NotImplementedError(f"{type(model).__name__} has no layer that uses transformers' attention interface")
     for stack in hybrids:
-        wrap_once(stack, "forward", _with_mixers, stack, "flash" in str(stack.config._attn_implementation))
+        wrap_once(stack, "forward", _with_mixers, _documents_for(stack))
     for stack in (x for x in parts if type(x.config) is text and mixers.has_others(layers_of(x))):
-        wrap_once(stack, "forward", _without_documents, stack, "flash" in str(stack.config._attn_implementation))
+        wrap_once(stack, "forward", _without_documents, _documents_for(stack))
     before = {x: x.config._attn_implementation for x, found in parts.items() if found}
     for module, owner in {module: x for x, found in parts.items() for module in found}.items():  # the innermost
         if before[owner] not in (NAME, split.NAME):
@@ -49,20 +50,26 @@ def enable(model: Any) -> None:
         split.set_implementation(owner, [owner], NAME)
 
 
-def _documents(stack: Any, was_flash: bool, args: Any, kwargs: Any) -> Tensor | None:
-    given = by_name(parameter_names(stack), args, kwargs) if args else kwargs
+def _documents_for(stack: Any) -> Callable[..., Tensor | None]:
+    """It finds them in a call's arguments."""
+    was_flash = "flash" in str(stack.config._attn_implementation)
+    return functools.partial(_documents, stack, parameter_names(stack), was_flash)
+
+
+def _documents(stack: Any, names: tuple[str, ...], was_flash: bool, args: Any, kwargs: Any) -> Tensor | None:
+    given = by_name(names, args, kwargs)
     stream = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     return None if stream is None else mixers.documents_of(stack, given, len(stream), stream.shape[1], was_flash)
 
 
-def _with_mixers(stack: Any, was_flash: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_mixers(documents_in: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if KEYWORD not in kwargs:  # as it is if the model is split
-        kwargs[KEYWORD] = mixers.Mixing(None, _documents(stack, was_flash, args, kwargs))
+        kwargs[KEYWORD] = mixers.Mixing(None, documents_in(args, kwargs))
     return forward(*args, **kwargs)
 
 
-def _without_documents(stack: Any, was_flash: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (documents := _documents(stack, was_flash, args, kwargs)) is not None:
+def _without_documents(documents_in: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (documents := documents_in(args, kwargs)) is not None:
         reason = (
             "the batch is packed, and the model has a recurrence that xkern cannot keep from leaking between documents"
         )

@@ -6,6 +6,7 @@ from xkern.attention.topk import portable, triton
 from xkern.attention.topk.spec import Indexer, Operands, Options
 from xkern.backends import choose
 from xkern.framework import Array, Framework
+from xkern.ops.gradients import completed
 
 _KINDS: dict[str, type[triton.TritonTopk | portable.PortableTopk]] = {
     "triton": triton.TritonTopk,
@@ -40,11 +41,7 @@ def backward(fw: Framework, x: Operands, options: Options, result: ResultAndGrad
     result, grads = sinks.backward(fw, result, x.sinks, backend)
     if not _is_empty(x):
         grads |= _KINDS[backend](fw, x, options).backward(result)
-    given = {name: y for name, y in x._asdict().items() if y is not None and name != "indices"}
-    return {
-        name: fw.cast(grads[name], fw.dtype(y)) if name in grads else fw.full(y.shape, 0, fw.dtype(y), y)
-        for name, y in given.items()
-    }
+    return completed(fw, x, grads)
 
 
 def select(fw: Framework, x: Indexer, top_k: int, backend: str | None) -> Array:

@@ -1,7 +1,6 @@
 """The launches of top-k attention and of the indexer."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from xkern.attention.topk.chunks import Chunks
 from xkern.attention.topk.spec import LARGEST_VALUE, Indexer, Operands, Options
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, cdiv, live_strides, next_power_of_2, stride_unit
+from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of_2
 
 _RANKS = 2**26  # that the indexer holds at once: 256 MiB
 
@@ -45,21 +44,6 @@ class IndexerConfig:
     products: str
 
 
-def _strides(fw: Framework, arrays: Mapping[str, Array]) -> tuple[int, dict[str, Any]]:
-    """Their unit, and the strides in it, by names such as `q_s`."""
-    strides = {
-        f"{name}_{axis}": n
-        for name, x in arrays.items()
-        for axis, n in zip("bsh", live_strides(fw.describe(x))[:-1], strict=False)
-    }
-    unit = stride_unit(strides.values())
-    return unit, {name: n // unit for name, n in strides.items()}
-
-
-def _padded(channels: int, arch: int) -> int:
-    return max(next_power_of_2(channels), tiles.NARROWEST if arch else 16)
-
-
 def _products(fw: Framework) -> str:
     return "tf32" if fw.tf32_allowed() else "ieee"
 
@@ -70,10 +54,12 @@ class TritonTopk:
         self.fw, self.x, self.inputs = fw, x, (q, k, v, fw.dense(x.indices))
         (batch, size, heads, dim), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
         arch, v_dim, group = fw.target(q).arch, x.v_dim(options), heads // kv_heads
-        v_width = _padded(v_dim, arch)
-        width = min(max(next_power_of_2(dim + 1) // 2, v_width if v is None else _padded(1, arch)), LARGEST_VALUE)
-        unit, strides = _strides(fw, {"q": q, "k": k, "v": k if v is None else v})
-        rest = _padded(dim - width, arch) if dim > width else 0
+        v_width = tiles.padded_channels(v_dim, arch)
+        width = min(
+            max(next_power_of_2(dim + 1) // 2, v_width if v is None else tiles.padded_channels(1, arch)), LARGEST_VALUE
+        )
+        unit, strides = named_strides(q=fw.describe(q), k=fw.describe(k), v=fw.describe(k if v is None else v))
+        rest = tiles.padded_channels(dim - width, arch) if dim > width else 0
         self.tiles = tiles.topk_tiles(
             arch, fw.dtype(q), width + rest + (v is not None) * v_width, next_power_of_2(group)
         )
@@ -112,10 +98,10 @@ class TritonTopk:
 def select(fw: Framework, x: Indexer, top_k: int) -> Array:
     q, k, weights, first, last = *map(fw.unit_stride, x[:2]), *map(fw.dense, x[2:])
     (batch, size, heads, dim), keys, arch = q.shape, k.shape[1], fw.target(q).arch
-    tile = tiles.indexer_tile(arch, fw.dtype(q), _padded(dim, arch), size <= 16)
-    unit, strides = _strides(fw, {"q": q, "k": k})
+    tile = tiles.indexer_tile(arch, fw.dtype(q), tiles.padded_channels(dim, arch), size <= 16)
+    unit, strides = named_strides(q=fw.describe(q), k=fw.describe(k))
     config = IndexerConfig(
-        heads=heads, dim=dim, width=_padded(dim, arch), block_m=tile.block_m, block_n=tile.block_n,
+        heads=heads, dim=dim, width=tiles.padded_channels(dim, arch), block_m=tile.block_m, block_n=tile.block_n,
         sweep=1024 if arch else 64, bits=2 if arch else 4, unit=unit, products=_products(fw),
     )  # fmt: skip
     count = cdiv(keys, tile.block_n)
