@@ -169,6 +169,7 @@ def _own_plan(_rank, size):
         (lambda x: x + 0 * x.mean(1, keepdim=True), "mixes its tokens"),
         (lambda x: x + torch.arange(x.shape[1], device=x.device)[:, None].sin(), "its index"),
         (lambda x: x * x.shape[1], "its index"),
+        (lambda x: x * torch.linspace(0, 1, x.shape[1], device=x.device)[:, None], "its index"),
         (lambda x: torch.cat([x[:, :30], 2 * x[:, 30:]], 1), "its index"),
     ]:
         model.transformer_blocks[0].ff = Mixer(function)  # as a new diffusers might outdate the table

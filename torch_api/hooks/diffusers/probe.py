@@ -1,10 +1,12 @@
 """Finds out by experiment whether a plan gives the stock result.
 
 The model runs twice on a sample of a real call's tokens, with attention replaced by a step that mixes nothing. The
-second run has each token twice. The values must agree, and a NaN must stay in its token. All ranks take the same
-sample, so they need not talk, and neither run has more tokens than a shard.
+second run has each of a stream's earlier tokens three times, which changes a token's index, the length and their ratio.
+The values must agree, and a NaN must stay in its token. All ranks take the same sample, so they need not talk, and
+neither run has more tokens than a shard.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,20 +21,34 @@ from torch_api.hooks.shards import Split
 from torch_api.hooks.trials import BY_INDEX, MIXES, distances, without_traces
 
 _FEWEST = 4  # tokens of a stream that has as many
+_MOST_JOINED = 4  # streams in one attention
+
+
+def _copies(count: int) -> Tensor:
+    """Of each token in the second run. They add up to twice the count."""
+    return torch.tensor([3] * (count // 2) + [2] * (count % 2) + [1] * (count // 2), dtype=torch.long, device="cpu")
 
 
 class Trial(Streams):
     """Keeps what goes into attention and into a gather, with the tokens first."""
 
-    def __init__(self, split: Split, copies: int) -> None:
+    def __init__(self, split: Split, has_copies: bool) -> None:
         super().__init__(split)
-        self.copies = copies
+        self.has_copies = has_copies
         self.seen: list[tuple[str, Tensor]] = []
         self.counts: set[int] = set()  # of each stream, and of several joined
+        self.sampled: set[int] = set()  # the counts of all that was cut
 
     def _index(self, length: int) -> Tensor:
         stride = max(min(2 * self.split.size, length // _FEWEST), 1)
-        return torch.arange(0, length, stride, device="cpu").repeat_interleave(self.copies)
+        index = torch.arange(0, length, stride, device="cpu")
+        self.sampled.add(len(index))
+        return index.repeat_interleave(_copies(len(index))) if self.has_copies else index
+
+    def _unspoilt(self, length: int) -> int:
+        """How many tokens come before the sample's last one, which is NaN."""
+        index = self._index(length)
+        return int((index < index[-1:]).sum())
 
     def count_among(self, first: int, length: int) -> int:
         return int((self._index(length) < first).sum())
@@ -41,10 +57,10 @@ class Trial(Streams):
         return x.index_select(axis, self._index(x.shape[axis]).to(x.device))
 
     def shard(self, name: str | None, x: Tensor, axis: int) -> Tensor:
-        x = super().shard(name, x, axis)
+        unspoilt, x = self._unspoilt(x.shape[axis]), super().shard(name, x, axis)
         if name is not None and x.is_floating_point():
             self.counts |= {x.shape[axis] + other for other in (0, *self.counts)}
-            x.narrow(axis, x.shape[axis] - self.copies, self.copies).fill_(torch.nan)
+            x.movedim(axis, 0)[unspoilt:] = torch.nan
         return x
 
     def gather(self, x: Tensor, axis: int) -> Tensor:
@@ -52,7 +68,7 @@ class Trial(Streams):
         index, rows = self._index(length).to(x.device), x.movedim(axis, 0)
         if len(rows) != len(index):
             raise NotImplementedError("it gathers something other than the image's tokens")
-        if rows[: -self.copies].isnan().any():
+        if rows[: self._unspoilt(length)].isnan().any():
             raise NotImplementedError(MIXES)
         self.seen.append(("result", rows.flatten(1)[:, :256].cpu()))
         return rows.new_zeros(length, *rows.shape[1:]).index_copy(0, index, rows.nan_to_num()).movedim(0, axis)
@@ -88,7 +104,7 @@ class _Slices(TorchFunctionMode):
 
 def check(model: Any, split: Split, device: torch.device, run: Callable[[Trial], Any]) -> None:
     """Raises `NotImplementedError` with the reason. `run` calls the model with a trial in place of its streams."""
-    once, twice, shapes = Trial(split, 1), Trial(split, 2), []
+    once, twice, shapes = Trial(split, False), Trial(split, True), []
     try:
         for trial in (once, twice):
             with without_traces(model, device, False), caches.bypassed(model), _Slices(trial):
@@ -96,7 +112,7 @@ def check(model: Any, split: Split, device: torch.device, run: Callable[[Trial],
         if not once.lengths or shapes[0] != shapes[1]:
             raise NotImplementedError("it must split the tokens, and gather every result")
         for (name, single), (_, double) in zip(once.seen, twice.seen, strict=True):
-            _compare(name, single, double)
+            _compare(name, single, double, once.sampled)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -104,12 +120,16 @@ def check(model: Any, split: Split, device: torch.device, run: Callable[[Trial],
         raise NotImplementedError(f"the plan cannot split {type(model).__name__}: {reason}") from error
 
 
-def _compare(name: str, single: Tensor, double: Tensor) -> None:
+def _compare(name: str, single: Tensor, double: Tensor, counts: set[int]) -> None:
     """All but a few tokens must agree, since a last bit may send one to other experts."""
     if len(double) not in (len(single), 2 * len(single)):
         raise NotImplementedError("an attention joins split tokens with whole ones, so split the text too")
-    expected, tolerance = single.repeat_interleave(len(double) // len(single), 0), 0.1 if single.itemsize < 4 else 0.01
-    if (distances(double, expected) > tolerance).float().mean() > 0.01:
+    # The model may have joined its streams in any order.
+    orders = (x for n in range(1, _MOST_JOINED + 1) for x in itertools.product(counts, repeat=n))
+    joined = (torch.cat([_copies(count) for count in order]) for order in orders if sum(order) == len(single))
+    expected = [single] if len(double) == len(single) else (single.repeat_interleave(copies, 0) for copies in joined)
+    tolerance = 0.1 if single.itemsize < 4 else 0.01
+    if all((distances(double, x) > tolerance).float().mean() > 0.01 for x in expected):
         raise NotImplementedError(BY_INDEX)
     if name == "k" and len(double) == len(single) and single.isnan().any():
         raise NotImplementedError(MIXES)
