@@ -36,7 +36,8 @@ def enable(model: Any) -> None:
     text = type(model.config.get_text_config())
     hybrids = [x for x in parts if type(x.config) is text and mixers.take_over(layers_of(x))]
     if not hybrids and not any([found for x, found in parts.items() if type(x.config) is text] or parts.values()):
-        raise NotImplementedError(f"{type(model).__name__} has no layer that uses transformers' attention interface")
+        culprit = next((x for x in parts if type(x.config) is text), model)
+        raise NotImplementedError(f"{type(culprit).__name__} has no layer that uses transformers' attention interface")
     for stack in hybrids:
         wrap_once(stack, "forward", _with_mixers, _documents_for(stack))
     for stack in (x for x in parts if type(x.config) is text and mixers.has_others(layers_of(x))):
