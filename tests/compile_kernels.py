@@ -57,7 +57,7 @@ def array(shape, dtype):
 
 os.environ["XKERN_BACKEND"] = "triton"
 torch_api._runtime.framework.launcher = instead(compile_only)
-torch_api._runtime.framework.device_target = lambda _: Target(True, ARCH)
+torch_api._runtime.framework.device_target = lambda _: Target(True, ARCH, multiprocessors=132)
 transposed = (lambda x: xkern.torch.addcmul(x, x.T, x), (array((256, 256), "bfloat16"),), False)
 long_walk = (lambda q: xkern.torch.attention(q, q, q), (array((1, 4096, 8, 128), "bfloat16"),), False)
 hungriest = [
@@ -81,7 +81,7 @@ hungriest += [
 hungriest += [
     (
         lambda q, g: xkern.torch.gated_delta_rule(q, q, q, g, g),
-        (array((1, 99, 1, dim), dtype), array((1, 99, 1), dtype)),
+        (array((1, 1024, 1, dim), dtype), array((1, 1024, 1), dtype)),
         True,
     )
     for dim, dtype in ((256, "bfloat16"), (256, "float32"))

@@ -58,6 +58,8 @@ def calls(api, array, formats):
         options = {"segment_ids": ids, "initial_state": state, "normalize_qk": True}
         yield lambda k, v, g, options=options: api.gated_delta_rule(k, k, v, g, gates, **options), (k, q, g), True
     yield lambda k, v: api.linear_attention(k, k, v), (k, q), True
+    one_head = array((1, 4096, 1, 128), "bfloat16"), array((1, 4096, 1), "float32")  # which is cut into segments
+    yield lambda x, g: api.gated_delta_rule(x, x, x, g, g, normalize_qk=True), one_head, True
     yield lambda x: api.gated_delta_rule(x, x, x, gates[:, :1], gates[:, :1], initial_state=state), (step,), False
     taps = array((2, 512, 1024), "bfloat16"), array((1024, 4), "bfloat16"), row[0]
     yield lambda *x: api.causal_conv(*x, activation="silu", segment_ids=ids, initial_state=taps[0][:, :3]), taps, True

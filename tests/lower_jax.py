@@ -26,7 +26,7 @@ os.environ["XKERN_BACKEND"] = "triton"
 dumps = tempfile.TemporaryDirectory()
 os.environ["JAX_TRITON_DUMP_DIR"] = dumps.name
 arch = int(sys.argv[1])
-on_gpu = jax_api._runtime.framework.JaxFramework(Target(True, arch))
+on_gpu = jax_api._runtime.framework.JaxFramework(Target(True, arch, multiprocessors=132))
 jax_api._runtime.framework.device_framework = lambda _: on_gpu
 arguments_of, kernels = jax_api._runtime.launch.arguments_of, set()
 jax_api._runtime.launch.arguments_of = lambda plan: kernels.add(plan.kernel) or arguments_of(plan)

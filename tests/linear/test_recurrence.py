@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,9 @@ import xkern.torch as xk
 from tests.fronts import JAX, TORCH, to_torch
 from tests.linear.cases import check
 from tests.linear.oracles import make_recurrence, ragged_ids
+from tests.machine import GPU
 from tests.oracles import assert_same_bits
+from xkern.launch import tiles
 
 KINDS = ["plain", "decaying", "delta", "channels"]
 
@@ -44,6 +48,50 @@ def test_hard_inputs(backend, rng, kind, case, dtype):
         g[rng.random(g.shape) < 0.1] = -np.inf if case == "no memory" else -90
     # Each reflection adds twice the rounding of the key's length to the state, and nothing damps that.
     check(TORCH, rng, arrays, backend=backend, normalize_qk=True, growth=2 * 70 if case == "identical keys" else 1)
+
+
+@pytest.fixture
+def segments(request):
+    """Of one chunk, or of as many as the parameter says."""
+    span = getattr(request, "param", 1)
+    with mock.patch.object(tiles, "scan_span", side_effect=lambda chunks, *_: min(span, chunks)) as chosen:
+        yield
+    assert any(call.args[0] > span for call in chosen.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "segments"),
+    [("plain", "float32", 1), ("decaying", "bfloat16", 2), ("delta", "float32", 2), ("channels", "bfloat16", 3)],
+    indirect=["segments"],
+)
+@pytest.mark.usefixtures("segments")
+def test_a_sequence_cut_into_segments(rng, kind, dtype):
+    size = 270 if GPU else 70
+    ids = np.stack([np.zeros(size, "int32"), ragged_ids(rng, 1, size)[0]])
+    arrays = make_recurrence(rng, kind, dtype, size, batch=2, dim=40, v_dim=24, decay=0.003)
+    check(TORCH, rng, arrays, backend="triton", segment_ids=ids)
+
+
+@pytest.mark.parametrize("has_identical_keys", [False, True])
+@pytest.mark.usefixtures("segments")
+def test_segments_in_bf16_with_weak_decay(front, rng, has_identical_keys):
+    size = (281 if GPU else 73) + has_identical_keys  # so that JAX traces again
+    arrays = _, k, _, _, beta, _ = make_recurrence(rng, "delta", "bfloat16", size, heads=1, decay=1e-5)
+    if has_identical_keys:
+        k[:], beta[:] = k[:, :1], 2
+    check(front, rng, arrays, backend="triton", normalize_qk=True, growth=2 * size if has_identical_keys else 1)
+
+
+@pytest.mark.parametrize("kind", ["decaying", "delta"])
+@pytest.mark.usefixtures("segments")
+def test_segments_within_ranks(rng, kind):
+    arrays = make_recurrence(rng, kind, "float32", 280 if GPU else 72, heads=1, decay=0.003)
+    check(JAX, rng, arrays, 2, layout="zigzag", backend="triton")
+
+
+def test_only_a_long_sequence_with_few_heads_is_cut():
+    spans = [tiles.scan_span(chunks, programs, 132) for chunks, programs in ((1024, 8), (1024, 64), (63, 1), (65, 1))]
+    assert spans == [64, 1024, 63, 17]
 
 
 @settings(max_examples=10)

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from xkern.launch.plan import next_power_of_2
+from xkern.launch.plan import cdiv, next_power_of_2
 
 # On Hopper, Triton 3.6 miscompiles products of narrower rows beside wider ones, such as heads of 64 and 32.
 NARROWEST = 64
@@ -218,6 +218,15 @@ def scan_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:
     if dtype != "bfloat16" or padded_dim > 128:
         return AttentionTile(16, 16 if padded_dim > 128 and dtype != "bfloat16" else 32, 4, 1)
     return AttentionTile(64, 64, 4, 2 if arch == 90 else 1)
+
+
+def scan_span(chunks: int, programs: int, multiprocessors: int) -> int:
+    """The chunks that one program walks. A sequence is cut only where its `programs` leave most of the GPU idle.
+
+    Segments take three walks in place of one, so fewer than four gain nothing. Reckoned, not timed.
+    """
+    segments = min(multiprocessors // programs, chunks // 16)
+    return cdiv(chunks, segments) if segments >= 4 else chunks
 
 
 def conv_tile(arch: int, tokens: int) -> AttentionTile:

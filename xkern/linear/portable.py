@@ -124,12 +124,27 @@ class PortableScan:
     def _or_zeros(self, state: Array | None) -> Array:
         return self.fw.full(self.x.state_shape, 0, "float32", self.v) if state is None else state
 
-    def last_state(self, state: Array | None, has_values: bool = True) -> Array:
-        return self._scan(self._or_zeros(state), self.v if has_values else None, False)[0]
+    def affine(self) -> tuple[Array, Array]:
+        """M and E, where the last state is `M first + E`. Without the delta rule, M is [B, H, 1, 1]."""
+        fw, term = self.fw, self._scan(self._or_zeros(None), self.v, False)[0]
+        if self.t is None:
+            return fw.xp.prod(self.whole, axis=0), term
+        row = fw.arange(term.shape[2], term)[None, None, :, None]
+        identity = fw.xp.zeros_like(term[..., :1]) + fw.cast(row == row.mT, "float32")
+        return self._scan(identity, None, False)[0], term
 
-    def decay(self) -> Array:
-        """Over all tokens, [B, H, 1, 1]."""
-        return self.fw.xp.prod(self.whole, axis=0)
+    def fold(self, factors: Array, terms: Array, state: Array | None, backwards: bool = False) -> tuple[Array, Array]:
+        """From each piece's M and E, the state after all pieces and those before each. Gradients go `backwards`."""
+        fw, count = self.fw, len(terms)
+
+        def step(state: Array, turn: Any) -> tuple[Array, tuple[Array]]:
+            n = count - 1 - turn if backwards else turn
+            factor = factors[n].mT if backwards else factors[n]
+            return (factor * state if factor.shape[-1] == 1 else fw.exact_matmul(factor, state)) + terms[n], (state,)
+
+        zeros = fw.full(terms.shape[1:], 0, "float32", self.v)
+        last, (firsts,) = fw.scan(step, zeros if state is None else zeros + state, count)
+        return last, fw.xp.flip(firsts, axis=0) if backwards else firsts
 
     def forward(self, state: Array | None) -> tuple[Array, Array]:
         last, (states, u) = self._scan(self._or_zeros(state), self.v, True)

@@ -67,12 +67,16 @@ class TritonScan:
         )  # fmt: skip
         self.arguments |= {"size": size, "scale": np.float32(dim**-0.5 if options.scale is None else options.scale)}
         self.by_chunk = batch, heads, cdiv(size, tile.block_m)
+        span = tiles.scan_span(self.by_chunk[2], self._programs(self.config), fw.target(x.q).multiprocessors)
+        self.segments = cdiv(self.by_chunk[2], span)
+        self.by_segment = (self.segments,) * (self.segments > 1) + (batch, heads)
+        self.arguments |= {"sequences": batch * heads, "span": span}
         self.operand_dtype = "bfloat16" if self.config.bf16 else "float32"
 
     def _launch(
         self, plan: Launch, inputs: Sequence[Array | None], config: ScanConfig | None = None, **flags: bool
     ) -> list[Array]:
-        arguments = {**self.arguments, **flags, "cfg": config or self.config}
+        arguments = {**self.arguments, **plan.arguments, **flags, "cfg": config or self.config}
         return self.fw.launch(dataclasses.replace(plan, arguments=arguments), inputs)
 
     @functools.cached_property
@@ -100,35 +104,68 @@ class TritonScan:
         return states, Output(self.x.out_shape, self.operand_dtype)
 
     def _scan(self, state: Array | None, values: bool = True, output: bool = False, keeps: bool = False) -> list[Array]:
+        """Its first and last states are those of each segment, as are those of `_scan_back`."""
         x, config = self.prepared, self.config if values else dataclasses.replace(self.config, v_dim=self.config.dim)
         outputs = (
-            Output((*self.x.state_shape[:3], config.v_dim), "float32"),
+            Output((*self.by_segment, config.dim, config.v_dim), "float32"),
             Output(self.x.out_shape, self.fw.dtype(self.x.v)) if output else None,
             *(self._kept() if keeps else (None, None)),
         )
-        plan = Launch("linear.scan.forward", self._programs(config), {}, outputs, self.tile.warps, self.tile.stages)
+        programs = self.segments * self._programs(config)
+        plan = Launch("linear.scan.forward", programs, {}, outputs, self.tile.warps, self.tile.stages)
         inputs = *x[4:], self.inputs[2], self.marks, *x[:4], None if state is None else self.fw.dense(state)
         return self._launch(plan, inputs, config, GIVEN=state is not None, VALUES=values, OUTPUT=output, KEEPS=keeps)
 
     def _scan_back(self, state_grad: Array | None, grad: Array, keeps: bool) -> list[Array]:
         x, (states, rows) = self.prepared, self._kept()
         kept = states, rows if self.config.delta else None, Output(self.x.out_shape, self.fw.dtype(self.x.v))
-        outputs = Output(self.x.state_shape, "float32"), *(kept if keeps else [None] * 3)
-        plan = Launch(
-            "linear.scan.backward", self._programs(self.config), {}, outputs, self.tile.warps, self.tile.stages
-        )
+        outputs = Output((*self.by_segment, *self.x.state_shape[2:]), "float32"), *(kept if keeps else [None] * 3)
+        programs = self.segments * self._programs(self.config)
+        plan = Launch("linear.scan.backward", programs, {}, outputs, self.tile.warps, self.tile.stages)
         inputs = *x[4:], grad, self.marks, *x[:4], None if state_grad is None else self.fw.dense(state_grad)
         return self._launch(plan, inputs, GIVEN=state_grad is not None, KEEPS=keeps)
 
-    def last_state(self, state: Array | None, has_values: bool = True) -> Array:
-        return self._scan(state, has_values)[0]
+    def fold(
+        self, factors: Array, terms: Array | None, state: Array | None, backwards: bool = False
+    ) -> tuple[Array, Array]:
+        """Without `terms` it gives the product of the factors."""
+        fw, shape = self.fw, tuple((factors if terms is None else terms).shape)
+        config, sequences = dataclasses.replace(self.config, v_dim=shape[4], columns=16), shape[1] * shape[2]
+        outputs = Output(shape[1:], "float32"), Output(shape, "float32")
+        programs, sizes = sequences * cdiv(config.v_dim, config.columns), {"sequences": sequences, "count": shape[0]}
+        inputs = [None if y is None else fw.dense(y) for y in (factors, terms, state)]
+        flags = {"GIVEN": state is not None, "VALUES": terms is not None, "BACKWARDS": backwards}
+        last, firsts = self._launch(Launch("linear.fold.fold", programs, sizes, outputs), inputs, config, **flags)
+        return last, firsts
 
-    def decay(self) -> Array:
-        return self.fw.xp.prod(self.prepared.wholes, axis=2, keepdims=True)
+    @functools.cached_property
+    def _factors(self) -> Array:
+        """Each segment's M."""
+        if self.config.delta:
+            return self._scan(None, values=False)[0]
+        fw, (batch, heads, chunks), span = self.fw, self.by_chunk, self.arguments["span"]
+        wholes = fw.pad(self.prepared.wholes, 2, 0, self.segments * span - chunks, 1)
+        products = fw.xp.prod(wholes.reshape((batch, heads, self.segments, span)), axis=3)
+        return fw.xp.moveaxis(products, 2, 0).reshape((*self.by_segment, 1, 1))
+
+    @functools.cached_property
+    def _terms(self) -> Array:
+        """Each segment's E."""
+        return self._scan(None)[0]
+
+    def affine(self) -> tuple[Array, Array]:
+        if self.segments == 1:
+            return self._factors, self._terms
+        factors = self._factors
+        product = self.fold(factors, None, None)[0] if self.config.delta else self.fw.xp.prod(factors, axis=0)
+        return product, self.fold(factors, self._terms, None)[0]
 
     def forward(self, state: Array | None) -> tuple[Array, Array]:
-        last, out, _, _ = self._scan(state, output=True)
-        return out, last
+        if self.segments == 1:
+            last, out, _, _ = self._scan(state, output=True)
+            return out, last
+        last, firsts = self.fold(self._factors, self._terms, state)
+        return self._scan(firsts, output=True)[1], last
 
     def step(self, state: Array | None) -> tuple[Array, Array]:
         """`forward` for one token that starts no document."""
@@ -142,12 +179,18 @@ class TritonScan:
         return out, last
 
     def first_state_grad(self, grad: Array) -> Array:
-        return self._scan_back(None, self.fw.dense(grad), False)[0]
+        own = self._scan_back(None, self.fw.dense(grad), False)[0]
+        return own if self.segments == 1 else self.fold(self._factors, own, None, backwards=True)[0]
 
     def backward(self, state: Array | None, grad: Array, state_grad: Array | None) -> Gradients:
         fw, x, grad, (batch, _, chunks) = self.fw, self.x, self.fw.dense(grad), self.by_chunk
+        if self.segments == 1:
+            first, state_grads, u_grads, v_grad = self._scan_back(state_grad, grad, True)
+        else:
+            state, own = self.fold(self._factors, self._terms, state)[1], self._scan_back(None, grad, False)[0]
+            first, lasts = self.fold(self._factors, own, state_grad, backwards=True)
+            _, state_grads, u_grads, v_grad = self._scan_back(lasts, grad, True)
         _, _, states, updates = self._scan(state, keeps=True)
-        first, state_grads, u_grads, v_grad = self._scan_back(state_grad, grad, True)
         outputs = tuple(None if y is None else Output(tuple(y.shape), fw.dtype(y)) for y in (x.q, x.k, x.g, x.beta))
         plan = Launch("linear.gradients.gradients", batch * self.config.key_heads * chunks, {}, outputs, 8)
         grads = self._launch(plan, (*self.inputs, grad, states, state_grads, updates, u_grads))

@@ -4,8 +4,6 @@ A piece of a sequence is affine in its first state: `last = M first + E`. The ra
 fold them in order. Gradients go the other way, through the transpose of M. Without the delta rule, M is one number.
 """
 
-from typing import Any
-
 from xkern.backends import choose
 from xkern.framework import Array
 from xkern.linear.portable import PortableScan
@@ -46,35 +44,25 @@ def forward(pieces: Pieces, x: Recurrence) -> tuple[Array, Array, Saved]:
         return fw.dense(out), fw.dense(last), (None,) * 3
 
     scan = _scan(pieces, x, marks := _marks(pieces, x))
-    if x.beta is None:
-        own = fw.dense(scan.decay())
-    else:
-        (_, heads, dim, _), row = x.state_shape, fw.arange(x.q.shape[3], x.q)[None, None, :, None]
-        identity = fw.full((pieces.batch * pieces.own, heads, dim, dim), 0, "float32", x.v) + fw.cast(
-            row == row.mT, "float32"
-        )
-        own = fw.dense(scan.last_state(identity, has_values=False))
-    factors, terms, _ = _gathered(pieces, own, scan.last_state(None), None)
-    last, firsts = _fold(pieces, factors, terms, fw.full(x.state_shape, 0, "float32", x.v) if first is None else first)
+    own, term = scan.affine()
+    last, firsts = scan.fold(*_gathered(pieces, own, term, None)[:2], first)
     mine = pieces.mine(firsts)
-    return fw.dense(pieces.join(scan.forward(mine)[0])), fw.dense(last), (marks, mine, own)
+    return fw.dense(pieces.join(scan.forward(mine)[0])), fw.dense(last), (marks, mine, fw.dense(own))
 
 
 def backward(pieces: Pieces, x: Recurrence, saved: Saved, grad: Array, state_grad: Array | None) -> Gradients:
-    fw, xp = pieces.fw, pieces.fw.xp
+    fw = pieces.fw
     if _is_empty(x):
         return completed(fw, x, {} if state_grad is None else {"initial_state": fw.copy(state_grad)})
     if pieces.comm.size == 1:
         return completed(fw, x, _scan(pieces, x, _marks(pieces, x)).backward(x.initial_state, grad, state_grad))
 
-    (marks, firsts, own), grad, zeros = saved, pieces.split(grad), fw.full(x.state_shape, 0, "float32", x.v)
-    scan, my_share = _scan(pieces, x, marks), zeros if state_grad is None else state_grad
-    factors, terms, last = _gathered(
-        pieces, own, scan.first_state_grad(grad), my_share if pieces.options.return_state else None
-    )
-    backwards = xp.flip(factors.mT, axis=0), xp.flip(terms, axis=0)
-    first, lasts = _fold(pieces, *backwards, zeros if last is None else zeros + last)
-    by_piece = scan.backward(firsts, grad, pieces.mine(xp.flip(lasts, axis=0)))
+    (marks, firsts, own), grad = saved, pieces.split(grad)
+    if state_grad is None and pieces.options.return_state:  # another rank may have one
+        state_grad = fw.full(x.state_shape, 0, "float32", x.v)
+    scan, my_share = _scan(pieces, x, marks), state_grad if pieces.options.return_state else None
+    first, lasts = scan.fold(*_gathered(pieces, own, scan.first_state_grad(grad), my_share), backwards=True)
+    by_piece = scan.backward(firsts, grad, pieces.mine(lasts))
     grads = {name: pieces.join(y) for name, y in by_piece.items() if y is not None and name != "initial_state"}
     return completed(fw, x, grads | {"initial_state": first * (pieces.comm.rank == 0)})
 
@@ -89,17 +77,6 @@ def _gathered(pieces: Pieces, factor: Array, term: Array, extra: Array | None) -
         every[..., size:].reshape((*leading, *term.shape[2:])),
         total,
     )
-
-
-def _fold(pieces: Pieces, factors: Array, terms: Array, state: Array) -> tuple[Array, Array]:
-    """The state after all pieces, and those before each."""
-
-    def step(state: Array, n: Any) -> tuple[Array, tuple[Array]]:
-        moved = factors[n] * state if factors.shape[-1] == 1 else pieces.fw.exact_matmul(factors[n], state)
-        return moved + terms[n], (state,)
-
-    last, (firsts,) = pieces.fw.scan(step, state, pieces.count)
-    return last, firsts
 
 
 def _saved(pieces: Pieces, x: Recurrence) -> list[tuple[tuple[int, ...], str] | None]:

@@ -2,6 +2,7 @@
 
 They cut a sequence into chunks. `prepare.py` does all that no state changes, for every chunk at once: for the delta
 rule that is the inverse of a triangular matrix. `scan.py` walks over the chunks with the state in registers, forward
-or backward, and `gradients.py` again takes all chunks at once. A document's start is a decay of zero. No exponent is
+or backward, and `gradients.py` again takes all chunks at once. `fold.py` carries the state from one piece of a sequence
+to the next, where ranks or segments walk them at the same time. A document's start is a decay of zero. No exponent is
 ever positive, so any decay is safe.
 """

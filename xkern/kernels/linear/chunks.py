@@ -75,11 +75,38 @@ def store_dense(array, values, chunk, head, column, HEADS: tl.constexpr, DIM: tl
 
 
 @triton.jit
-def state_tile(states, index, column, cfg: tl.constexpr):
+def _state_tile(states, index, column, cfg: tl.constexpr):
     """The pointers and the mask of some columns of one of many [K, V] states."""
     row = tl.arange(0, cfg.key_width)[:, None]
     at = states + index * (cfg.dim * cfg.v_dim) + (row * cfg.v_dim + column[None, :])
     return at, (row < cfg.dim) & (column < cfg.v_dim)[None, :]
+
+
+@triton.jit
+def load_state(states, index, column, cfg: tl.constexpr):
+    at, mask = _state_tile(states, index, column, cfg)
+    return tl.load(at, mask, 0.0)
+
+
+@triton.jit
+def store_state(states, index, column, state, cfg: tl.constexpr):
+    at, mask = _state_tile(states, index, column, cfg)
+    tl.store(at, state, mask)
+
+
+@triton.jit
+def starting_state(given, GIVEN: tl.constexpr, IDENTITY: tl.constexpr, cfg: tl.constexpr):
+    """Which of many states this program takes, its columns, and their first values, which are otherwise zero."""
+    BLOCKS: tl.constexpr = (cfg.v_dim + cfg.columns - 1) // cfg.columns
+    index = tl.program_id(0).to(tl.int64) // BLOCKS
+    column = tl.program_id(0) % BLOCKS * cfg.columns + tl.arange(0, cfg.columns)
+    if GIVEN:
+        state = load_state(given, index, column, cfg)
+    elif IDENTITY:
+        state = tl.where(tl.arange(0, cfg.key_width)[:, None] == column[None, :], 1.0, 0.0)
+    else:
+        state = tl.zeros([cfg.key_width, cfg.columns], tl.float32)
+    return index, column, state
 
 
 @triton.jit

@@ -17,11 +17,11 @@ from xkern.kernels.linear.chunks import (
     level_factor,
     level_weight,
     load_dense,
+    load_state,
     load_strided,
     log_decay,
     operand,
     rows_and_columns,
-    state_tile,
     store_dense,
     times,
 )
@@ -35,8 +35,7 @@ def _rows(array, chunk, head, start, cfg: tl.constexpr):
 
 @triton.jit
 def _state(states, index, start, cfg: tl.constexpr):
-    at, mask = state_tile(states, index, start + tl.arange(0, cfg.columns), cfg)
-    return tl.load(at, mask, 0.0)
+    return load_state(states, index, start + tl.arange(0, cfg.columns), cfg)
 
 
 @triton.jit

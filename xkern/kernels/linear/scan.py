@@ -1,4 +1,8 @@
-"""The two walks over a sequence's chunks. A program keeps some columns of one head's state in its registers."""
+"""The two walks over a sequence's chunks. A program keeps some columns of one head's state in its registers.
+
+It walks one segment of `span` chunks, which is the whole sequence where the heads alone fill the GPU. The first and
+last states are [segments, B, H, K, V].
+"""
 
 import triton
 import triton.language as tl
@@ -10,30 +14,19 @@ from xkern.kernels.linear.chunks import (
     load_strided,
     operand,
     square,
-    state_tile,
+    starting_state,
     store_dense,
+    store_state,
     times,
 )
 from xkern.kernels.numerics import widen
 
 
 @triton.jit
-def _start(given, GIVEN: tl.constexpr, cfg: tl.constexpr):
-    """This program's batch, head and columns, and its part of the state."""
-    BLOCKS: tl.constexpr = (cfg.v_dim + cfg.columns - 1) // cfg.columns
-    sequence = tl.program_id(0).to(tl.int64) // BLOCKS
-    column = tl.program_id(0) % BLOCKS * cfg.columns + tl.arange(0, cfg.columns)
-    state = tl.zeros([cfg.key_width, cfg.columns], tl.float32)
-    if GIVEN:
-        at, mask = state_tile(given, sequence, column, cfg)
-        state = tl.load(at, mask, 0.0)
-    return sequence // cfg.heads, sequence % cfg.heads, column, state
-
-
-@triton.jit
-def _keep(states, index, column, state, cfg: tl.constexpr):
-    at, mask = state_tile(states, index, column, cfg)
-    tl.store(at, state, mask)
+def _segment(place, sequences, span, size, cfg: tl.constexpr):
+    """The batch and the head, the number of their first chunk among all heads' chunks, and the segment's bounds."""
+    sequence, chunks, start = place % sequences, tl.cdiv(size, cfg.chunk), (place // sequences).to(tl.int32) * span
+    return sequence // cfg.heads, sequence % cfg.heads, sequence * chunks, start, tl.minimum(start + span, chunks)
 
 
 @triton.jit
@@ -63,18 +56,21 @@ def _whole(wholes, index, cfg: tl.constexpr):
 @triton.jit
 def forward(
     q, k_in, k_out, v, marks, p, t, factors, wholes, first,
-    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size,
+    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size, sequences, span,
     last, out, states, updates,
     GIVEN: tl.constexpr, VALUES: tl.constexpr, OUTPUT: tl.constexpr, KEEPS: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
-    """From the state `first` if it is GIVEN. If it KEEPS them, it writes each chunk's first state, and any U."""
-    batch, head, column, state = _start(first, GIVEN, cfg)
-    chunks = tl.cdiv(size, cfg.chunk)
-    for number in range(chunks):
-        chunk, index = chunk_of(marks, batch, number, size, cfg), (batch * cfg.heads + head) * chunks + number
+    """From the state `first` if it is GIVEN. Without VALUES it starts from the identity, and so gives M.
+
+    If it KEEPS them, it writes each chunk's first state, and any U.
+    """
+    place, column, state = starting_state(first, GIVEN, not VALUES, cfg)
+    batch, head, base, start, end = _segment(place, sequences, span, size, cfg)
+    for number in range(start, end):
+        chunk, index = chunk_of(marks, batch, number, size, cfg), base + number
         rounded, u = operand(state, cfg), tl.zeros([cfg.chunk, cfg.columns], tl.float32)
         if KEEPS:
-            _keep(states, index, column, rounded, cfg)
+            store_state(states, index, column, rounded, cfg)
         if VALUES:
             u = widen(load_strided(v, (v_b, v_s, v_h), chunk, head, column, cfg.v_dim, cfg))
         keys = _keys(k_out, (k_b, k_s, k_h), chunk, head, cfg)
@@ -90,13 +86,13 @@ def forward(
             store_dense(out, rows, chunk, head, column, cfg.heads, cfg.v_dim)
         written = times(tl.trans(keys), operand(_factor(factors, index, 2, cfg) * u, cfg), cfg)
         state = tl.fma(state, _whole(wholes, index, cfg), written)
-    _keep(last, batch * cfg.heads + head, column, state, cfg)
+    store_state(last, place, column, state, cfg)
 
 
 @triton.jit
 def backward(
     q, k_in, k_out, grad, marks, p, t, factors, wholes, last,
-    q_b, q_s, q_h, k_b, k_s, k_h, size,
+    q_b, q_s, q_h, k_b, k_s, k_h, size, sequences, span,
     first, state_grads, u_grads, v_grad,
     GIVEN: tl.constexpr, KEEPS: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
@@ -104,14 +100,14 @@ def backward(
 
     If it KEEPS them, it writes the gradients of each chunk's last state, of v, and of what any T multiplies.
     """
-    batch, head, column, state = _start(last, GIVEN, cfg)
-    chunks = tl.cdiv(size, cfg.chunk)
-    for turn in range(chunks):
-        number = chunks - 1 - turn
-        chunk, index = chunk_of(marks, batch, number, size, cfg), (batch * cfg.heads + head) * chunks + number
+    place, column, state = starting_state(last, GIVEN, False, cfg)
+    batch, head, base, start, end = _segment(place, sequences, span, size, cfg)
+    for turn in range(end - start):
+        number = end - 1 - turn
+        chunk, index = chunk_of(marks, batch, number, size, cfg), base + number
         rounded = operand(state, cfg)
         if KEEPS:
-            _keep(state_grads, index, column, rounded, cfg)
+            store_state(state_grads, index, column, rounded, cfg)
         grads = as_operand(load_dense(grad, chunk, head, column, cfg.v_dim, cfg), cfg)
         queries, keys = _keys(q, (q_b, q_s, q_h), chunk, head, cfg), _keys(k_out, (k_b, k_s, k_h), chunk, head, cfg)
         u = times(tl.load(square(p, index, True, cfg)), grads, cfg)
@@ -127,4 +123,4 @@ def backward(
             state -= times(tl.trans(readers), operand(_factor(factors, index, 1, cfg) * u, cfg), cfg)
         if KEEPS:
             store_dense(v_grad, u, chunk, head, column, cfg.heads, cfg.v_dim)
-    _keep(first, batch * cfg.heads + head, column, state, cfg)
+    store_state(first, place, column, state, cfg)

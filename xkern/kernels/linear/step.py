@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from xkern.kernels.linear.chunks import NORM_EPSILON, state_tile
+from xkern.kernels.linear.chunks import NORM_EPSILON, starting_state, store_state
 from xkern.kernels.numerics import load_wide, store_narrow
 
 
@@ -24,18 +24,10 @@ def step(
     GIVEN: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
     """One program takes `cfg.columns` columns of one head's state. Only the sign of a mark counts."""
-    BLOCKS: tl.constexpr = (cfg.v_dim + cfg.columns - 1) // cfg.columns
-    sequence, row = tl.program_id(0).to(tl.int64) // BLOCKS, tl.arange(0, cfg.key_width)
-    batch, head = sequence // cfg.heads, sequence % cfg.heads
-    column, key_head = (
-        tl.program_id(0) % BLOCKS * cfg.columns + tl.arange(0, cfg.columns),
-        head // (cfg.heads // cfg.key_heads),
-    )
+    sequence, column, state = starting_state(first, GIVEN, False, cfg)
+    batch, head, row = sequence // cfg.heads, sequence % cfg.heads, tl.arange(0, cfg.key_width)
+    key_head = head // (cfg.heads // cfg.key_heads)
     present = tl.where(tl.load(marks + batch) >= 0, 1, 0) if cfg.marked else tl.full([], 1, tl.int32)
-    state = tl.zeros([cfg.key_width, cfg.columns], tl.float32)
-    if GIVEN:
-        at, mask = state_tile(first, sequence, column, cfg)
-        state = tl.load(at, mask, 0.0)
     if cfg.by_channel:
         state *= tl.exp(load_wide(g + sequence * cfg.dim + row, row < cfg.dim * present))[:, None]
     elif cfg.decays:
@@ -47,5 +39,4 @@ def step(
     state = tl.fma(key, u[None, :], state)
     query = _vector(q + (batch * q_b + key_head * q_h) * cfg.unit, present, cfg)
     store_narrow(out + sequence * cfg.v_dim + column, tl.sum(state * query, 0) * scale, column < cfg.v_dim)
-    at, mask = state_tile(last, sequence, column, cfg)
-    tl.store(at, state, mask)
+    store_state(last, sequence, column, state, cfg)
