@@ -65,6 +65,7 @@ def calls(api, array, formats):
     yield lambda *x: api.causal_conv(*x, activation="silu", segment_ids=ids, initial_state=taps[0][:, :3]), taps, True
     latent = array((2, 512, 64, 576), "bfloat16"), array((2, 512, 1, 576), "bfloat16"), array((2, 512, 64), "int32")
     yield lambda q, k: api.topk_attention(q, k, None, latent[2], value_size=512), latent[:2], True
+    yield lambda q, k: api.topk_attention(q[:, :1], k, None, ids[:, None], value_size=512), latent[:2], False
     yield lambda q, k: api.select_topk(q, k[:, :, 0], gates, ids, ids, 64), (q, k), False
     yield lambda *parts: api.lse_merge(*parts)[0], (array(q.shape, "float32"), lse, q, lse), True
     yield api.addcmul, (row, x, row), True

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tests.fronts import JAX, TORCH, to_numpy, to_torch
 from tests.machine import GPU
 from tests.oracles import assert_attention, assert_same_bits, normal, wide
 from xkern.attention.topk import portable, triton
+from xkern.launch import tiles
 
 
 def problem(rng, dtype, size=3, keys=20, count=19, heads=(4, 2), dims=(24, 8), latent=False, batch=2):
@@ -68,6 +71,16 @@ def test_any_sizes(backend, data):
 )
 def test_the_shapes_of_real_models(front, rng, heads, dims, latent):
     check(front, rng, problem(rng, "bfloat16", 33, 3000, 2048, heads, dims, latent, 1), dims[1], backend="triton")
+
+
+@pytest.mark.parametrize(("dtype", "latent"), [("bfloat16", True), ("float32", False)])
+def test_a_decoding_step_splits_its_lists(front, rng, dtype, latent):
+    arrays = problem(rng, dtype, size=2, keys=90, count=280 if GPU else 70, latent=latent)
+    arrays[3][1, 0, 16:] = -1  # as from a short cache, which leaves whole parts empty
+    with mock.patch.object(tiles, "topk_span", return_value=2) as chosen:
+        check(front, rng, arrays, 8, spoil=True, backend="triton", **({} if latent else {"sinks": normal(rng, 4)}))
+    assert chosen.call_args.args[0] > 4
+    assert [tiles.topk_span(32, programs, 132) for programs in (2, 16, 64)] == [2, 4, 32]
 
 
 def test_faint_fp16_gradients_survive(backend, rng):

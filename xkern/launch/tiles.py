@@ -225,8 +225,7 @@ def scan_span(chunks: int, programs: int, multiprocessors: int) -> int:
 
     Segments take three walks in place of one, so fewer than four gain nothing. Reckoned, not timed.
     """
-    segments = min(multiprocessors // programs, chunks // 16)
-    return cdiv(chunks, segments) if segments >= 4 else chunks
+    return _span(chunks, min(multiprocessors // programs, chunks // 16))
 
 
 def conv_tile(arch: int, tokens: int) -> AttentionTile:
@@ -248,6 +247,15 @@ def topk_tiles(arch: int, dtype: str, channels: int, group: int) -> tuple[Attent
     heads = max(min(group, 64), 16)
     warps = 8 if heads * channels > 2**13 else 4
     return AttentionTile(heads, 64, warps, 2), AttentionTile(heads, 32, warps, 1), AttentionTile(heads, 16, warps, 2)
+
+
+def topk_span(steps: int, programs: int, multiprocessors: int) -> int:
+    """The steps of a list that one program takes. Fewer than four parts do not repay their merge. Not timed."""
+    return _span(steps, min(multiprocessors // programs, steps // 2))
+
+
+def _span(steps: int, parts: int) -> int:
+    return cdiv(steps, parts) if parts >= 4 else steps
 
 
 def indexer_tile(arch: int, dtype: str, padded_dim: int, few_queries: bool) -> AttentionTile:

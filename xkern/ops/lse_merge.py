@@ -131,12 +131,12 @@ def merge(
     return _merge_triton(fw, lead, others, False, options, dtype, into)
 
 
-def merge_stack(fw: Framework, stack: Part, options: Options) -> Part:
-    outs = stack[0]
+def merge_stack(fw: Framework, stack: Part, options: Options, dtype: str | None = None) -> Part:
+    outs, dtype = stack[0], dtype or fw.dtype(stack[0])
     if _uses_triton(fw, outs, options) and outs.shape[0]:
-        return _merge_triton(fw, None, [stack], True, options, fw.dtype(outs), None)
-    parts = _unstack(stack) or [empty_part(fw, outs.shape[1:], fw.dtype(outs), outs, options.lse_layout)]
-    return _merge_portable(fw, parts, options, fw.dtype(outs))
+        return _merge_triton(fw, None, [stack], True, options, dtype, None)
+    parts = _unstack(stack) or [empty_part(fw, outs.shape[1:], dtype, outs, options.lse_layout)]
+    return _merge_portable(fw, parts, options, dtype)
 
 
 def empty_part(fw: Framework, shape: Sequence[int], dtype: str, like: Array, lse_layout: str = "hs") -> Part:

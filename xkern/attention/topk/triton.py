@@ -11,7 +11,9 @@ from xkern.attention.topk.spec import LARGEST_VALUE, Indexer, Operands, Options
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
 from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of_2
+from xkern.ops import lse_merge
 
+_MERGING = lse_merge.Options(backend="triton")
 _RANKS = 2**26  # that the indexer holds at once: 256 MiB
 
 
@@ -75,10 +77,17 @@ class TritonTopk:
         return self.groups * cdiv(config.group, tile.block_m), self.arguments | flags | {"cfg": config}
 
     def forward(self, dtype: str) -> Result:
-        (batch, size, heads, _), tile = self.x.q.shape, self.tiles[0]
-        outputs = Output((batch, size, heads, self.config.v_dim), dtype), Output((batch, heads, size), "float32")
-        plan = Launch("attention.topk.forward", *self._walk(tile), outputs, tile.warps, tile.stages)
-        return Result(*self.fw.launch(plan, self.inputs))
+        """A few queries split their lists into parts, as in split-KV decoding."""
+        fw, (batch, size, heads, _), tile, count = self.fw, self.x.q.shape, self.tiles[0], self.x.indices.shape[2]
+        (programs, arguments), steps = self._walk(tile), cdiv(count, tile.block_n)
+        span = tiles.topk_span(steps, programs, fw.target(self.x.q).multiprocessors)
+        parts, arguments = cdiv(steps, span), arguments | {"batches": batch, "span": span * tile.block_n}
+        leading = (parts,) * (parts > 1)
+        outs = Output((*leading, batch, size, heads, self.config.v_dim), "float32" if leading else dtype)
+        outputs = outs, Output((*leading, batch, heads, size), "float32")
+        plan = Launch("attention.topk.forward", parts * programs, arguments, outputs, tile.warps, tile.stages)
+        result = Result(*fw.launch(plan, self.inputs))
+        return Result(*lse_merge.merge_stack(fw, result, _MERGING, dtype)) if leading else result
 
     def backward(self, result: ResultAndGrad) -> Gradients:
         fw, x = self.fw, self.x

@@ -73,17 +73,21 @@ def _logits(q, q_rest, k, k_rest, scale, cfg: tl.constexpr):
 @triton.jit
 def forward(
     q, k, v, indices,
-    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size, keys, count, scale,
+    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size, keys, count, scale, batches, span,
     out, lse,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program takes `cfg.block_m` heads of one query through its list."""
-    query, batch, token, kv_head, head, present = _place(size, cfg)
+    """One program takes `cfg.block_m` heads of one query through `span` entries of its list.
+
+    Where a list has several such parts, the results are [parts, B, ...].
+    """
+    query, sequence, token, kv_head, head, present = _place(size, cfg)
+    batch, first = sequence % batches, (sequence // batches).to(tl.int32) * span
     q_first, q_rest = _head(q + (batch * q_b + token * q_s + head * q_h) * cfg.unit, present, cfg)
     peak, total = tl.full([cfg.block_m], -INF, tl.float32), tl.zeros([cfg.block_m], tl.float32)
     acc = tl.zeros([cfg.block_m, cfg.v_width], tl.float32)
-    for start in range(0, count, cfg.block_n):
-        index, listed = _listed(indices + query * count, start, count, keys, cfg)
+    for start in range(first, tl.minimum(first + span, count), cfg.block_n):
+        index, listed = _listed(indices + (batch * size + token) * count, start, count, keys, cfg)
         k_first, k_rest = _head(k + (batch * k_b + index * k_s + kv_head * k_h) * cfg.unit, listed, cfg)
         logits = tl.where(listed[None, :], _logits(q_first, q_rest, k_first, k_rest, scale, cfg), -INF)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
@@ -100,7 +104,7 @@ def forward(
     HEADS: tl.constexpr = cfg.kv_heads * cfg.group
     unit = tl.where(total == 0, 0.0, tl.div_rn(1.0, total))
     _write(out + (query * HEADS + head) * cfg.v_dim, present, acc * unit[:, None], 0, cfg.v_dim)
-    tl.store(lse + (batch * HEADS + head) * size + token, (peak + tl.log2(total)) * LN_2, present)
+    tl.store(lse + (sequence * HEADS + head) * size + token, (peak + tl.log2(total)) * LN_2, present)
 
 
 @triton.jit
