@@ -117,6 +117,38 @@ def test_with_enable_kernels_lora_and_offloading(torch_ranks):
     torch_ranks.run(2, _composed)
 
 
+def _modules_replaced(_rank, size, name, compiles):
+    import peft
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    def add_lora(model):
+        torch.manual_seed(0)
+        layers = [name for name, x in model.named_modules() if isinstance(x, torch.nn.Linear)]
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=layers, init_lora_weights=False))
+
+    def wrap_blocks(model):
+        blocks = model.blocks if name == WAN else model.transformer_blocks
+        blocks[0] = checkpoint_wrapper(blocks[0])
+
+    stock, inputs = tiny_diffusers.build(name)
+    model = enable(copy.deepcopy(stock), size)
+    call = torch.compile(model, backend="eager", fullgraph=True) if compiles else model
+    changes = [lambda _: None, add_lora, lambda x: x.unload_lora(), wrap_blocks]
+    for change in changes[: 2 if compiles else 4]:
+        change(stock), change(model)
+        assert errors([call(**inputs).sample], [stock(**inputs).sample])[0] < 1e-4
+    counts = calls_of(enable(model, size).norm_out)
+    assert errors([model(**inputs).sample], [stock(**inputs).sample])[0] < 1e-4 and max(counts) <= 18
+
+
+@pytest.mark.parametrize(
+    ("name", "compiles"),
+    [(WAN, False), ("SD3Transformer2DModel", False), pytest.param(WAN, True, marks=pytest.mark.slow)],
+)
+def test_the_plan_follows_modules_that_are_replaced_later(torch_ranks, name, compiles):
+    torch_ranks.run(2, _modules_replaced, name, compiles)
+
+
 def _sparse(_rank, size):
     pipeline, denoise = build(WAN)
     size_of = {"height": 256, "width": 256, "num_inference_steps": 6}

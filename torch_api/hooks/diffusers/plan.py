@@ -8,10 +8,11 @@ import torch
 from diffusers.models._modeling_parallel import ContextParallelOutput
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from torch_api._runtime import compat
 from torch_api.hooks.diffusers import caches, kernels, probe, refusals
-from torch_api.hooks.diffusers.rules import ADDITIONS, Rules, apply, check_form, modules_at, rules_for
+from torch_api.hooks.diffusers.rules import ADDITIONS, Rules, apply, arguments_of, check_form, modules_at, rules_for
 from torch_api.hooks.diffusers.steps import Steps
 from torch_api.hooks.diffusers.streams import Streams
 from torch_api.hooks.diffusers.table import plan_for
@@ -29,8 +30,8 @@ def enable(models: list[Any], split: Split, plan: Any, steps: Steps | None) -> N
     _take_over_native_attention()
     for model, (entries, is_trusted) in zip(models, plans, strict=True):
         new = _Plan(model, split, entries, is_trusted, steps)
-        for handle in model.xkern_plan.handles if hasattr(model, "xkern_plan") else ():
-            handle.remove()
+        if hasattr(model, "xkern_plan"):
+            model.xkern_plan.remove()
         model.xkern_plan = new
 
 
@@ -40,20 +41,39 @@ class _Plan:
         self.splits_text = "encoder_hidden_states" in str(entries)
         self.passed: set[str] = set()  # the kinds of call that the probe has tried
         self.first_rules = rules_for("", entries.get("", {}))
+        self.entries = {path: {} for path in ADDITIONS} | entries
+        self.hooked: dict[str, tuple[list[Any], list[RemovableHandle]]] = {}  # by path: the modules, and their hooks
         self._connect()
+        start = functools.partial(self._start, parameter_names(model))
         self.handles = [
-            model.register_forward_pre_hook(functools.partial(self._start, parameter_names(model)), with_kwargs=True),
+            model.register_forward_pre_hook(start, with_kwargs=True),
             model.register_forward_hook(self.streams.finish, always_call=True),
         ]
-        for path, entry in ({path: {} for path in ADDITIONS} | entries).items():
-            for module in modules_at(model, path):
-                if not isinstance(entry, dict):
-                    self.handles.append(module.register_forward_hook(functools.partial(self._gather, entry)))
-                    continue
-                rules = rules_for(path, entry)
-                hook = functools.partial(self._split_arguments, rules, parameter_names(module))
-                self.handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
-                self.handles.append(module.register_forward_hook(functools.partial(self._split_results, path, rules)))
+        self._follow_modules()
+
+    def remove(self) -> None:
+        for handle in self.handles + [x for _, handles in self.hooked.values() for x in handles]:
+            handle.remove()
+
+    @torch.compiler.assume_constant_result
+    def _follow_modules(self) -> None:
+        """At each call, since an adapter puts a module of its own in a layer's place, and takes it away again."""
+        for path, entry in self.entries.items():
+            modules, (before, handles) = list(modules_at(self.model, path)), self.hooked.get(path, ([], []))
+            if modules != before:
+                for handle in handles:
+                    handle.remove()
+                self.hooked[path] = modules, [x for module in modules for x in self._hook(module, path, entry)]
+
+    def _hook(self, module: Any, path: str, entry: Any) -> list[RemovableHandle]:
+        if not isinstance(entry, dict):
+            return [module.register_forward_hook(functools.partial(self._gather, entry))]
+        rules = rules_for(path, entry)
+        split_arguments = functools.partial(self._split_arguments, rules, arguments_of(module))
+        return [
+            module.register_forward_pre_hook(split_arguments, with_kwargs=True),
+            module.register_forward_hook(functools.partial(self._split_results, path, rules)),
+        ]
 
     @torch.compiler.assume_constant_result
     def _connect(self) -> str:
@@ -85,6 +105,7 @@ class _Plan:
         if self.streams.split.size > 1:
             check_same(given | sample_weights(self.model), self.streams.split.group)
         refusals.check_arguments(given)
+        self._follow_modules()
         kinds = self._connect()
         if self.streams.split.size > 1 and not self.is_trusted:
             tensors: list[Tensor] = []

@@ -1,5 +1,6 @@
 """Reads a plan: which modules it names, and what happens to their arguments and results."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,14 @@ def check_form(model: Any, plan: Any) -> None:
             if not isinstance(rule, ContextParallelInput | ContextParallelOutput | None):
                 raise validate.wrong_type(f"plan[{path!r}][{name!r}]", rule, "a ContextParallelInput or Output")
             if isinstance(name, str):
-                validate.one_of(f"an argument in plan[{path!r}]", name, parameter_names(modules[0]))
+                validate.one_of(f"an argument in plan[{path!r}]", name, arguments_of(modules[0]))
+
+
+def arguments_of(module: Any) -> tuple[str, ...]:
+    """Their names. A wrapper, as of an adapter, a checkpoint or the compiler, takes those of the module inside it."""
+    names, inner = parameter_names(module), next(module.children(), None)
+    is_wrapper = len(names) < 2 and inspect.getfullargspec(type(module).forward).varargs is not None
+    return arguments_of(inner) if is_wrapper and inner is not None else names
 
 
 def rules_for(path: str, entry: dict[Any, Any]) -> Rules:
