@@ -40,7 +40,8 @@ def _peaks_and_errors() -> results.Report:
 
     with as_torch_groups():
         peaks = {"ring_peak_bytes": memory.ring_peaks(), "strategy_peak_bytes": memory.strategy_peaks()}
-        return peaks | {"wire_errors": wire.errors()}
+        peaks |= {"wire_errors": wire.errors()}
+    return peaks | {"video_peak_bytes": memory.video_peaks()}
 
 
 def main() -> int:

@@ -1,15 +1,28 @@
-"""Rows for linear attention and its convolution, against FlashQLA and flash-linear-attention (FLA)."""
+"""Rows for linear attention and its convolution, against FlashQLA and flash-linear-attention (FLA).
+
+python -m benchmarks.linear   the time of a first call of the gated delta rule, both passes, with nothing compiled
+"""
 
 import functools
 import importlib
-from collections.abc import Iterator
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import torch
 
-from benchmarks.row import TORCH, Row, in_torch, ours, random
+import xkern.torch as xk
+from benchmarks.row import JAX, TORCH, Candidate, Row, Thunks, in_torch, ours, random, to_jax
+from benchmarks.transport import JaxRank, TorchRank, on_one_device
+from jax_api._runtime.framework import framework_for
+from xkern.linear.spec import Options, Recurrence
+from xkern.parallel import handover
+from xkern.parallel.pieces import Pieces
 
-SECTION = "Linear attention"
+SECTION, SPLIT = "Linear attention", "Linear attention over ranks"
 _DELTA = {"FlashQLA": "flash_qla.chunk_gated_delta_rule", "FLA": "fla.ops.gated_delta_rule.chunk_gated_delta_rule"}
 
 
@@ -96,3 +109,49 @@ def one_token(batch: int = 128) -> Row:
 
     passes = {"forward": (8 * batch * 32 * 128 * 128, ("copy", 0.9))}
     return Row(SECTION, f"a decoding step of {batch} sequences", inputs, ours(step), TORCH, passes, "copy")
+
+
+def _both_ways(**group: Any) -> Any:
+    """The output and dQ, which the first rank's later ranks do not change."""
+
+    def run(*x: torch.Tensor) -> Any:
+        out = xk.parallel_gated_delta_rule(q := x[0].detach().requires_grad_(), *x[1:5], normalize_qk=True, **group)
+        return out, torch.autograd.grad(out, q, x[5])[0]
+
+    return run
+
+
+@jax.jit
+@on_one_device
+def _in_jax(rank: Any, grad: Any, *arrays: Any) -> Any:
+    options, x = Options(False, None, normalize_qk=True), Recurrence(*arrays, None, None)
+    pieces = Pieces(framework_for(None), JaxRank(rank), options, *x.q.shape[:2])
+    out, _, saved = handover.forward(pieces, x)
+    grads = handover.backward(pieces, x, saved, grad, None)
+    return (out, grads["q"]), grads
+
+
+def one_rank(length: int = 32768) -> Row:
+    """All ranks do the same work."""
+
+    def inputs() -> Any:
+        return *_gated(1, length, (16, 32), 1 / 16), random(1, length, 32, 128)
+
+    def torch_rank(inputs: Sequence[Any], _: Any) -> Thunks:
+        return {"forward": functools.partial(_both_ways(group=TorchRank(0)), *inputs)}
+
+    def jax_rank(inputs: Sequence[Any], _: Any) -> Thunks:
+        arrays = jax.numpy.int32(0), *map(to_jax, (inputs[5], *inputs[:5]))
+        return {"forward": lambda: _in_jax(*arrays)[0]}
+
+    alone, name = "the same tokens alone", f"gated delta rule, {length} tokens a rank of 8, forward + backward"
+    candidates = {TORCH: Candidate(torch_rank), JAX: Candidate(jax_rank), alone: in_torch(_both_ways())}
+    return Row(SPLIT, name, inputs, candidates, alone, {"forward": (0.0, (alone, 0.7))}, calls=4)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        given, started = one_rank().inputs(), time.perf_counter()
+        _both_ways()(*given)
+        torch.cuda.synchronize()
+        print(f"{time.perf_counter() - started:.1f} s on one {torch.cuda.get_device_name()}; the target is 20 s")

@@ -1,30 +1,20 @@
 """One rank's memory and time in a training step of millions of tokens, in bf16 with checkpointing.
 
 python -m benchmarks.long_context [WORD ...]    renews the rows whose name holds one of the words, or all
-
-The group is PyTorch's fake one. What a rank sends comes back to it through NCCL, so allocations, kernels and the host's
-work are real, and only the time on a link is missing.
 """
 
 import argparse
-import contextlib
 import gc
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 import transformers
-from torch.testing._internal.distributed import fake_pg  # noqa: F401  (it registers the backend)
 
 import xkern.torch as xk
 from benchmarks import results
-from torch_api._runtime.communicator import GroupCommunicator
-from xkern.check.processes import keep_to_loopback
-from xkern.parallel.communicator import Communicator, PendingTransfer, Route
+from benchmarks.fake_world import among
 
 _HEADS = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 _MODELS = {
@@ -57,35 +47,6 @@ STEPS = [
 ]
 
 
-@contextlib.contextmanager
-def _among(ranks: int, device: str) -> Iterator[None]:
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
-    alone = GroupCommunicator(dist.new_group([0], backend="nccl" if device == "cuda" else "gloo"))
-    start = GroupCommunicator.start
-
-    def to_itself(_comm: Any, route: Route, arrays: Sequence[torch.Tensor]) -> PendingTransfer:
-        if route.kind != "all_to_all":
-            raise NotImplementedError(f"a rank cannot stand in for the others in {route.kind}")
-        transfer = start(alone, route, arrays)
-        return lambda work: [_from_others(x, torch.arange(len(x), device=x.device)) for x in transfer(work)]
-
-    def shift(_comm: Any, arrays: Sequence[torch.Tensor], _hops: int) -> PendingTransfer:
-        transfer = start(alone, Route("all_to_all", 1, True), [x[None] for x in arrays])
-        return lambda work: [_from_others(x[0], torch.ones(1, device=x.device)) for x in transfer(work)]
-
-    through_those = {name: getattr(Communicator, name) for name in ("start_both", "shift_both", "pack")}
-    try:
-        with mock.patch.multiple(GroupCommunicator, start=to_itself, shift=shift, **through_those):
-            yield
-    finally:
-        dist.destroy_process_group()
-
-
-def _from_others(x: torch.Tensor, senders: torch.Tensor) -> torch.Tensor:
-    """Other ranks hold other documents."""
-    return x.add_(senders.int().view(-1, *[1] * (x.ndim - 1)) * 2**14) if x.dtype == torch.int32 else x
-
-
 def _model(step: Step, device: str) -> Any:
     sizes = {"num_hidden_layers": step.layers, "max_position_embeddings": step.tokens, **_MODELS[step.model]}
     torch.manual_seed(0)
@@ -113,7 +74,7 @@ def _run(model: Any, step: Step) -> float:
 
 def measure(step: Step, device: str = "cuda") -> dict[str, Any]:
     """A step that is timed comes after one that compiles, probes and pins the host's memory."""
-    with _among(step.ranks, device):
+    with among(step.ranks, device):
         model, is_timed = _model(step, device), "keep_attention" in step.options
         if is_timed:
             _run(model, step)
@@ -130,7 +91,6 @@ if __name__ == "__main__":
     parser.add_argument("words", nargs="*")
     parser.add_argument("--out", type=Path, default=results.LONG_CONTEXT)
     arguments = parser.parse_args()
-    keep_to_loopback(0)
     rows = results.load(arguments.out) if arguments.out.exists() and arguments.words else {}
     for chosen in (x for x in STEPS if not arguments.words or any(word in x.name for word in arguments.words)):
         rows[chosen.name] = measure(chosen) | {"gpu": torch.cuda.get_device_name()}

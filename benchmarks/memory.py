@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import xkern.torch
+from benchmarks import video
 from benchmarks.one_rank import EchoCommunicator, as_torch_groups
 from benchmarks.parallel import TRAINING, WORKLOADS, Workload
 from benchmarks.row import random
@@ -49,3 +50,12 @@ def ring_peaks() -> dict[int, int]:
 def strategy_peaks() -> dict[str, dict[str, int]]:
     """One rank's of 8."""
     return {work.name: {name: _peak(work, 8, **work.options(name)) for name in STRATEGIES} for work in WORKLOADS}
+
+
+def video_peaks() -> dict[str, int]:
+    """Of a denoising step of Wan at 720p."""
+    model, given = video.on_gpu(video.wan)
+    peaks = {"one GPU": extra_bytes(lambda: model(**given))}
+    with video.world():
+        xkern.torch.SequenceParallel().enable(model)
+        return peaks | {"a rank of 8": extra_bytes(lambda: model(**given))}

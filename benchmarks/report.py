@@ -246,6 +246,9 @@ def generated(report: Report) -> dict[str, str]:
         parts["memory"] = table(["ranks", *peaks], [["peak", *(f"{x / 2**20:.0f} MiB" for x in peaks.values())]])
     if peaks := report.get("strategy_peak_bytes"):
         parts["memory of the strategies"] = _grid("work", peaks, lambda x: f"{x / 2**20:.0f} MiB")
+    if peaks := report.get("video_peak_bytes"):
+        cells = [*(f"{x / 2**20:.0f} MiB" for x in peaks.values()), f"{peaks['a rank of 8'] / peaks['one GPU']:.2f}"]
+        parts["memory of a video step"] = table([*peaks, "their ratio", "target"], [[*cells, "at most 0.2"]])
     if errors := report.get("wire_errors"):
         parts["wire errors"] = _grid("`wire`", errors, "{:.2%}".format)
     parts["long context"] = _long_context(list(load(LONG_CONTEXT).values()))

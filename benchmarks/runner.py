@@ -17,7 +17,7 @@ _MAX_WORKERS = 16
 
 def run(words: Sequence[str], failures: list[str]) -> Iterator[Report]:
     """Measures the rows whose section or name holds one of `words`, or else all. Yields the results so far."""
-    context, count = multiprocessing.get_context("spawn"), max(min(_MAX_WORKERS, os.cpu_count() or 1), 6)
+    context, count = multiprocessing.get_context("spawn"), max(min(_MAX_WORKERS, os.cpu_count() or 1), 7)
     gate, workers, started = context.Semaphore(1), [], time.monotonic()
     for number in range(count):
         ours, theirs = context.Pipe()
@@ -62,7 +62,8 @@ def _summary(outcome: Any) -> str:
 def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connection) -> None:
     """Worker 0 takes the ceilings and the small calls. The next ones take the rows with bursts, and those with NCCL.
 
-    The last two take the heavy rows, whose turn comes when the others have given their memory back.
+    The last three take the heavy rows, whose turn comes when the others have given their memory back. The very last
+    takes those that need a world of their own.
     """
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     bursting = range(1, 1 + (count - 3) // 2)
@@ -94,20 +95,21 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     torch._functorch.config.donated_buffer = False  # each backward pass runs many times
     torch._dynamo.config.recompile_limit = 64
     every = [*streaming.rows(), *hopper.rows(), *attention.rows(), *options.rows(), *host.rows(), *llama.rows()]
-    every += *everyday.rows(), *one_gpu.rows(), *linear.rows(), *topk.rows(), *video.rows()
+    every += *everyday.rows(), *one_gpu.rows(), *linear.rows(), linear.one_rank(), *topk.rows(), *video.rows()
     every += *decoding.rows(), *parallel.rows(), hopper.beside_nccl()
     chosen = [(n, row) for n, row in enumerate(every) if any(word in row.section + row.name for word in words or [""])]
     # NCCL's threads would disturb the small calls.
-    with_nccl = [x for x in chosen if x[1].section in (parallel.AUTO, parallel.RING, hopper.BESIDE)]
-    heavy = [x for x in chosen if x[1].heavy]
-    by_host = [x for x in chosen if x[1].calls and x not in with_nccl + heavy]
+    with_nccl = [x for x in chosen if x[1].section in (parallel.AUTO, parallel.RING, hopper.BESIDE, linear.SPLIT)]
+    split = [x for x in chosen if x[1].section == video.SPLIT]
+    heavy = [x for x in chosen if x[1].heavy and x not in split]
+    by_host = [x for x in chosen if x[1].calls and x not in with_nccl + heavy + split]
     light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]
-    bursts, others = [x for x in chosen if x[1].burst] + with_nccl, count - 3 - len(bursting)
+    bursts, others = [x for x in chosen if x[1].burst] + with_nccl, count - 4 - len(bursting)
     first = [*enumerate(streaming.ceilings(), -2), *by_host] if chosen else []
     shares = [bursts[n - 1 :: len(bursting)] for n in bursting] + [light[n::others] for n in range(others)]
-    mine = [first, *shares, heavy[::2], heavy[1::2]][number]
+    mine = [first, *shares, heavy[::2], heavy[1::2], split][number]
 
-    with as_torch_groups():
+    with video.world() if mine and mine is split else as_torch_groups():
         for _, row in mine:
             # This only fills the caches. A real failure shows again below, when memory is not short.
             for turn in (gate,) if row.heavy else (contextlib.nullcontext(), gate):

@@ -55,6 +55,9 @@ class TorchRank(_ToItself):
     def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
         return self.alone.shift_both((first[0], 0), (second[0], 0))
 
+    def all_gather(self, piece: Any) -> Any:
+        return self.alone.all_to_all(piece.repeat(SIZE, 1))
+
     def start_both(self, first: Collective, second: Collective) -> Any:
         return [self._with_ids(transfer) for transfer in self.alone.start_both(first, second)]
 
@@ -74,6 +77,9 @@ class JaxRank(_ToItself):
 
     def __init__(self, rank: Any, ids: Any = None) -> None:
         super().__init__(AxisCommunicator(AXIS), rank, ids)
+
+    def all_gather(self, piece: Any) -> Any:
+        return self.alone.shift([piece.repeat(SIZE, 0)], 0)(None)[0]
 
     def start(self, route: Route, arrays: Sequence[Any]) -> PendingTransfer:
         assert route[:2] == ("all_to_all", SIZE)

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_api._runtime.communicator import Group, identify, refusing_together
+from torch_api._runtime import communicator
+from torch_api._runtime.communicator import Group, refusing_together
 from torch_api._runtime.linear_ops import run
 from torch_api._runtime.scalars import plain_scalars
 from xkern import docstrings
@@ -64,7 +65,7 @@ def parallel_gated_delta_rule(
         RECURRENCE,
         Recurrence(q, k, v, g, required("beta", beta), initial_state, segment_ids),
         options,
-        *identify(group),
+        *communicator.identify(group),
     )
 
 
@@ -79,7 +80,9 @@ def parallel_linear_attention(
 ) -> Any:  # fmt: skip
     """This rank's shard of `linear_attention` over the whole sequence. The states are the same on all ranks."""
     options = Options(return_state, backend, layout, seq_len, scale=scale)
-    return run(RECURRENCE, Recurrence(q, k, v, g, None, initial_state, segment_ids), options, *identify(group))
+    return run(
+        RECURRENCE, Recurrence(q, k, v, g, None, initial_state, segment_ids), options, *communicator.identify(group)
+    )
 
 
 @docstrings.conv
@@ -93,4 +96,6 @@ def parallel_causal_conv(
 ) -> Any:  # fmt: skip
     """This rank's shard of `causal_conv` over the whole sequence. The states are the same on all ranks."""
     options = Options(return_state, backend, layout, seq_len, activation=activation)
-    return run(CONVOLUTION, Convolution(x, weight, bias, initial_state, segment_ids), options, *identify(group))
+    return run(
+        CONVOLUTION, Convolution(x, weight, bias, initial_state, segment_ids), options, *communicator.identify(group)
+    )

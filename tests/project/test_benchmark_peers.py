@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import decoding, everyday, linear, one_gpu, streaming, topk
 from benchmarks.row import TORCH
+from tests.commands import python
 from tests.machine import DEVICE
 
 
@@ -68,3 +69,9 @@ def test_the_everyday_rows_are_distinct_and_compare_like_with_like(monkeypatch):
     q, k, v = (x.transpose(1, 2) for x in inputs)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     torch.testing.assert_close(row.candidates[TORCH].bind(inputs, None)["forward"](), expected.transpose(1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_the_rows_for_one_rank_of_several_compare_like_with_like():
+    assert len(python("-m", "tests.split_rows").splitlines()) == 5
