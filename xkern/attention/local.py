@@ -10,6 +10,7 @@ from xkern.attention.problem import Context, sizes_of
 from xkern.attention.select import Selector
 from xkern.attention.spec import ROLES, Operands, Spec
 from xkern.framework import Framework
+from xkern.ops.gradients import completed
 
 _ALONE = Context()
 
@@ -63,15 +64,6 @@ def plan_backward(
 def gradient_dtypes(fw: Framework, operands: Operands, spec: Spec, fp32_keys: bool = False) -> dict[str, str]:
     given = operands.with_gradients(spec).items()
     return {name: "float32" if fp32_keys and ROLES[name].travels else fw.dtype(x) for name, x in given}
-
-
-def completed(fw: Framework, operands: Operands, grads: Gradients, dtypes: dict[str, str]) -> Gradients:
-    """One for each of `dtypes`, and dense. Those that are missing are zero."""
-    complete = {}
-    for name, dtype in dtypes.items():
-        x = getattr(operands, name)
-        complete[name] = fw.dense(fw.cast(grads[name], dtype)) if name in grads else fw.full(x.shape, 0, dtype, x)
-    return complete
 
 
 def _select(selector: Selector, operands: Operands, spec: Spec, context: Context) -> tuple[Band | None, Backend]:

@@ -6,10 +6,15 @@ from xkern.framework import Array, Framework
 from xkern.validate import FLOATS
 
 
-def completed(fw: Framework, operands: Any, grads: dict[str, Array]) -> dict[str, Array]:
-    """One for each float among the named `operands`, dense and in its type. Those that are missing are zero."""
-    given = {name: x for name, x in operands._asdict().items() if x is not None and fw.dtype(x) in FLOATS}
-    return {
-        name: fw.dense(fw.cast(grads[name], fw.dtype(x))) if name in grads else fw.full(x.shape, 0, fw.dtype(x), x)
-        for name, x in given.items()
-    }
+def completed(
+    fw: Framework, operands: Any, grads: dict[str, Array], dtypes: dict[str, str] | None = None
+) -> dict[str, Array]:
+    """A dense one for each of `dtypes`, or else for each float of the named `operands`. Missing ones are zero."""
+    if dtypes is None:
+        given = {name: fw.dtype(x) for name, x in operands._asdict().items() if x is not None}
+        dtypes = {name: dtype for name, dtype in given.items() if dtype in FLOATS}
+    complete = {}
+    for name, dtype in dtypes.items():
+        x = getattr(operands, name)
+        complete[name] = fw.dense(fw.cast(grads[name], dtype)) if name in grads else fw.full(x.shape, 0, dtype, x)
+    return complete

@@ -5,9 +5,10 @@ from typing import Any
 
 from xkern.attention import sinks
 from xkern.attention.block import Gradients, ResultAndGrad
-from xkern.attention.local import completed, gradient_dtypes
+from xkern.attention.local import gradient_dtypes
 from xkern.attention.spec import ROLES, Operands
 from xkern.framework import Array
+from xkern.ops.gradients import completed
 from xkern.ops.sum_parts import sum_parts
 from xkern.parallel.accumulator import Accumulator
 from xkern.parallel.call import Arrays
