@@ -16,7 +16,12 @@ def rows(length: int = 32768, top_k: int = 2048) -> Iterator[Row]:
     yield against_dense(2 * length, top_k)
     for tokens, heads in ((length, 64), (length, 128), (4 * length, 64)):
         yield from (attention(tokens, heads, top_k, run) for run in (1, min(64, top_k)))
+    yield from (decoding(batch, length, top_k) for batch in (1, 16))
     yield from (indexer(tokens, top_k) for tokens in (length, 4 * length))
+
+
+def _attend(front: Any, q: Any, k: Any, indices: Any) -> Any:
+    return front.topk_attention(q, k, None, indices, value_size=_VALUES)
 
 
 def attention(length: int, heads: int, top_k: int, run: int) -> Row:
@@ -28,9 +33,6 @@ def attention(length: int, heads: int, top_k: int, run: int) -> Row:
         indices = starts.sort(2).values + torch.arange(run, device=k.device, dtype=torch.int32)
         return random(1, length, heads, _DIM), k, indices.flatten(2)
 
-    def attend(front: Any, q: Any, k: Any, indices: Any) -> Any:
-        return front.topk_attention(q, k, None, indices, value_size=_VALUES)
-
     pairs = 2 * length * heads * top_k
     passes = {
         "forward": (pairs * (_DIM + _VALUES), ("matmul", 0.7)),
@@ -38,9 +40,20 @@ def attention(length: int, heads: int, top_k: int, run: int) -> Row:
     }
     name = f"{length} tokens, {heads} heads, {'clustered' if run > 1 else 'random'} keys"
     return Row(
-        SECTION, name, inputs, ours(attend, learned=2), TORCH, passes, "matmul",
+        SECTION, name, inputs, ours(_attend, learned=2), TORCH, passes, "matmul",
         lambda _: random(1, length, heads, _VALUES), heavy=True,
     )  # fmt: skip
+
+
+def decoding(batch: int, length: int, top_k: int) -> Row:
+    """It reads each listed key once."""
+
+    def inputs() -> Any:
+        k = random(batch, length, 1, _DIM)
+        return random(batch, 1, 128, _DIM), k, torch.randint(length, (batch, 1, top_k), device=k.device).int()
+
+    name, passes = f"decoding, {batch} x {length} keys, 128 heads", {"forward": (2.0 * batch * top_k * _DIM, None)}
+    return Row(SECTION, name, inputs, ours(_attend), TORCH, passes, "copy")
 
 
 def _indexer_inputs(length: int) -> tuple[torch.Tensor, ...]:

@@ -45,7 +45,7 @@ def test_the_rows_for_linear_attention_make_inputs_that_fit(number, monkeypatch)
         torch.testing.assert_close(passes["forward"](), row.candidates["eager PyTorch"].bind(inputs, None)["forward"]())
 
 
-@pytest.mark.parametrize("number", [1, 2, -1])
+@pytest.mark.parametrize("number", [1, 2, -3, -1])
 def test_the_rows_for_top_k_attention_make_inputs_that_fit(number, monkeypatch):
     monkeypatch.setattr(topk, "random", lambda *shape: torch.randn(shape, device=DEVICE))
     row = list(topk.rows(5, 4))[number]
