@@ -13,6 +13,7 @@ from tests.linear.oracles import make_recurrence, ragged_ids
 from tests.machine import GPU
 from tests.oracles import assert_same_bits
 from xkern.launch import tiles
+from xkern.linear.triton import TritonScan
 
 KINDS = ["plain", "decaying", "delta", "channels"]
 
@@ -86,7 +87,9 @@ def test_segments_in_bf16_with_weak_decay(front, rng, has_identical_keys):
 @pytest.mark.usefixtures("segments")
 def test_segments_within_ranks(rng, kind):
     arrays = make_recurrence(rng, kind, "float32", 280 if GPU else 72, heads=1, decay=0.003)
-    check(JAX, rng, arrays, 2, layout="zigzag", backend="triton")
+    with mock.patch.object(TritonScan, "_scan_back", autospec=True, side_effect=TritonScan._scan_back) as walk:
+        check(JAX, rng, arrays, 2, layout="zigzag", backend="triton")
+    assert walk.call_count == 2  # for each segment's term, and then from its true state
 
 
 def test_only_a_long_sequence_with_few_heads_is_cut():

@@ -72,6 +72,7 @@ class TritonScan:
         self.by_segment = (self.segments,) * (self.segments > 1) + (batch, heads)
         self.arguments |= {"sequences": batch * heads, "span": span}
         self.operand_dtype = "bfloat16" if self.config.bf16 else "float32"
+        self._walked_back: tuple[Array, Array] | None = None  # a gradient, and its `_grad_terms`
 
     def _launch(
         self, plan: Launch, inputs: Sequence[Array | None], config: ScanConfig | None = None, **flags: bool
@@ -153,6 +154,12 @@ class TritonScan:
         """Each segment's E."""
         return self._scan(None)[0]
 
+    def _grad_terms(self, grad: Array) -> Array:
+        """Each segment's E on the way back. Over ranks, `first_state_grad` and `backward` both need them."""
+        if self._walked_back is None or self._walked_back[0] is not grad:
+            self._walked_back = grad, self._scan_back(None, grad, False)[0]
+        return self._walked_back[1]
+
     def affine(self) -> tuple[Array, Array]:
         if self.segments == 1:
             return self._factors, self._terms
@@ -179,7 +186,7 @@ class TritonScan:
         return out, last
 
     def first_state_grad(self, grad: Array) -> Array:
-        own = self._scan_back(None, self.fw.dense(grad), False)[0]
+        own = self._grad_terms(self.fw.dense(grad))
         return own if self.segments == 1 else self.fold(self._factors, own, None, backwards=True)[0]
 
     def backward(self, state: Array | None, grad: Array, state_grad: Array | None) -> Gradients:
@@ -187,7 +194,7 @@ class TritonScan:
         if self.segments == 1:
             first, state_grads, u_grads, v_grad = self._scan_back(state_grad, grad, True)
         else:
-            state, own = self.fold(self._factors, self._terms, state)[1], self._scan_back(None, grad, False)[0]
+            state, own = self.fold(self._factors, self._terms, state)[1], self._grad_terms(grad)
             first, lasts = self.fold(self._factors, own, state_grad, backwards=True)
             _, state_grads, u_grads, v_grad = self._scan_back(lasts, grad, True)
         _, _, states, updates = self._scan(state, keeps=True)

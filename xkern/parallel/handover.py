@@ -57,7 +57,7 @@ def backward(pieces: Pieces, x: Recurrence, saved: Saved, grad: Array, state_gra
     if pieces.comm.size == 1:
         return completed(fw, x, _scan(pieces, x, _marks(pieces, x)).backward(x.initial_state, grad, state_grad))
 
-    (marks, firsts, own), grad = saved, pieces.split(grad)
+    (marks, firsts, own), grad = saved, fw.dense(pieces.split(grad))
     if state_grad is None and pieces.options.return_state:  # another rank may have one
         state_grad = fw.full(x.state_shape, 0, "float32", x.v)
     scan, my_share = _scan(pieces, x, marks), state_grad if pieces.options.return_state else None
