@@ -117,6 +117,28 @@ def test_with_enable_kernels_lora_and_offloading(torch_ranks):
     torch_ranks.run(2, _composed)
 
 
+def _added_first(_rank, size, name):
+    import diffusers
+    import peft
+
+    def run(prepare):
+        pipeline, denoise = build(name)
+        model = pipeline.transformer
+        torch.manual_seed(0)
+        model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "proj_out"], init_lora_weights=False))
+        model.enable_group_offload(torch.device(DEVICE), offload_type="leaf_level")
+        model.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.2))
+        prepare(pipeline)
+        return denoise(num_inference_steps=20)
+
+    assert errors([run(lambda x: enable(x, size))], [run(lambda x: x)])[0] < 1e-4
+
+
+@pytest.mark.parametrize("name", [WAN, COG])
+def test_lora_offloading_and_a_cache_may_come_before_enable(torch_ranks, name):
+    torch_ranks.run(2, _added_first, name)
+
+
 def _modules_replaced(_rank, size, name, compiles):
     import peft
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
