@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,7 @@ class TensorDescriptor(NamedTuple):
 
 
 _loaded: dict[Any, dict[Any, _Loaded]] = {}  # by all that a kernel is compiled for, which is never a length
+_loading = threading.Lock()
 
 
 def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
@@ -138,7 +140,8 @@ def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> _Loade
 
     major, minor = torch.cuda.get_device_capability(device)
     kernel = compile_plan(plan, [Pointer(*x) for x in _pointers(tensors)], 10 * major + minor, device)
-    run = kernel.run  # this loads it, which sets `function`
+    with _loading:  # another thread would find `run` set, and `function` not yet
+        run = kernel.run
     unhooked: tuple[Any, ...] = kernel.function, kernel.packed_metadata, None, None, None
     if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
         unhooked = unhooked[0], run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked[1:]

@@ -26,7 +26,7 @@ _DEFAULTS = dataclasses.asdict(Spec())
 
 
 def offered(fw: Framework) -> tuple[str, ...]:
-    names = {kind.name for kind, _ in table.TABLE if not kind.framework_kernel} | fw.vendor_kernels.keys()
+    names = {kind.name for kind, _ in table.TABLE if not kind.framework_kernel} | set(fw.vendor_kernels)
     return tuple([name for name in backends.ALL_BACKENDS if name in names])
 
 
