@@ -10,6 +10,7 @@ import xkern.torch as xk
 from tests.hooks.common import assert_stock, build, checkpointed, enable, packed, padded, tokens
 from tests.sweep_models import errors, judge, judge_generation, listed, loss_and_gradients
 from torch_api import linear
+from torch_api.hooks.transformers import mixers
 
 ONE_OF_EACH = ["qwen3_5_text", "kimi_linear", "falcon_h1", "lfm2", "mamba2"]
 OTHERS = ["bamba", "granitemoehybrid", "lara_mini", "lfm2_moe", "lfm3", "nemotron_h", "olmo_hybrid", "qwen3_next"]
@@ -111,3 +112,12 @@ def test_gradients_pass_through_a_cache(kind):
     whole(tokens()).logits[:, 14:].square().sum().backward()
     expected = torch.cat([x.grad.flatten() for x in whole.parameters()])
     assert errors([gradients(xk.enable_kernels(build(kind, "eager")))], [expected])[0] < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "deepseek_v32"])
+def test_a_transformers_whose_layers_drop_the_keyword_is_refused(kind, monkeypatch):
+    model = build(kind, "eager")
+    monkeypatch.setattr(mixers.transformers, "__version__", "5.26.0")
+    for use in (xk.enable_kernels, lambda x: xk.SequenceParallel().enable(x)(tokens())):
+        with pytest.raises(NotImplementedError, match=r"need transformers 5\.27 or later"):
+            use(copy.deepcopy(model))

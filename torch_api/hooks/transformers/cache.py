@@ -40,6 +40,10 @@ class Slots:
     capacity: int
     oldest: int  # a sliding layer may have dropped the tokens before this one
     dropped: int  # how many of the first slots the latest call has given up
+    is_copy: bool = False  # loaded or copied since the last call
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, is_copy=True)
 
     def share(self, start: int, end: int) -> int:
         """How many of these later tokens are this rank's."""
@@ -54,7 +58,7 @@ class Slots:
 
     def extended(self, count: int, window: int | None) -> "Slots":
         oldest = max(self.oldest, self.length - window + 1) if window else 0
-        slots = replace(self, length=self.length + count, oldest=oldest, dropped=0)
+        slots = replace(self, length=self.length + count, oldest=oldest, dropped=0, is_copy=False)
         if len(self.shard) + self.share(self.later, slots.length) <= self.capacity:
             return slots
         shard, later = self.shard if oldest < self.prompt else self.shard[:0], max(self.later, oldest)
@@ -221,9 +225,18 @@ def is_spread(cache: Any) -> bool:
     return any(isinstance(x, SpreadLayer) for x in cache.layers)
 
 
+def _slots_of(cache: Any) -> Slots | None:
+    return next((x.slots for x in getattr(cache, "layers", ()) if isinstance(x, SpreadLayer)), None)
+
+
+def is_copy(cache: Any) -> bool:
+    """Then it may be another rank's."""
+    return (slots := _slots_of(cache)) is not None and slots.is_copy
+
+
 def summary(cache: Any, split: Split) -> Tensor | None:
     """For `check_same`: it is the same on ranks that each hold their own share of one cache."""
-    slots = next((x.slots for x in getattr(cache, "layers", ()) if isinstance(x, SpreadLayer)), None)
+    slots = _slots_of(cache)
     return None if slots is None else torch.tensor([slots.length, slots.rank == split.rank], device="cpu")
 
 

@@ -114,7 +114,7 @@ class Decoder:
                 }
                 others |= sample_weights(model) if is_first else {}
                 # A step does not wait for the verdict. `generate` does as it ends, and any other caller gets NaN.
-                inputs_agree = check_same(tensors | others, split.group, waits=is_first)
+                inputs_agree = check_same(tensors | others, split.group, waits=is_first or cache.is_copy(past))
                 call.inputs_agree = None if is_first or self.is_generating else inputs_agree
                 given = map_values(self._with_mean_gradient, given)
             try:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers.activations import ACT2FN
 
@@ -113,6 +114,7 @@ _TABLE: dict[str, Callable[..., Any]] = {
     "mamba2_split_conv1d_scan_combined": _decline,
 }
 _PADDING = "create_recurrent_attention_mask"
+_OLDEST = 5, 27  # before it, some layers do not hand `KEYWORD` on, and would mix documents
 _replaced: set[str] = set()
 
 
@@ -133,6 +135,11 @@ def has_others(modules: Iterable[Any]) -> bool:
 def take_over(layers: list[Any]) -> bool:
     """Whether they have any of the table's."""
     found = [x for x in _sources(layers) if _is_served(x) or topk.is_served(x)]
+    if found and tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST:
+        raise NotImplementedError(
+            f"hybrid and top-k models need transformers {_OLDEST[0]}.{_OLDEST[1]} or later, "
+            f"and this is {transformers.__version__}"
+        )
     for source in (x for x in found if x.__name__ not in _replaced):
         _replaced.add(source.__name__)
         table = _TABLE.copy()
