@@ -30,7 +30,11 @@ def array(*shape, dtype=torch.bfloat16):
 def every_option():
     masks = {"segment_ids": array(1, SIZE, dtype=torch.int64), "block_mask": array(1, 8, 16, 16, dtype=torch.bool)}
     scores = {"softcap": 300.0, "scale": torch.tensor(0.1), "sinks": array(8), "key_bias": array(1, SIZE, 1)}
-    return masks | scores | {"block_size": 64, "dtype": torch.float16}
+    return (
+        masks
+        | scores
+        | {"mask": array(1, 8, 1, SIZE, dtype=torch.bool), "dropout": 0.1, "block_size": 64, "dtype": torch.float16}
+    )
 
 
 # Bands and batch sizes are no variants.
@@ -43,6 +47,10 @@ TUNED = {
     "grouped and ordered, in a ring": {"kv_heads": 2, "deterministic": True, "group": EchoCommunicator(1, 2)},
     "documents": {"segment_ids": array(1, SIZE, dtype=torch.int32)},
     "blocks": {"block_mask": array(1, 8, 8, 8, dtype=torch.bool)},
+    "dropout": {"dropout": 0.1},
+    "dropout, 64": {"dropout": 0.1, "dim": 64},
+    "a mask": {"mask": array(SIZE, SIZE, dtype=torch.bool)},
+    "a mask, 64": {"mask": array(SIZE, SIZE, dtype=torch.bool), "dim": 64},
     "a cache": {"positions": array(1, SIZE, dtype=torch.int32)},
 }
 CASES = TUNED | {
@@ -88,7 +96,7 @@ def disassembled(kernel):
 
 def compile_only(plan, inputs):
     outputs = [spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in plan.outputs]
-    if plan.gluon or plan.kernel.endswith(("finish", "sum_stacked", "list_tiles")):
+    if plan.gluon or plan.kernel.endswith(("finish", "sum_stacked", "list_tiles", "summarize_mask")):
         first = next(x for x in inputs if x is not None)
         dtypes = [str((first if x is None else x).dtype).removeprefix("torch.") for x in (*inputs, *outputs)]
         kernel = compile_plan(plan, list(map(Pointer, dtypes)), 90)
@@ -107,7 +115,8 @@ def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, positions=None, size
     shapes = (8, dim), (kv_heads, dim), (kv_heads, 128 if dim == 192 else dim)
     qkv = [array(1, size, *x, dtype=dtype) for x in shapes]
     if positions is None:
-        out = xkern.torch.ring_attention(*qkv, backend="gluon", **options)
+        attend = xkern.torch.attention if "mask" in options else xkern.torch.ring_attention
+        out = attend(*qkv, backend="gluon", **options)
         out.backward(out.detach())
     else:
         xkern.torch.cached_attention(*(x.detach() for x in qkv), positions, positions, backend="gluon")

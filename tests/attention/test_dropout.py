@@ -32,6 +32,14 @@ def test_results_and_gradients(front, backend, rng, dtype):
     check_attention(front, rng, qkv, causal=dtype == "float32", dropout=0.3, seed=11, backend=backend)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+def test_gluon_drops_the_same_pairs_over_ranks(ranked, rng, strategy):
+    qkv = make_qkv(rng, "bfloat16", 600, batch=2, heads=4, kv_heads=2, dim=128)
+    options = {"layout": "zigzag", "causal": True, "strategy": strategy, "backend": "gluon"}
+    check_ring(ranked, rng, 2, qkv, dropout=0.25, seed=7, **options)
+
+
 @pytest.mark.parametrize("seed", [0, -5, 2**31 + 1, 2**40 + 3, 2**64 - 1])
 def test_the_mask_follows_from_the_seed_in_any_form(front, backend, seed):
     expected, forms = survivors((2, 2, 5, 9), 0.5, seed), [seed, np.array(seed)[()]]

@@ -1,5 +1,7 @@
 """`mask` and `bias`, which have an entry for each pair of a query and a key."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -31,6 +33,24 @@ def test_with_every_other_option(front, backend, rng, dtype):
     masks |= {"block_mask": rng.random((1, 2, 2, 3)) < 0.8, "block_size": 64}
     learned = {"sinks": normal(rng, 2), "key_bias": normal(rng, (2, 144, 1)), "bias": bias}
     check_attention(front, rng, qkv, **masks, **learned, softcap=5.0, dropout=0.2, seed=3, backend=backend)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
+def test_gluon_with_dropout_and_every_other_mask(front, rng, dim, v_dim):
+    qkv, ids = make_qkv(rng, "bfloat16", 300, 528, batch=2, heads=4, dim=dim, v_dim=v_dim), documents(rng, 2, 528, 2)
+    masks = {"mask": patchy(rng, (2, 4, 300, 528)), "segment_ids": (ids[:, 228:], ids), "window": (400, 9)}
+    masks |= {"block_mask": rng.random((1, 4, 5, 9)) < 0.8, "block_size": 64}
+    check_attention(front, rng, qkv, **masks, dropout=0.2, seed=3, backend="gluon")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_gluon_with_any_axes_of_the_mask_broadcast(rng, deterministic):
+    qkv = make_qkv(rng, "float16", 261, 391, batch=2, dim=128)
+    for shape in itertools.product((1, 2), (1, 2), (1, 261), (1, 391)):
+        mask = (rng.random(shape) < 0.6) | (np.prod(shape) == 1)
+        check_attention(TORCH, rng, qkv, mask=mask, deterministic=deterministic, backend="gluon")
 
 
 @pytest.mark.parametrize("name", ["mask", "bias"])
@@ -132,29 +152,28 @@ def test_a_constant_bias_costs_no_gradient(rng, monkeypatch, traced):
         assert kernels.count("attention.bias_grad.bias_grad") == count and (bias.grad is not None) == learns
 
 
+def in_fp64(q, k, v, bias):
+    heads_first = (torch.tensor(x, dtype=torch.float64).transpose(1, 2) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, bias, enable_gqa=True)
+
+
 def test_jax_maps_over_a_bias_and_spares_a_constant_ones_gradient(rng):
     (q, k, v), biases = make_qkv(rng, "float32", 8, batch=2), normal(rng, (3, 1, 2, 8, 8))
 
     def loss(q, bias, backend="portable"):
         return (xkern.jax.attention(q, k, v, bias=bias, backend=backend) ** 2).sum()
 
-    def plain(bias):
-        return (jax.nn.dot_product_attention(q, k, v, bias) ** 2).sum()
-
-    with jax.default_matmul_precision("highest"):
-        expected = jax.vmap(jax.grad(plain))(biases)
+    leaves = torch.tensor(biases, dtype=torch.float64, requires_grad=True)
+    expected = torch.autograd.grad(sum(in_fp64(q, k, v, x).square().sum() for x in leaves), leaves)[0]
     np.testing.assert_allclose(jax.vmap(jax.grad(loss, 1), (None, 0))(q, biases), expected, atol=1e-5)
     gradients = [str(jax.make_jaxpr(jax.grad(loss, n), 2)(q, biases[0], "triton")) for n in (0, (0, 1))]
     assert gradients[0].count("custom_vmap_call") < gradients[1].count("custom_vmap_call")
 
 
 def test_under_torch_func(rng):
-    (q, k, v), biases = map(to_torch, make_qkv(rng, "float32", 8, kv_heads=2)), to_torch(normal(rng, (3, 8, 8)))
-
-    def plain(bias):
-        return torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), bias)
-
+    qkv, biases = make_qkv(rng, "float32", 8, kv_heads=2), to_torch(normal(rng, (3, 8, 8)))
+    q, k, v = map(to_torch, qkv)
     ours = torch.vmap(lambda x: xkern.torch.attention(q, k, v, bias=x))(biases.requires_grad_()).square().sum()
-    theirs = sum(plain(x).square().sum() for x in biases)
+    theirs = sum(in_fp64(*qkv, x.cpu().double()).square().sum() for x in biases)
     grads = [to_numpy(torch.autograd.grad(x, biases)[0]) for x in (ours, theirs)]
     np.testing.assert_allclose(*grads, atol=1e-5)

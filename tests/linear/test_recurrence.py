@@ -83,10 +83,11 @@ def test_segments_in_bf16_with_weak_decay(front, rng, has_identical_keys):
     check(front, rng, arrays, backend="triton", normalize_qk=True, growth=2 * size if has_identical_keys else 1)
 
 
+@pytest.mark.cpu  # on a GPU the ranks are other processes, which the mocks do not reach
 @pytest.mark.parametrize("kind", ["decaying", "delta"])
 @pytest.mark.usefixtures("segments")
 def test_segments_within_ranks(rng, kind):
-    arrays = make_recurrence(rng, kind, "float32", 280 if GPU else 72, heads=1, decay=0.003)
+    arrays = make_recurrence(rng, kind, "float32", 72, heads=1, decay=0.003)
     with mock.patch.object(TritonScan, "_scan_back", autospec=True, side_effect=TritonScan._scan_back) as walk:
         check(JAX, rng, arrays, 2, layout="zigzag", backend="triton")
     assert walk.call_count == 2  # for each segment's term, and then from its true state

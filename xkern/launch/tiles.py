@@ -146,7 +146,8 @@ GLUON_BACKWARD = {
 }
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
-HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3)}
+# Triton shares the stages between the loads of the page numbers and those of the pages.
+HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "paged": AttentionTile(64, 64, 4, 5)}
 # By the step, and whether the queries are few.
 HOPPER_NOSA = {
     ("normalizers", False): AttentionTile(64, 64, 4, 3),
@@ -165,7 +166,7 @@ def attention_tile(kernel: MainKernel, case: Case, arch: int, dtype: str, padded
     elif dtype == "float32":
         tile = HOPPER_FP32[kernel] if arch == 90 else AttentionTile(32, 32, 4, 1)
     elif arch == 90 and case is Case.PAIRWISE:
-        tile = HOPPER_PAIRWISE[max(padded_dim, 64)]
+        tile = HOPPER.get((kernel, case, padded_dim)) or HOPPER_PAIRWISE[max(padded_dim, 64)]
     elif arch == 90:
         tile = HOPPER.get((kernel, case, padded_dim)) or HOPPER[kernel, Case.USUAL, max(padded_dim, 64)]
     else:
@@ -175,14 +176,14 @@ def attention_tile(kernel: MainKernel, case: Case, arch: int, dtype: str, padded
     return tile
 
 
-def decode_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:
+def decode_tile(arch: int, dtype: str, padded_dim: int, paged: bool) -> AttentionTile:
     """`block_m` is the most rows that a tile takes."""
     if arch == 0:
         return AttentionTile(32, 64, 4, 1)
     if dtype == "float32":
         return AttentionTile(16, 32 if padded_dim <= 128 else 16, 4, 2 if padded_dim <= 256 else 1)
     if arch == 90 and padded_dim <= 128:
-        return HOPPER_DECODE["decode"]
+        return HOPPER_DECODE["paged" if paged else "decode"]
     size = min(64, 2**13 // padded_dim)
     return AttentionTile(size, size, 4, 2)
 

@@ -20,7 +20,7 @@ _FEWEST_KEYS = 512  # fewer do not repay a second launch
 # Keys in a part. The batch size plays no part, so that a sequence gets the same bits in any batch.
 _PARTS, _SHORTEST_PART, _LONGEST_PART = 32, 256, 1024
 _KEYS_FOR_EACH_QUERY = 32  # so that the parts' results stay small beside their keys
-_JOINED_COLUMNS = 32
+_JOINED = 4096  # parts times channels, in one step of the merge
 
 
 class DecodeBackend(TritonBackend):
@@ -68,7 +68,9 @@ class DecodeBackend(TritonBackend):
 
 
 def _tile(problem: Problem) -> tiles.AttentionTile:
-    return tiles.decode_tile(problem.target.arch, problem.dtype, triton_plans.padded_width(problem))
+    return tiles.decode_tile(
+        problem.target.arch, problem.dtype, triton_plans.padded_width(problem), problem.page_size > 0
+    )
 
 
 def _span(band: Band) -> range:
@@ -122,7 +124,8 @@ def _plan(task: Task, problem: Problem, shapes: Shapes, bias: tuple[int, ...]) -
     )
     sums = Output((batch, q_size, heads, parts, v_dim), "float32"), Output((batch, q_size, heads, 2, parts), "float32")
     attend = Launch("attention.decode.attend_part", programs, arguments, sums, tile.warps, tile.stages)
-    joining = {"q_size": q_size, "parts": parts, "COLUMNS": _JOINED_COLUMNS, "cfg": config}
+    at_once = _PARTS if parts <= 2 * _PARTS else 4 * _PARTS
+    joining = {"q_size": q_size, "parts": parts, "PARTS": at_once, "COLUMNS": _JOINED // at_once, "cfg": config}
     outputs = Output((batch, q_size, heads, v_dim), task.result_dtype), Output((batch, heads, q_size), "float32")
-    programs = batch * q_size * heads * cdiv(v_dim, _JOINED_COLUMNS)
+    programs = batch * q_size * heads * cdiv(v_dim, _JOINED // at_once)
     return listing, attend, Launch("attention.decode.join_parts", programs, joining, outputs)

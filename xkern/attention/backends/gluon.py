@@ -19,6 +19,7 @@ _WIDEST = 256
 class GluonBackend(TritonBackend):
     name, key_step = "gluon", 0
     supports = frozenset({"q_ids", "positions", "block_mask", "key_bias", "scale_array", "softcap", "deterministic"})
+    supports |= {"mask", "dropout"}
 
     @classmethod
     def obstacle(cls, problem: Problem) -> str | None:

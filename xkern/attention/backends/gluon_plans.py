@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from xkern.attention.backends import plans
+from xkern.attention.backends import pair_plans, plans
 from xkern.attention.backends.plans import Shapes, Task, WalkConfig
 from xkern.attention.problem import Problem
 from xkern.launch import tiles
@@ -31,6 +31,7 @@ class HopperConfig(WalkConfig):
     early: int
     parts: int  # of a head of q or k
     straddles: bool  # whether a tile covers several blocks of the block mask
+    dropped: bool
     continued: bool
     sinks: bool
     wants_queries: bool
@@ -50,7 +51,7 @@ def widths(dim: int, v_dim: int) -> tuple[int, int]:
 
 def adds_queries(problem: Problem) -> bool:
     """Whether the backward kernel sums dQ. Wide heads leave no registers, and tile lists give its terms no order."""
-    is_listed = "q_ids" in problem.uses or problem.block_size > 0
+    is_listed = "q_ids" in problem.uses or "mask" in problem.uses or problem.block_size > 0
     return problem.widest <= _WIDEST_WITH_QUERIES and not (problem.deterministic and is_listed)
 
 
@@ -61,7 +62,7 @@ def _multiprocessors(problem: Problem) -> int:
 def _tile(problem: Problem, by_keys: bool, is_large: bool) -> tiles.GluonTile:
     width = widths(problem.dim, problem.v_dim)[0]
     tile = (tiles.GLUON_BACKWARD if by_keys else tiles.GLUON_FORWARD)[width]
-    if problem.bias_heads or "q_ids" in problem.uses:
+    if problem.bias_heads or problem.uses & {"q_ids", "mask", "dropout"}:
         return tile._replace(registers=_MOST_REGISTERS)
     if by_keys or problem.block_size or problem.softcap is not None or not is_large:
         return tile
@@ -74,7 +75,7 @@ def _starting_registers(groups: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonTile, dict[str, Any]]:
+def _variant(task: Task, problem: Problem, is_large: bool, mask_unit: int) -> tuple[tiles.GluonTile, dict[str, Any]]:
     """The tile, and the fixed arguments."""
     by_keys = task.kernel is tiles.MainKernel.KEY_GRAD
     tile, wants_queries = _tile(problem, by_keys, is_large), by_keys and adds_queries(problem)
@@ -82,6 +83,8 @@ def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonT
     config = HopperConfig(
         **plans.walk_fields(problem),
         **{name: x for name, x in tile._asdict().items() if name != "l2_mebibytes"},
+        mask_unit=mask_unit,
+        dropped=problem.dropout > 0,
         continued=task.continued,
         sinks=task.sinks,
         wants_queries=wants_queries,
@@ -97,7 +100,7 @@ def _variant(task: Task, problem: Problem, is_large: bool) -> tuple[tiles.GluonT
         parts=3 if widths(problem.dim, problem.v_dim)[0] == 192 else 1,
         straddles=0 < problem.block_size < max(tile.block_m, tile.block_n),
     )
-    return tile, plans.fixed_arguments(config, problem)
+    return tile, plans.fixed_arguments(config, problem) | pair_plans.dropout_arguments(problem) | pair_plans.NO_WORDS
 
 
 def _splits(problem: Problem, config: HopperConfig, shapes: Shapes) -> int:
@@ -111,7 +114,8 @@ def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
     """The batch size plays no part in the tile, so that a sequence gets the same bits in any batch."""
     band = shapes.band
     is_long = min(band.columns, band.high - band.low + 1) >= _LONG_WALK
-    tile, fixed = _variant(task, problem, is_long and band.rows * problem.whole_heads >= _MANY_ROWS)
+    is_large, mask = is_long and band.rows * problem.whole_heads >= _MANY_ROWS, shapes.pair_mask
+    tile, fixed = _variant(task, problem, is_large, pair_plans.unit(mask, 16))
     config = fixed["cfg"]
     splits = _splits(problem, config, shapes) if config.by_keys else 1
     count = plans.job_count(config, shapes) * splits
@@ -119,6 +123,7 @@ def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
         **fixed,
         **plans.walk_arguments(config, shapes, tile.l2_mebibytes if band.cuts else 0),
         **plans.mask_strides(config, shapes),
+        **(pair_plans.word_strides(config, shapes, mask) if mask else {}),
         **({"splits": splits} if config.by_keys else {}),
         "job_count": count,
         "queued": int(count > _multiprocessors(problem) or config.ordered),

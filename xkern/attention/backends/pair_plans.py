@@ -1,6 +1,7 @@
-"""What the Triton kernels' plans need for a dense mask, a dense bias and dropout."""
+"""What the kernels' plans need for a dense mask, a dense bias and dropout."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from xkern.attention.backends import plans
 from xkern.attention.backends.plans import Shapes
 from xkern.attention.problem import Problem
 from xkern.launch.plan import ArraySpec, Launch, Output, cdiv, live_strides
+
+NO_WORDS = dict.fromkeys(("words_b", "words_h", "words_outer", "words_inner"), 0)
 
 
 def unit(x: ArraySpec | None, elements: int) -> int:
@@ -25,25 +28,47 @@ def strides(name: str, x: ArraySpec | None, unit: int = 1) -> dict[str, int]:
     return {f"{name}_b": batch // unit, f"{name}_h": head // unit, f"{name}_q": row // unit, f"{name}_k": column}
 
 
+def _matrix_strides(name: str, x: ArraySpec | None, unit: int) -> dict[str, int]:
+    """As `kernels/attention/pairs.py` takes them."""
+    return {key: -stride if key[-1] in "qk" else stride for key, stride in strides(name, x, unit).items()}
+
+
+def dropout_arguments(problem: Problem) -> dict[str, Any]:
+    return {"threshold": problem.drop_threshold, "boost": np.float32(1 / (1 - problem.dropout))}
+
+
 def fixed_arguments(problem: Problem) -> dict[str, Any]:
-    dropout = {"threshold": problem.drop_threshold, "boost": np.float32(1 / (1 - problem.dropout))}
-    return {**strides("mask", None), **strides("bias", None), **dropout, "page_count": 0}
+    return {**strides("mask", None), **strides("bias", None), **dropout_arguments(problem), "page_count": 0}
 
 
 def arguments(config: Any, shapes: Shapes) -> dict[str, int]:
-    return strides("mask", shapes.pair_mask, config.mask_unit) | strides("bias", shapes.pair_bias, config.bias_unit)
+    of_mask = _matrix_strides("mask", shapes.pair_mask, config.mask_unit)
+    return of_mask | _matrix_strides("bias", shapes.pair_bias, config.bias_unit)
 
 
-def mask_states(config: Any, shapes: Shapes, mask: ArraySpec) -> Launch:
+def _packed_tiles(config: Any, shapes: Shapes, mask: ArraySpec) -> tuple[int, ...]:
+    """The packed mask's batch, heads, outer tiles and inner tiles, with 1 for an axis that is broadcast."""
+    _, _, outer_tiles, width = plans.list_shape(config, shapes)
+    outer, inner = live_strides(mask)[:1:-1] if config.by_keys else live_strides(mask)[2:]
+    return *plans.distinct_matrices(mask), outer_tiles if outer else 1, width - 2 if inner else 1
+
+
+def word_strides(config: Any, shapes: Shapes, mask: ArraySpec) -> dict[str, int]:
+    counts = _packed_tiles(config, shapes, mask)
+    return {name: math.prod(counts[n + 1 :]) if counts[n] > 1 else 0 for n, name in enumerate(NO_WORDS)}
+
+
+def mask_states(config: Any, shapes: Shapes, mask: ArraySpec, packs: bool) -> Launch:
     (batch, heads), (_, _, outer_tiles, width) = plans.distinct_matrices(mask), plans.list_shape(config, shapes)
     outer, inner = shapes.band[1::-1] if config.by_keys else shapes.band[:2]
     given = {
-        **strides("mask", mask, config.mask_unit), "heads": heads, "outer_tiles": outer_tiles,
+        **_matrix_strides("mask", mask, config.mask_unit), "heads": heads, "outer_tiles": outer_tiles,
         "inner_tiles": width - 2, "outer_length": outer, "inner_length": inner,
-        "cfg": dataclasses.replace(config, segmented=False),
+        **word_strides(config, shapes, mask), "PACKS": packs, "cfg": dataclasses.replace(config, segmented=False),
     }  # fmt: skip
     count = batch * heads * outer_tiles * (width - 2)
-    return Launch("attention.pairs.summarize_mask", count, given, (Output((count,), "uint8"),))
+    words = Output((*_packed_tiles(config, shapes, mask), config.block_m, 4), "int32") if packs else None
+    return Launch("attention.pairs.summarize_mask", count, given, (Output((count,), "uint8"), words))
 
 
 def bias_grad(main: Launch, shapes: Shapes, bias: ArraySpec, blocks: ArraySpec | None) -> Launch:

@@ -4,12 +4,10 @@ A tile visits every block that any of its queries chose, so it should hold few q
 so they pass as adjacent rows, and fill the tile in place of more queries.
 """
 
-from collections.abc import Callable
-
 from xkern.attention.backends import plans
 from xkern.attention.backends.base import Backend
 from xkern.attention.backends.plans import Shapes, WalkConfig
-from xkern.attention.backends.triton import Prepared, TritonBackend
+from xkern.attention.backends.triton import Lister, Prepared, TritonBackend
 from xkern.attention.block import Band, Gradients, Result, ResultAndGrad
 from xkern.attention.problem import PAIRWISE, Problem
 from xkern.attention.spec import Operands
@@ -53,11 +51,11 @@ class SelectionBackend(TritonBackend):
         grads = super().plan_backward(band, rows)(rows, prepared)
         return grads | {"q": self._as_heads(grads["q"])}
 
-    def plan_lists(self, config: WalkConfig, shapes: Shapes) -> Callable[[Operands, Array, Array], Array]:
+    def plan_lists(self, config: WalkConfig, shapes: Shapes, _packs: bool) -> Lister:
         if config.by_keys:
-            return lambda block, *_: _lists_by_keys(self.fw, config, shapes, block.block_indices)
+            return lambda block, *_: (_lists_by_keys(self.fw, config, shapes, block.block_indices), None)
         plan = plan_by_queries(config, shapes)
-        return lambda block, *_: self.fw.launch(plan, [self.fw.dense(block.block_indices)])[0]
+        return lambda block, *_: (self.fw.launch(plan, [self.fw.dense(block.block_indices)])[0], None)
 
     def _packed(self, band: Band, block: Operands) -> tuple[Band, Operands]:
         fw, ids = self.fw, block.q_ids

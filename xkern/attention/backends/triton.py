@@ -19,6 +19,8 @@ _LARGE_SHARED_MEMORY = (90, 100, 103)
 
 Prepared = tuple[Array, Array]  # the dense output gradient, and the row terms
 Start = Callable[..., list[Array]]  # launches a main kernel on a block, and on the inputs that follow the block's
+# From a block and its dense ids, to the tile lists and any packed mask.
+Lister = Callable[[Operands, Array, Array], tuple[Array, Array | None]]
 
 
 class TritonBackend(Backend):
@@ -125,40 +127,41 @@ class TritonBackend(Backend):
     def starter(self, plan: Launch, shapes: Shapes) -> Start:
         """Every main kernel's inputs start alike. Small kernels make its tile lists and pack its key bias."""
         launch, config = self.fw.launcher(plan), plan.arguments["cfg"]
-        last = 0 if plan.gluon else 5 if plan.kernel == MainKernel.FORWARD.value else 4  # how many of those below
+        last = 3 if plan.gluon else 5 if plan.kernel == MainKernel.FORWARD.value else 4  # how many of those below
         if not (config.listed or config.biased or self.problem.uses & PAIRWISE):
             absent = (None,) * last
             return lambda x, *extra, grown=None: launch(
                 (x.q, x.k, x.v, None, None, None, None, x.scale_array, *extra, *absent),
                 grown and triton_plans.grown_arguments(config, *grown),
             )
-        fw, list_tiles = self.fw, self.plan_lists(config, shapes) if config.listed else None
+        fw, list_tiles = self.fw, self.plan_lists(config, shapes, plan.gluon) if config.listed else None
 
         def start(x: Operands, *extra: Array) -> list[Array]:
             q_ids, k_ids = (None, None) if x.q_ids is None else (fw.dense(x.q_ids), fw.dense(x.k_ids))
             if x.mask is not None:
                 x = x._replace(mask=fw.bitcast(x.mask, "uint8"))
-            lists, bias = None if list_tiles is None else list_tiles(x, q_ids, k_ids), None
+            (lists, words), bias = (None, None) if list_tiles is None else list_tiles(x, q_ids, k_ids), None
             if x.key_bias is not None:
                 pack = self.launcher(plans.pack_bias, fw.describe(x.key_bias), shapes.band.columns, config.segmented)
                 (bias,) = pack([x.key_bias, k_ids])
-            rest = x.mask, x.bias, *[None if y is None else fw.dense(y) for y in (x.q_draws, x.k_draws, x.page_table)]
+            rest = [None if y is None else fw.dense(y) for y in (x.q_draws, x.k_draws, x.page_table)]
+            rest[:0] = [words] if plan.gluon else [x.mask, x.bias]
             return launch((x.q, x.k, x.v, q_ids, k_ids, lists, bias, x.scale_array, *extra, *rest[:last]))
 
         return start
 
-    def plan_lists(self, config: WalkConfig, shapes: Shapes) -> Callable[[Operands, Array, Array], Array]:
-        """The result takes a block and its dense ids."""
+    def plan_lists(self, config: WalkConfig, shapes: Shapes, packs: bool) -> Lister:
         launch, mask = self.fw.launcher(plans.lists(config, shapes)), shapes.pair_mask
-        summarize = mask and self.fw.launcher(pair_plans.mask_states(config, shapes, mask))
+        summarize = mask and self.fw.launcher(pair_plans.mask_states(config, shapes, mask, packs))
 
         def ranges(ids: Array | None, rows: int) -> Array | None:
             return None if ids is None else self.launcher(plans.ranges, ids.shape, self.fw.dtype(ids), rows)([ids])[0]
 
-        def run(block: Operands, q_ids: Array, k_ids: Array) -> Array:
+        def run(block: Operands, q_ids: Array, k_ids: Array) -> tuple[Array, Array | None]:
             outer, inner = (k_ids, q_ids) if config.by_keys else (q_ids, k_ids)
-            masks = self.mask_bytes(block), summarize([block.mask])[0] if summarize else None
-            return launch((ranges(outer, config.block_m), ranges(inner, config.block_n), *masks))[0]
+            states, words = summarize([block.mask]) if summarize else (None, None)
+            masks = self.mask_bytes(block), states
+            return launch((ranges(outer, config.block_m), ranges(inner, config.block_n), *masks))[0], words
 
         return run
 

@@ -33,7 +33,6 @@ from xkern.kernels.attention.traversal import (
 from xkern.kernels.numerics import INF, load_wide, store_narrow
 
 _SCANNED_TILES = tl.constexpr(16)
-_PARTS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit
@@ -130,14 +129,16 @@ def attend_part(
 
 
 @triton.jit
-def join_parts(sums, weights, sinks, q_size, parts, out, lse, COLUMNS: tl.constexpr, cfg: tl.constexpr):
-    """The LSE merge of `attend_part`'s results. One program takes COLUMNS channels of one row."""
+def join_parts(
+    sums, weights, sinks, q_size, parts, out, lse, PARTS: tl.constexpr, COLUMNS: tl.constexpr, cfg: tl.constexpr
+):
+    """The LSE merge of `attend_part`'s results. One program takes COLUMNS channels of one row, PARTS at a time."""
     STRIPS: tl.constexpr = (cfg.v_dim + COLUMNS - 1) // COLUMNS
     row, strip = tl.program_id(0).to(tl.int64) // STRIPS, tl.program_id(0) % STRIPS
     channel = strip * COLUMNS + tl.arange(0, COLUMNS)
     acc, peak, total = tl.zeros([COLUMNS], tl.float32), tl.full([], -INF, tl.float32), tl.zeros([], tl.float32)
-    for first in range(0, parts, _PARTS_AT_ONCE):
-        part = first + tl.arange(0, _PARTS_AT_ONCE)
+    for first in range(0, parts, PARTS):
+        part = first + tl.arange(0, PARTS)
         peaks = tl.load(weights + row * 2 * parts + part, part < parts, -INF)
         totals = tl.load(weights + (row * 2 + 1) * parts + part, part < parts, 0.0)
         at = ((row * parts + part) * cfg.v_dim)[:, None] + channel[None, :]

@@ -1,6 +1,7 @@
 """`mask` and `bias`, which have an entry for each pair of a query and a key. They are read in place, a tile at a time.
 
 Each has a unit in `cfg`. It is 0 without the array. Above 1, the keys are adjacent, and the other strides count in it.
+The strides of queries and keys come negated, since a 1 would give JAX another layout than PyTorch, and so other bits.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Pairs(NamedTuple):
 
 @triton.jit
 def matrix_of(array, strides, batch, head, UNIT: tl.constexpr):
-    return Matrix(array + (batch * strides[0] + head * strides[1]) * UNIT, strides[2], strides[3])
+    return Matrix(array + (batch * strides[0] + head * strides[1]) * UNIT, -strides[2], -strides[3])
 
 
 @triton.jit
@@ -91,12 +92,14 @@ def correction(total, shift):
 def summarize_mask(
     mask,
     mask_b, mask_h, mask_q, mask_k, heads, outer_tiles, inner_tiles, outer_length, inner_length,
-    states,
-    cfg: tl.constexpr,
+    words_b, words_h, words_outer, words_inner,
+    states, words,
+    PACKS: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
     """One program fills an entry of `states` [B, heads, outer_tiles, inner_tiles], for `list_tiles`.
 
-    It is 0 if the mask hides that tile, 2 if it hides none of it, and else 1.
+    It is 0 if the mask hides that tile, 2 if it hides none of it, and else 1. If it PACKS the tile for Gluon, each row
+    becomes four words, and a word has two adjacent columns of every eight. A broadcast axis keeps its first tile.
     """
     program = tl.program_id(0).to(tl.int64)
     row, place = program // inner_tiles, (program % inner_tiles).to(tl.int32)
@@ -108,3 +111,9 @@ def summarize_mask(
     count = tl.sum(seen.to(tl.int32))
     size = tl.sum(outer.real.to(tl.int32)) * tl.sum(inner.real.to(tl.int32))
     tl.store(states + program, (count > 0).to(tl.uint8) + (count == size).to(tl.uint8))
+    if PACKS:
+        column = tl.arange(0, cfg.block_n)
+        bits = tl.reshape(seen.to(tl.int32) << (column // 8 * 2 + column % 2), [cfg.block_m, cfg.block_n // 8, 4, 2])
+        first = (batch * words_b + head * words_h + tile * words_outer + place * words_inner) * (4 * cfg.block_m)
+        is_kept = ((tile == 0) | (words_outer != 0)) & ((place == 0) | (words_inner != 0))
+        tl.store(words + first + outer.offset[:, None] * 4 + tl.arange(0, 4), tl.sum(tl.sum(bits, 3), 1), is_kept)

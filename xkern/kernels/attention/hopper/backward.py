@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from xkern.kernels.attention.backward import query_terms
-from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pipes, query_sums, tiles
+from xkern.kernels.attention.dropout import boosted
+from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pairs, pipes, query_sums, tiles
 from xkern.kernels.attention.hopper.instructions import give_turn, opaque
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release
 from xkern.kernels.attention.scores import bias_row, read_scaling
@@ -31,6 +32,8 @@ class Shared(NamedTuple):
     deltas: Any
     spare_barrier: Any
     exchange: Any  # between the warpgroups
+    staged: Any
+    pairs: Any  # in global memory
 
 
 class Inputs(NamedTuple):
@@ -48,7 +51,9 @@ def _load_step(shared, count, inputs, queries, job, start, is_edge, band, cfg: g
     shifts, deltas = query_terms(inputs.terms, job.batch.to(gl.int64), job.head, queries.size, cfg)
     shift, delta = gl.load(shifts + row), gl.load(deltas + row)
     flags, padding = edges.inspect(is_edge, queries, job, start, inputs.masks, band, cfg)
+    fetched = pairs.fetch(shared.pairs, job, start, queries.size, cfg)
     slot = claim(shared.pipe, count)
+    pairs.stage(shared.staged, slot, fetched, cfg)
     pipes.put(shared.flags.index(slot), flags)
     shared.shifts.index(slot).store(shift)
     shared.deltas.index(slot).store(delta)
@@ -136,13 +141,14 @@ def _consume(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
         acquire(shared.outer_pipe, received)
         if not WIDE and GROUP == 1:
             give_turn(0)
-        unbiased = backward_steps.Kept(received, sides, band, scaling, gl.to_tensor(0.0))
+        unbiased = backward_steps.Kept(received, sides, band, scaling, gl.to_tensor(0.0), gl.to_tensor(0))
         for member in range(jobs.head_count(jobs.read(shared.mailbox, received), cfg)):
             job, keys = _my_keys(shared, unbiased, cfg.block_n, GROUP, cfg)
             walk = jobs.walk_of(lists, job.batch, job.head + member, job.tile, band, cfg)
             row = bias_row(biases, job.batch.to(gl.int64), job.head + member, sides.outer.size, cfg)
             bias = gl.load(row + keys.position)[:, None] if cfg.biased else unbiased.bias
-            kept = backward_steps.Kept(received, sides, band, scaling, bias)
+            draws = pairs.draws_at(shared.pairs, job.batch, job.head, keys.position, sides.outer.size, False, cfg)
+            kept = backward_steps.Kept(received, sides, band, scaling, bias, draws)
             bias_sum = gl.zeros([64], gl.float32, tiles.rows_of(cfg.block_n))
             steps = walk.edge_count + walk.full_count
             if WIDE:
@@ -163,7 +169,7 @@ def _consume(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
             backward_steps.catch_up(shared, count, first, cfg)
         release(shared.outer_pipe, 0)
         if not WIDE or GROUP == 0:
-            _store(v_grads, shared, unbiased, (v_sum,), 1.0, cfg.v_dim, GROUP, cfg)
+            _store(v_grads, shared, unbiased, (v_sum,), boosted(1.0, shared.pairs.boost, cfg), cfg.v_dim, GROUP, cfg)
         if not WIDE or GROUP == 1:
             _store(k_grads, shared, unbiased, k_sums, scaling.scale, cfg.dim, GROUP, cfg)
         received = jobs.close(shared.mailbox, received)
@@ -172,8 +178,9 @@ def _consume(shared, arrays, sides, lists, band, scaling, GROUP: gl.constexpr, c
 @gluon.jit
 def backward(
     q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, grad, terms, earlier_q, earlier_k, earlier_v,  # noqa: ARG001
+    words, q_draws, k_draws,
     q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
-    swizzle, splits, job_count, queued, scale, softcap,
+    swizzle, splits, job_count, queued, scale, softcap, words_b, words_h, words_outer, words_inner, threshold, boost,
     q_sums, k_grad, v_grad, k_parts, v_parts, bias_grad, counters,
     cfg: gl.constexpr,
 ):  # fmt: skip
@@ -189,7 +196,8 @@ def backward(
         pipes.vectors(gl.int32, cfg.stages, 1),
         pipes.vectors(gl.float32, cfg.stages, cfg.block_n), pipes.vectors(gl.float32, cfg.stages, cfg.block_n),
         gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
-        backward_steps.make_exchange(q, q_sums, cfg),
+        backward_steps.make_exchange(q, q_sums, cfg), pairs.make_staged(cfg.stages, cfg),
+        pairs.Pairs(words, (words_b, words_h, words_outer, words_inner), q_draws, k_draws, threshold, boost),
     )  # fmt: skip
     band, scaling = Band(k_length, q_length, -high, -low), read_scaling(scale, scale_array, softcap, cfg)
     results = (bias, (earlier_k, k_grad, k_parts), (earlier_v, v_grad, v_parts), bias_grad)

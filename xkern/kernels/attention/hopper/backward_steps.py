@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from xkern.kernels.attention.hopper import edges, jobs, pipes, query_sums, tiles
+from xkern.kernels.attention.dropout import boosted
+from xkern.kernels.attention.hopper import edges, jobs, pairs, pipes, query_sums, tiles
 from xkern.kernels.attention.hopper.instructions import give_turn, take_turn
 from xkern.kernels.attention.hopper.pipes import acquire, claim, publish, release, slot_of
 from xkern.kernels.attention.hopper.tiles import as_factors, matrix, start_row_products
@@ -21,6 +22,7 @@ class Kept(NamedTuple):
     band: Any
     scaling: Any
     bias: Any
+    draws: Any
 
 
 class ScoreGrads(NamedTuple):
@@ -62,14 +64,24 @@ def first_key(job, GROUP: gl.constexpr, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _weights(scores, shared, slot, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
+def _mask_words(shared, slot, GROUP: gl.constexpr, cfg: gl.constexpr):
+    return pairs.mask_words(shared.pairs, shared.staged, slot, GROUP * (cfg.block_m - 64), cfg)
+
+
+@gluon.jit
+def _draws(shared, slot, kept, cfg: gl.constexpr):
+    return pairs.pair_draws(shared.staged, slot, kept.draws, tiles.zero_product(cfg.block_n), cfg)
+
+
+@gluon.jit
+def _weights(scores, words, shared, slot, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     flags = pipes.get(shared.flags.index(slot))
     shift = shared.shifts.index(slot).load(tiles.columns_of(cfg.block_n))[None, :]
     weights = weights_again(scores, shift, kept.bias, kept.scaling, cfg)
     if flags >= 0:
         job = jobs.read(shared.mailbox, kept.received)
         weights = edges.masked_edge(
-            weights, 0.0, flags, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg
+            weights, 0.0, flags, words, kept.sides, job.batch, first_key(job, GROUP, cfg), kept.band, cfg
         )
     return weights
 
@@ -102,9 +114,15 @@ def _start_key_grads(factors, shared, slot, k_sums):
 def _factors(coming_scores, coming_grads, bias_sum, shared, count, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     """The weights and dS, from the two products that have been started."""
     slot = slot_of(count, cfg.stages)
+    words = _mask_words(shared, slot, GROUP, cfg)
     scores = capped(warpgroup_mma_wait(1, deps=[coming_scores]), kept.scaling, cfg)
-    weights = _weights(scores, shared, slot, kept, GROUP, cfg)
-    if cfg.block_n == 64 and not (cfg.capped or cfg.biased):  # there are registers to load these during the wait
+    weights = _weights(scores, words, shared, slot, kept, GROUP, cfg)
+    if cfg.dropped:
+        weight_grads = warpgroup_mma_wait(0, deps=[coming_grads]) * shared.pairs.boost
+        draws = _draws(shared, slot, kept, cfg)
+        logit_grads = weights * (pairs.dropped(weight_grads, draws, shared.pairs, cfg) - _deltas(shared, slot, cfg))
+        weights = pairs.dropped(weights, draws, shared.pairs, cfg)
+    elif cfg.block_n == 64 and not (cfg.capped or cfg.biased):  # there are registers to load these during the wait
         delta = _deltas(shared, slot, cfg)
         logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta)
     else:
@@ -178,11 +196,12 @@ def catch_up(shared, count, first, cfg: gl.constexpr):
 def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
     slot = acquire(shared.pipe, count)
     coming = start_row_products(shared.k, _only_slot(count), 0, shared.q, slot)
-    handed = claim(shared.exchange.pipe, count)
+    words, handed = _mask_words(shared, slot, 0, cfg), claim(shared.exchange.pipe, count)
     scores = capped(warpgroup_mma_wait(0, deps=[coming]), kept.scaling, cfg)
     shared.exchange.tiles.index(handed).store(scores)
     publish(shared.exchange.pipe, handed)
-    factors = as_factors(_weights(scores, shared, slot, kept, 0, cfg), shared.grad[0])
+    weights = _weights(scores, words, shared, slot, kept, 0, cfg)
+    factors = as_factors(pairs.dropped(weights, _draws(shared, slot, kept, cfg), shared.pairs, cfg), shared.grad[0])
     growing = warpgroup_mma(factors, matrix(shared.grad[0], slot), v_sum, is_async=True)
     v_sum, factors = warpgroup_mma_wait(0, deps=[growing, factors])
     release(shared.pipe, slot)
@@ -193,11 +212,12 @@ def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
 def key_step(k_sums, bias_sum, shared, count, kept, cfg: gl.constexpr):
     slot = acquire(shared.pipe, count)
     coming = start_row_products(shared.v, _only_slot(count), 0, shared.grad, slot)
-    handed = acquire(shared.exchange.pipe, count)
+    words, handed = _mask_words(shared, slot, 1, cfg), acquire(shared.exchange.pipe, count)
     scores = shared.exchange.tiles.index(handed).load(tiles.product_layout(64))
     release(shared.exchange.pipe, handed)
-    weights, delta = _weights(scores, shared, slot, kept, 1, cfg), _deltas(shared, slot, cfg)
-    logit_grads = weights * (warpgroup_mma_wait(0, deps=[coming]) - delta)
+    weights, delta = _weights(scores, words, shared, slot, kept, 1, cfg), _deltas(shared, slot, cfg)
+    weight_grads = boosted(warpgroup_mma_wait(0, deps=[coming]), shared.pairs.boost, cfg)
+    logit_grads = weights * (pairs.dropped(weight_grads, _draws(shared, slot, kept, cfg), shared.pairs, cfg) - delta)
     if cfg.biased:
         bias_sum += gl.sum(logit_grads, 1)
     factors = as_factors(score_grads(logit_grads, scores, cfg), shared.q[0])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from xkern.kernels.attention.hopper.instructions import opaque, where_between
+from xkern.kernels.attention.hopper.instructions import opaque, run_of_bits, where_set
 from xkern.kernels.attention.hopper.pipes import spread
 from xkern.kernels.attention.hopper.tiles import columns_of, rows_of
 from xkern.kernels.attention.masks import (
@@ -73,8 +73,14 @@ def inspect(is_edge, side, job, start, masks, band, cfg: gl.constexpr):
 
 
 @gluon.jit
-def masked_edge(values, FILL: gl.constexpr, flags, sides, batch, outer_start, band, cfg: gl.constexpr):
-    """All of this is worked out afresh for each edge, since the full tiles have no registers to keep it in."""
+def _bits_before(column):
+    """A thread has two adjacent columns in every eight, and a bit for each. `column` counts from its first."""
+    return gl.maximum((column >> 3) * 2 + gl.minimum(column & 7, 2), 0)
+
+
+@gluon.jit
+def masked_edge(values, FILL: gl.constexpr, flags, words, sides, batch, outer_start, band, cfg: gl.constexpr):
+    """`words` are the dense mask's. The rest is worked out afresh, since full tiles have no registers to keep it in."""
     outer = tokens(sides.outer, batch, opaque(outer_start), band.outer_length, 64, rows_of(cfg.block_n), cfg)
     # Two bits of a column depend on the thread. The rest are constants, which need no registers.
     start, column = flags & -32, gl.arange(0, cfg.block_n, columns_of(cfg.block_n))
@@ -90,4 +96,5 @@ def masked_edge(values, FILL: gl.constexpr, flags, sides, batch, outer_start, ba
         values = masked_by_blocks(values, FILL, flags, outer.position, common, cfg)
     first, width = seen_span(outer.position, band, cfg)
     first = (first - start)[:, None] - own[None, :]
-    return where_between(common[None, :], first, first + gl.where(sees, width, 0)[:, None], values, FILL)
+    first, end = _bits_before(first), _bits_before(first + gl.where(sees, width, 0)[:, None])
+    return where_set(run_of_bits(first, end - first) & words, _bits_before(common)[None, :], values, FILL)

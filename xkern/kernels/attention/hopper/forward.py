@@ -11,7 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from xkern.kernels.attention.hopper import edges, jobs, pipes, tiles
+from xkern.kernels.attention.dropout import boosted
+from xkern.kernels.attention.hopper import edges, jobs, pairs, pipes, tiles
 from xkern.kernels.attention.hopper.instructions import give_turn, opaque, opaque_pairs, take_turn, warp_has_any_above
 from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
 from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, with_bias
@@ -37,6 +38,8 @@ class Shared(NamedTuple):
     flags: Any
     biases: Any
     spare_barrier: Any
+    staged: Any
+    pairs: Any  # in global memory
 
 
 @gluon.jit
@@ -60,6 +63,7 @@ def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, c
             is_edge, flag_slot = (index < walk.edge_count) | (steps == 0), slot_of(count, _FLAG_SLOTS)
             flags, padding = edges.inspect(is_edge, sides.inner, job, start, masks, band, cfg)
             pipes.put(shared.flags.index(flag_slot), flags)
+            pairs.stage(shared.staged, flag_slot, pairs.fetch(shared.pairs, job, start, sides.inner.size, cfg), cfg)
             if cfg.biased:
                 biases = bias_row(bias, batch, head, sides.inner.size, cfg) + start
                 columns = gl.arange(0, cfg.block_n, pipes.spread(1))
@@ -91,12 +95,23 @@ def _bias(shared, count, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _visible(products, flags, outer, band, scaling, cfg: gl.constexpr):
+def _mask_words(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
+    return pairs.mask_words(shared.pairs, shared.staged, slot_of(count, _FLAG_SLOTS), GROUP * 64, cfg)
+
+
+@gluon.jit
+def _dropped(factors, shared, count, draws, cfg: gl.constexpr):
+    of_pairs = pairs.pair_draws(shared.staged, slot_of(count, _FLAG_SLOTS), draws, factors, cfg)
+    return pairs.dropped(factors, of_pairs, shared.pairs, cfg)
+
+
+@gluon.jit
+def _visible(products, flags, words, outer, band, scaling, cfg: gl.constexpr):
     """Scores, and the factor that makes them logits. An edge's are scaled before the mask: the scale has any sign."""
     sides, batch, start = outer
     scores, factor = capped(products, scaling, cfg), logit_scale(scaling, cfg)
     if flags >= 0:
-        scores = edges.masked_edge(scores * factor, -INF, flags, sides, batch, start, band, cfg)
+        scores = edges.masked_edge(scores * factor, -INF, flags, words, sides, batch, start, band, cfg)
         factor = gl.to_tensor(1.0)
     return scores, factor
 
@@ -124,24 +139,27 @@ def _by_row(column, like):
 
 
 @gluon.jit
-def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
+def _attend(shared, q_slot, count, steps, outer, draws, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
     """Each turn starts the scores of one tile, and the product of the weights before with their values."""
     values = shared.v[0]
     LARGEST: gl.constexpr = _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT
     k_slot = acquire(shared.k_pipe, count)
+    words = _mask_words(shared, count, GROUP, cfg)
     take_turn(GROUP)
     coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
     give_turn((GROUP + 1) % cfg.groups)
     flags = _flags(shared, count)
     products = warpgroup_mma_wait(0, deps=[coming])
     release(shared.k_pipe, k_slot)
-    scores, factor = _visible(products, flags, outer, band, scaling, cfg)
+    scores, factor = _visible(products, flags, words, outer, band, scaling, cfg)
     peak = gl.full([64], _NO_REFERENCE, gl.float32, tiles.rows_of(cfg.block_n))
     weights, shrink, peak = against_maximum(scores * factor, _bias(shared, count, cfg), peak, cfg)
     sums, factors, acc = _partial_sums(weights), tiles.as_factors(weights, values), tiles.empty_sum(values)
+    factors = _dropped(factors, shared, count, draws, cfg)
 
     for step in range(1, steps):
         k_slot = acquire(shared.k_pipe, count + step)
+        words = _mask_words(shared, count + step, GROUP, cfg)
         take_turn(GROUP)
         coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
         v_slot = acquire(shared.v_pipe, count + step - 1)
@@ -150,7 +168,7 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
         flags = _flags(shared, count + step)
         products = warpgroup_mma_wait(1, deps=[coming])
         release(shared.k_pipe, k_slot)
-        scores, factor = _visible(products, flags, outer, band, scaling, cfg)
+        scores, factor = _visible(products, flags, words, outer, band, scaling, cfg)
         # Only some weights fit the registers while the second product runs. The compiler drops what is not chosen.
         is_early = (gl.arange(0, cfg.block_n, tiles.columns_of(cfg.block_n)) & ~6)[None, :] < cfg.early
         weights = _weights(scores, factor, peak, _bias(shared, count + step, cfg), cfg)
@@ -176,7 +194,7 @@ def _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP: gl.conste
             weights, shrink, peak = against_maximum(scores * factor, bias, peak, cfg)
             added, factors = _partial_sums(weights), opaque_pairs(tiles.as_factors(weights, values))
             sums, acc = sums * _by_row(shrink, sums), acc * _by_row(shrink, acc)
-        sums += added
+        sums, factors = sums + added, _dropped(factors, shared, count + step, draws, cfg)
 
     release(shared.q_pipe, q_slot)
     v_slot = acquire(shared.v_pipe, count + steps - 1)
@@ -198,12 +216,14 @@ def _consume(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
     while jobs.has_arrived(shared.mailbox, received):
         batch, head, tile, steps = jobs.read(shared.mailbox, received)
         start = tile * cfg.block_m + GROUP * 64
+        row = start + gl.arange(0, 64, tiles.rows_of(cfg.block_n))
+        draws = pairs.draws_at(shared.pairs, batch, head, row, q_size, True, cfg)
         q_slot, outer = acquire(shared.q_pipe, received), (sides, batch, start)
-        acc, peak, total = _attend(shared, q_slot, count, steps, outer, band, scaling, GROUP, cfg)
+        acc, peak, total = _attend(shared, q_slot, count, steps, outer, draws, band, scaling, GROUP, cfg)
 
         row = start + gl.arange(0, 64, total.type.layout)
         sees_keys, lse_at = (row < band.outer_length) & (total != 0), (batch.to(gl.int64) * cfg.heads + head) * q_size
-        acc = tiles.only_rows(acc * gl.div_rn(1.0, total)[:, None], sees_keys)
+        acc = tiles.only_rows(acc * boosted(gl.div_rn(1.0, total), shared.pairs.boost, cfg)[:, None], sees_keys)
         row_lse = gl.where(sees_keys, natural_lse(peak, total, cfg), -INF)
         if cfg.continued:
             earlier = tiles.load_rows(earlier_out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
@@ -221,8 +241,9 @@ def _consume(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
 @gluon.jit
 def forward(
     q, k, v, q_ids, k_ids, lists, bias, scale_array, block_mask, earlier_out, earlier_lse, sinks,
+    words, q_draws, k_draws,
     q_size, k_size, q_length, k_length, low, high, list_b, list_h, list_width, mask_b, mask_h, mask_outer, mask_inner,
-    swizzle, job_count, queued, scale, softcap,
+    swizzle, job_count, queued, scale, softcap, words_b, words_h, words_outer, words_inner, threshold, boost,
     out, lse, counter,
     cfg: gl.constexpr,
 ):  # fmt: skip
@@ -233,7 +254,8 @@ def forward(
         tiles.buffers(q, cfg.outer_stages, cfg.parts), tiles.buffers(k, cfg.stages, cfg.parts),
         tiles.buffers(v, cfg.stages, 1),
         pipes.vectors(gl.int32, _FLAG_SLOTS, 1), pipes.vectors(gl.float32, _FLAG_SLOTS, cfg.block_n),
-        gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()), pairs.make_staged(_FLAG_SLOTS, cfg),
+        pairs.Pairs(words, (words_b, words_h, words_outer, words_inner), q_draws, k_draws, threshold, boost),
     )  # fmt: skip
     band, scaling = Band(q_length, k_length, low, high), read_scaling(scale, scale_array, softcap, cfg)
     results = (earlier_out, earlier_lse, sinks, out, lse)

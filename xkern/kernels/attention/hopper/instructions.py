@@ -10,8 +10,13 @@ _ANY_ABOVE = gl.constexpr(
     "{ .reg .pred above; setp.gt.f32 above, $4, $8; setp.gt.or.f32 above, $5, $8, above; "
     "setp.gt.or.f32 above, $6, $8, above; setp.gt.or.f32 above, $7, $8, above;"
 )
-_SELECT_BETWEEN = gl.constexpr(
-    "{ .reg .pred p; setp.le.s32 p, $2, $1; setp.gt.and.s32 p, $3, $1, p; selp.f32 $0, $4, $5, p; }"
+_SELECT_BY_BIT = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 n; and.b32 n, $1, $2; setp.ne.b32 p, n, 0; selp.f32 $0, $3, $4, p; }"
+)
+_ZERO_BELOW = gl.constexpr("{ .reg .pred p; setp.lt.s32 p, $2, $3; selp.f32 $0, 0f00000000, $1, p; }")
+_ZERO_PAIR_BELOW = gl.constexpr(
+    "{ .reg .pred p, q; setp.lt.s32 p, $2, $4; setp.lt.s32 q, $3, $5; mov.b32 $0, $1; "
+    "@p and.b32 $0, $0, 0xffff0000; @q and.b32 $0, $0, 0xffff; }"
 )
 _VOTE = gl.constexpr("vote.sync.any.pred above, above, 0xffffffff; selp.b32 $0, 1, 0, above; }")
 # With Triton's own atomics, ptxas no longer sees that warps stay converged, and stops using uniform registers.
@@ -97,10 +102,28 @@ def await_additions():
 
 
 @gluon.jit
-def where_between(index, first, end, values, FILL: gl.constexpr):
-    """`values` where `first <= index < end`. With a constant index, this takes no register but predicates."""
-    operands = [index, first, end, values, gl.to_tensor(FILL)]
-    return gl.inline_asm_elementwise(_SELECT_BETWEEN, "=f,r,r,r,f,f", operands, gl.float32, True, 1)
+def run_of_bits(first, count):
+    """Neither is negative. Bits past the word's end are dropped."""
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, $1, $2;", "=r,r,r", [first, count], gl.int32, True, 1)
+
+
+@gluon.jit
+def where_set(word, bit, values, FILL: gl.constexpr):
+    """With constant bits, ptxas turns seven of them into predicates at once."""
+    operands = [word, 1 << bit, values, gl.to_tensor(FILL)]
+    return gl.inline_asm_elementwise(_SELECT_BY_BIT, "=f,r,r,f,f", operands, gl.float32, True, 1)
+
+
+@gluon.jit
+def zero_below(values, numbers, limit):
+    """Zeros where `numbers < limit`. For a plain select, LLVM would unpack each pair of 16-bit values."""
+    if values.dtype == gl.float32:
+        kept = gl.inline_asm_elementwise(_ZERO_BELOW, "=f,f,r,r", [values, numbers, limit], gl.float32, True, 1)
+    else:
+        kept = gl.inline_asm_elementwise(
+            _ZERO_PAIR_BELOW, "=r,r,r,r,r,r", [values, numbers, limit], values.dtype, True, 2
+        )
+    return kept
 
 
 @gluon.jit
