@@ -86,7 +86,7 @@ def _run(op: Op, x: Any, options: Options, mesh: Any, axis_name: AxisName, spec:
         raise NotImplementedError(f"inside a shard_map, split the sequence there too, and call the parallel {op.name}")
     # Every piece has the same work, so rows in their natural order stay where they are.
     options = options._replace(
-        backend=requested(options.backend), layout=options.layout if order == "ring" else "contiguous"
+        backend=requested(options.backend, x.backends), layout=options.layout if order == "ring" else "contiguous"
     )
     if order == "ring" and x[0].shape[1] % (multiple := where.size(ring) * chunks_per_rank(options.layout)):
         raise validate.wrong_shape(x._fields[0], x[0], f"a multiple of {multiple} long, as to_ring_order makes it")

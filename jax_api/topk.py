@@ -15,7 +15,7 @@ from xkern import docstrings
 from xkern.attention.block import Result, ResultAndGrad
 from xkern.attention.topk import passes
 from xkern.attention.topk.spec import Indexer, Operands, Options
-from xkern.backends import requested
+from xkern.backends import WITH_GLUON, requested
 from xkern.scalars import plain_scalars
 
 # Queries are independent too, so a sharded sequence keeps them where they are, and gathers the keys.
@@ -41,7 +41,7 @@ def topk_attention(
     return_lse: bool = False, backend: str | None = None,
 ) -> Any:  # fmt: skip
     """Attention of each query to exactly the keys that it lists. It returns the output, [B, Sq, Hq, Dv]."""
-    x, options = Operands(q, k, v, sinks, _narrowed(indices)), Options(value_size, scale, requested(backend))
+    x, options = Operands(q, k, v, sinks, _narrowed(indices)), Options(value_size, scale, requested(backend, WITH_GLUON))
     x.check(fw := framework_for(q), options, return_lse)
     out, lse = _jitted(_Call(fw, options), x)
     return (out, lse) if return_lse else out

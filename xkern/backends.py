@@ -5,10 +5,12 @@ import os
 from collections.abc import Sequence
 
 from xkern.framework import Target
+from xkern.launch import signature
 from xkern.validate import one_of
 
 KERNEL_BACKENDS = ("triton", "portable")
-ALL_BACKENDS = ("cudnn", "flash", "gluon", *KERNEL_BACKENDS)
+WITH_GLUON = ("gluon", *KERNEL_BACKENDS)
+ALL_BACKENDS = ("cudnn", "flash", *WITH_GLUON)
 _log = logging.getLogger("xkern")
 
 
@@ -49,3 +51,18 @@ def choose(backend: str | None, target: Target, triton_obstacle: str | None = No
         raise refusal(name, reason)
     log_choice(name)
     return name
+
+
+def choose_with_gluon(
+    backend: str | None, target: Target, gluon_obstacle: str | None, triton_obstacle: str | None = None
+) -> str:
+    """The same for an op that has a Gluon kernel too."""
+    name = requested(backend, WITH_GLUON)
+    of_target = target.no_gluon if target.arch == 90 else signature.gluon_obstacle(target.arch)
+    reason = target.no_triton or of_target or triton_obstacle or gluon_obstacle
+    if name == "gluon" and reason:
+        raise refusal(name, reason)
+    if name not in ("gluon", "auto") or reason:
+        return choose(name, target, triton_obstacle)
+    log_choice("gluon")
+    return "gluon"

@@ -29,7 +29,7 @@ def run_on_shard(op: Op, x: Any, options: Options, axis_name: AxisName | None) -
 def run(op: Op, x: Any, options: Options, axis_name: AxisName | None = None) -> Any:
     x.check(fw := framework_for(x[0]), options, communicator.axis_size(axis_name))
     out, state = _jitted(
-        _Call(fw, op, options._replace(backend=requested(options.backend)), axis_name), with_checked_ids(x)
+        _Call(fw, op, options._replace(backend=requested(options.backend, x.backends)), axis_name), with_checked_ids(x)
     )
     return (out, state) if options.return_state else out
 

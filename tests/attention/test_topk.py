@@ -73,6 +73,23 @@ def test_the_shapes_of_real_models(front, rng, heads, dims, latent):
     check(front, rng, problem(rng, "bfloat16", 33, 3000, 2048, heads, dims, latent, 1), dims[1], backend="triton")
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("size", "count", "heads", "dim"),
+    [(140, 700, (64, 1), 576), (2, 2048, (128, 1), 576), (37, 65, (40, 2), 512), (3, 1, (72, 1), 576)],
+)
+def test_gluon(front, rng, size, count, heads, dim):
+    """Far keys raise a row's reference late."""
+    arrays = problem(rng, "bfloat16", size, 900, count, heads, (dim, 512), True)
+    arrays[1][:, ::50] *= 6
+    check(front, rng, arrays, 512, spoil=True, sinks=normal(rng, heads[0]), backend="gluon")
+
+
+def test_gluon_says_why_it_cannot_serve(front, rng):
+    with pytest.raises(ValueError, match=r"'gluon' cannot serve this call: it (needs a Hopper|takes heads of 512)"):
+        front("topk_attention", *problem(rng, "bfloat16"), backend="gluon")
+
+
 @pytest.mark.parametrize(("dtype", "latent"), [("bfloat16", True), ("float32", False)])
 def test_a_decoding_step_splits_its_lists(front, rng, dtype, latent):
     arrays = problem(rng, dtype, size=2, keys=90, count=280 if GPU else 70, latent=latent)
@@ -157,12 +174,27 @@ def test_the_indexer_at_any_sizes(backend, data):
 
 @pytest.mark.parametrize(("size", "rows"), [(5, 2), (18, 16)])
 def test_the_indexer_in_several_chunks_with_nan_and_infinity(front, backend, rng, monkeypatch, size, rows):
-    monkeypatch.setattr(triton, "_RANKS", 2 * 32 * rows)
+    monkeypatch.setattr(triton, "_RANKS", 2 * 96 * rows)
     monkeypatch.setattr(portable, "_ELEMENTS", 2 * 3 * 24 * rows)
     jax.clear_caches()
     q, k, weights, first, last = x = indexer(rng, "float32", size, 24)
     k[0, 15], weights[1, 0], q[1, 0], k[1, :, 0], first[1, 0], last[1, 0] = np.nan, -np.inf, np.eye(5)[0], 1, 9, 20
     assert_same_bits(front("select_topk", *x, 4, backend=backend), best_keys(*x, 4))
+
+
+@pytest.mark.parametrize("pattern", ["random", "all tie", "rising", "in few lanes"])
+def test_a_long_row_whose_shortlist_fits_or_not(rng, pattern):
+    lanes = 4096 if GPU else 32
+    key, (q, k, weights, first, last) = np.arange(9 * lanes), indexer(rng, "float32", 1, 9 * lanes, 1, 1)
+    scores = {
+        "random": rng.permutation(key),
+        "all tie": 0 * key,
+        "rising": key,
+        "in few lanes": key * (key % lanes < 7),
+    }
+    q[:], weights[:], k[..., 0], first[:], last[:] = 1, 1, scores[pattern], [[0], [19]], [[len(key)], [len(key) - 5]]
+    x = q, k, weights, first, last
+    assert_same_bits(TORCH("select_topk", *x, lanes // 2, backend="triton"), best_keys(*x, lanes // 2))
 
 
 @pytest.mark.gpu

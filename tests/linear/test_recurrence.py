@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import xkern.torch as xk
 from tests.fronts import JAX, TORCH, to_torch
-from tests.linear.cases import check
+from tests.linear.cases import check, run
 from tests.linear.oracles import make_recurrence, ragged_ids
 from tests.machine import GPU
-from tests.oracles import assert_same_bits
+from tests.oracles import assert_same_bits, normal, wide
 from xkern.launch import tiles
 from xkern.linear.triton import TritonScan
 
@@ -51,6 +51,13 @@ def test_hard_inputs(backend, rng, kind, case, dtype):
     check(TORCH, rng, arrays, backend=backend, normalize_qk=True, growth=2 * 70 if case == "identical keys" else 1)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("case", ["weak decay", "identical keys", "no memory", "huge decay"])
+@pytest.mark.parametrize("kind", ["delta", "channels"])
+def test_hard_inputs_in_gluon(rng, kind, case):
+    test_hard_inputs("gluon", rng, kind, case, "bfloat16")
+
+
 @pytest.fixture
 def segments(request):
     """Of one chunk, or of as many as the parameter says."""
@@ -69,7 +76,8 @@ def segments(request):
 def test_a_sequence_cut_into_segments(rng, kind, dtype):
     size = 270 if GPU else 70
     ids = np.stack([np.zeros(size, "int32"), ragged_ids(rng, 1, size)[0]])
-    arrays = make_recurrence(rng, kind, dtype, size, batch=2, dim=40, v_dim=24, decay=0.003)
+    # Under a weak decay, all of a chunk's errors in dg are nearly one number, so long chunks need more heads to judge.
+    arrays = make_recurrence(rng, kind, dtype, size, batch=2, heads=8 if GPU else 2, dim=40, v_dim=24, decay=0.003)
     check(TORCH, rng, arrays, backend="triton", segment_ids=ids)
 
 
@@ -176,3 +184,35 @@ def test_over_ranks_in_bf16_with_weak_decay(rng):
 def test_the_gpus_own_tiles(rng, kind, dim, v_dim, dtype):
     arrays = make_recurrence(rng, kind, dtype, 200, dim=dim, v_dim=v_dim, decay=0.01)
     check(TORCH, rng, arrays, backend="triton", segment_ids=np.int32([[0] * 150 + [-1] * 3 + [1] * 47]))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("kind", "dim", "v_dim"),
+    [("delta", 128, 128), ("delta", 40, 72), ("decaying", 128, 64), ("plain", 64, 24), ("channels", 128, 128)],
+)
+def test_gluon_with_documents_and_whole_chunks_of_padding(rng, kind, dim, v_dim):
+    ids = np.int32([[0] * 150 + [-1] * 110 + [0] * 3 + [1] * 70, [-1] * 70 + [2] * 200 + [-1] * 63])
+    arrays = make_recurrence(
+        rng, kind, "bfloat16", 333, batch=2, heads=4, key_heads=2, dim=dim, v_dim=v_dim, decay=0.01
+    )
+    options = {"backend": "gluon", "segment_ids": ids, "normalize_qk": kind in ("delta", "channels")}
+    options = {name: x for name, x in options.items() if x is not False}
+    results = (check(front, np.random.default_rng(1), arrays, **options) for front in (TORCH, JAX))
+    for a, b in zip(*results, strict=True):
+        assert_same_bits(a, b)
+
+
+@pytest.mark.hopper
+def test_gluon_in_segments_with_more_jobs_than_multiprocessors(rng):
+    """The Triton kernels, which the oracle has checked, stand in for it at this length."""
+    arrays = make_recurrence(rng, "delta", "bfloat16", 9000, heads=4, key_heads=2, dim=128, v_dim=128, decay=1e-3)
+    grads = normal(rng, arrays[2].shape, "bfloat16"), normal(rng, arrays[5].shape)
+    results = (run(TORCH, arrays, grads, normalize_qk=True, backend=name) for name in ("gluon", "triton"))
+    for a, b in zip(*results, strict=True):
+        assert np.linalg.norm(wide(a) - wide(b)) < 2**-7 * np.linalg.norm(wide(b))
+
+
+def test_gluon_says_why_it_cannot_serve(front, rng):
+    with pytest.raises(ValueError, match=r"'gluon' cannot serve this call: it (needs a Hopper|takes bfloat16 only)"):
+        front("gated_delta_rule", *make_recurrence(rng, "delta", "float32", 5)[:5], backend="gluon")

@@ -3,6 +3,8 @@
 A score is stored as a rank: a uint32 in the floats' order, with NaN on top. No rank is 0.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -45,47 +47,100 @@ def score_keys(
         tl.store(ranks + ((batch * rows + row) * tiles * cfg.block_n)[:, None] + key, _rank(total), present[:, None])
 
 
+class Ranks(NamedTuple):
+    """Those from `low` to `high` count, and all before `end` may be read."""
+
+    first: Any
+    low: Any
+    high: Any
+    end: Any
+
+
 @triton.jit
-def _ranks_from(ranks, offset, low, high, end, cfg: tl.constexpr):
-    """0 outside the query's range."""
-    key = offset + tl.arange(0, cfg.sweep)
-    found = tl.load(ranks + key, key < end, 0).to(tl.uint32, bitcast=True)
-    return key, tl.where((key >= low) & (key < high), found, 0)
+def _ranks_from(ranks, offset, COUNT: tl.constexpr):
+    """0 outside the range."""
+    key = tl.multiple_of(offset, 16) + tl.arange(0, COUNT)
+    found = tl.load(ranks.first + key, key < ranks.end // 16 * 16, 0).to(tl.uint32, bitcast=True)
+    return key, tl.where((key >= ranks.low) & (key < ranks.high), found, 0)
+
+
+@triton.jit
+def _threshold(ranks, top_k, enough, cfg: tl.constexpr):
+    """One that at least `top_k` ranks reach, and unless they tie at most `enough`. Also how many ties to take.
+
+    Each sweep finds `cfg.bits` bits of it.
+    """
+    # `reach` keys have at least the threshold, and `above` exceed all that starts with its bits so far.
+    threshold, digit = tl.zeros([], tl.uint32), tl.arange(0, 1 << cfg.bits)
+    reach, above, shift = ranks.high - ranks.low, tl.zeros([], tl.int32), tl.full([], 32, tl.int32)
+    while (reach > enough) & (shift > 0):
+        shift -= cfg.bits
+        candidates = threshold + (digit.to(tl.uint32) << shift.to(tl.uint32))
+        tally = tl.zeros([1 << cfg.bits, cfg.sweep], tl.int32)
+        for offset in range(ranks.low // 16 * 16, ranks.high, cfg.sweep):
+            tally += (_ranks_from(ranks, offset, cfg.sweep)[1][None, :] >= candidates[:, None]).to(tl.int32)
+        counts = tl.where(digit == 0, reach, tl.sum(tally, 1))
+        best = tl.max(tl.where(counts >= top_k, digit, 0))
+        threshold += best.to(tl.uint32) << shift.to(tl.uint32)
+        reach, above = tl.sum(tl.where(digit == best, counts, 0)), tl.max(tl.where(digit > best, counts, above))
+    return threshold, tl.where(reach > top_k, top_k - above, top_k)
+
+
+@triton.jit
+def _shortlist(ranks, top_k, scratch, cfg: tl.constexpr):
+    """Writes the ranks and then the keys of some that include the best, and gives their number, which may not fit.
+
+    The keys take turns in `cfg.lanes` lanes. At least `top_k` keys reach what `top_k` of the lanes' maxima reach.
+    """
+    maxima = tl.zeros([cfg.lanes], tl.uint32)
+    for offset in range(ranks.low // 16 * 16, ranks.high, cfg.lanes):
+        maxima = tl.maximum(maxima, _ranks_from(ranks, offset, cfg.lanes)[1])
+    tl.store(scratch + tl.arange(0, cfg.lanes), maxima.to(tl.int32, bitcast=True))
+    tl.debug_barrier()
+    zero = tl.zeros([], tl.int32)
+    least, count = (
+        _threshold(Ranks(scratch, zero, zero + cfg.lanes, zero + cfg.lanes), top_k, top_k + cfg.lanes // 16, cfg)[0],
+        zero,
+    )
+    tl.debug_barrier()
+    for offset in range(ranks.low // 16 * 16, ranks.high, cfg.sweep):
+        key, rank = _ranks_from(ranks, offset, cfg.sweep)
+        taken = ((rank >= least) & (rank != 0)).to(tl.int32)
+        slot = count + tl.cumsum(taken, 0) - 1
+        tl.store(scratch + slot, rank.to(tl.int32, bitcast=True), (taken > 0) & (slot < cfg.lanes))
+        tl.store(scratch + cfg.lanes + slot, key, (taken > 0) & (slot < cfg.lanes))
+        count += tl.sum(taken)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit
 def choose_keys(
     ranks, first, last, start,
     size, rows, tiles, top_k,
-    indices,
+    indices, scratch,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program finds one query's threshold, `cfg.bits` bits in each sweep, and then lists the keys that reach it."""
+    """One program lists one query's best keys. A long row is read twice, and only its shortlist more often."""
     program = tl.program_id(0).to(tl.int64)
     token, end = tl.load(start) + program % rows, tiles * cfg.block_n
     query = program // rows * size + token
     low, high = tl.load(first + query, token < size, 0), tl.load(last + query, token < size, 0)
-    ranks, indices, aligned = ranks + program * end, indices + program * top_k, low // 16 * 16
-
-    # `reach` keys have at least the threshold, and `above` exceed all that starts with its bits so far.
-    threshold, digit = tl.zeros([], tl.uint32), tl.arange(0, 1 << cfg.bits)
-    reach, above, shift = high - low, tl.zeros([], tl.int32), tl.full([], 32, tl.int32)
-    while (reach > top_k) & (shift > 0):
-        shift -= cfg.bits
-        candidates = threshold + (digit.to(tl.uint32) << shift.to(tl.uint32))
-        tally = tl.zeros([1 << cfg.bits, cfg.sweep], tl.int32)
-        for offset in range(aligned, high, cfg.sweep):
-            _, rank = _ranks_from(ranks, offset, low, high, end, cfg)
-            tally += (rank[None, :] >= candidates[:, None]).to(tl.int32)
-        counts = tl.where(digit == 0, reach, tl.sum(tally, 1))
-        best = tl.max(tl.where(counts >= top_k, digit, 0))
-        threshold += best.to(tl.uint32) << shift.to(tl.uint32)
-        reach, above = tl.sum(tl.where(digit == best, counts, 0)), tl.max(tl.where(digit > best, counts, above))
+    ranks, indices, scratch = ranks + program * end, indices + program * top_k, scratch + program * (2 * cfg.lanes)
+    count = tl.full([], cfg.lanes + 1, tl.int32)
+    if (high - low > cfg.lanes) & (top_k < cfg.lanes):
+        count = _shortlist(Ranks(ranks, low, high, end), top_k, scratch, cfg)
+    is_short = count <= cfg.lanes
+    if is_short:
+        ranks, low, high, end = scratch, count * 0, count, count * 0 + cfg.lanes
+    chosen, written = Ranks(ranks, low, high, end), tl.zeros([], tl.int32)
+    threshold, ties = _threshold(chosen, top_k, top_k, cfg)
 
     # Ties go to the lower keys.
-    ties, written = tl.where(reach > top_k, top_k - above, top_k), tl.zeros([], tl.int32)
-    for offset in range(aligned, high, cfg.sweep):
-        key, rank = _ranks_from(ranks, offset, low, high, end, cfg)
+    for offset in range(low // 16 * 16, high, cfg.sweep):
+        key, rank = _ranks_from(chosen, offset, cfg.sweep)
+        if is_short:
+            key = tl.load(scratch + cfg.lanes + key)
         is_tie = ((rank == threshold) & (rank != 0)).to(tl.int32)
         taken = ((rank > threshold) | ((is_tie > 0) & (tl.cumsum(is_tie, 0) <= ties))).to(tl.int32)
         tl.store(indices + written + tl.cumsum(taken, 0) - 1, key, taken > 0)

@@ -103,6 +103,12 @@ def live_strides(array: ArraySpec) -> tuple[int, ...]:
     return tuple([0 if size == 1 else s for size, s in zip(array.shape, array.strides)])  # noqa: B905  (it is slow)
 
 
+def suits_tma(x: ArraySpec) -> bool:
+    """For 16-bit [B, S, H, D]. TMA needs strides of whole 16 bytes, like the address."""
+    batch, row, head, channel = live_strides(x)
+    return channel == 1 and (batch | row | head) % 8 == 0
+
+
 def stride_unit(values: Iterable[int]) -> int:
     """8 if it divides all of `values`, else 1.
 

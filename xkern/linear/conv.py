@@ -9,12 +9,11 @@ import dataclasses
 from xkern.backends import choose
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of_2
+from xkern.launch.plan import Launch, Output, cdiv, named_strides
 from xkern.linear.spec import Convolution, Gradients, Options
 from xkern.ops.sum_rows import sum_rows
 
-_WIDEST_KERNEL = 8  # the backward kernel's code grows with the square of this
-_STEPS = 16  # tiles whose terms of the weights' gradient one program sums
+_WIDEST_KERNEL = 8  # a thread holds four numbers for each weight of each of its channels
 
 
 def bounds_of(fw: Framework, numbers: Array) -> Array:
@@ -104,7 +103,6 @@ class _Portable:
 class ConvConfig:
     channels: int
     width: int
-    slots: int  # more than `width`
     block_m: int
     block_n: int
     unit: int  # strides come in this many elements, which proves them aligned
@@ -116,22 +114,23 @@ class ConvConfig:
 
 class _Triton:
     def __init__(self, fw: Framework, x: Convolution, numbers: Array | None, silu: bool) -> None:
-        rows, (_, size, channels), width = fw.unit_stride(x.x), x.x.shape, x.weight.shape[1]
+        rows, (batch, size, channels), width = fw.unit_stride(x.x), x.x.shape, x.weight.shape[1]
         state, bounds = x.initial_state if width > 1 else None, None if numbers is None else bounds_of(fw, numbers)
         self.inputs = rows, *(None if y is None else fw.dense(y) for y in (x.weight, x.bias, state, numbers, bounds))
-        self.fw, self.x, self.tile = fw, x, tiles.conv_tile(fw.target(rows).arch, size)
+        self.fw, self.x, self.tile = fw, x, tiles.conv_tile(fw.target(rows).arch)
+        self.span = tiles.conv_span(fw.target(rows).arch, batch * size * channels)
         unit, strides = named_strides(x=fw.describe(rows))
         self.config = ConvConfig(
-            channels=channels, width=width, slots=next_power_of_2(width + 1), block_m=self.tile.block_m,
+            channels=channels, width=width, block_m=self.tile.block_m,
             block_n=self.tile.block_n, unit=unit, numbered=numbers is not None, biased=x.bias is not None,
             given=state is not None, silu=silu,
         )  # fmt: skip
-        self.arguments = strides | {"size": size, "cfg": self.config}
+        self.arguments = strides | {"size": size, "span": self.span, "cfg": self.config}
 
     def forward(self) -> tuple[Array, Array]:
         fw, x, (batch, size, channels) = self.fw, self.x, self.x.x.shape
         state = Output(x.state_shape, fw.dtype(x.x)) if self.config.width > 1 else None
-        programs = batch * cdiv(size, self.tile.block_m) * cdiv(channels, self.tile.block_n)
+        programs = batch * cdiv(size, self.span) * cdiv(channels, self.tile.block_n)
         outputs = Output(x.out_shape, fw.dtype(x.x)), state
         out, last = fw.launch(
             Launch("linear.conv.forward", programs, self.arguments, outputs, self.tile.warps), self.inputs
@@ -140,14 +139,14 @@ class _Triton:
 
     def backward(self, grad: Array, state_grad: Array | None) -> Gradients:
         fw, x, (batch, size, channels), width = self.fw, self.x, self.x.x.shape, self.config.width
-        parts = batch * cdiv(size, self.tile.block_m * _STEPS)
+        parts = batch * cdiv(size + width - 1, self.span)
         state_grad = None if state_grad is None or width == 1 else fw.dense(state_grad)
         outputs = (
             Output(x.out_shape, fw.dtype(x.x)),
             Output(x.state_shape, "float32") if self.config.given else None,
             Output((1, parts, (width + 1) * channels), "float32"),
         )
-        arguments = self.arguments | {"steps": _STEPS, "STATE_GRAD": state_grad is not None}
+        arguments = self.arguments | {"STATE_GRAD": state_grad is not None}
         plan = Launch(
             "linear.conv.backward", parts * cdiv(channels, self.tile.block_n), arguments, outputs, self.tile.warps
         )

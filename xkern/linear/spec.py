@@ -37,6 +37,10 @@ class Recurrence(NamedTuple):
     segment_ids: Array | None
 
     @property
+    def backends(self) -> tuple[str, ...]:
+        return backends.WITH_GLUON
+
+    @property
     def out_shape(self) -> tuple[int, ...]:
         return tuple(self.v.shape)
 
@@ -68,6 +72,7 @@ class Recurrence(NamedTuple):
             validate.real("scale", options.scale)
             validate.fits("scale", options.scale, "float32")
         validate.flag("normalize_qk", options.normalize_qk)
+        backends.check_backend(options.backend, self.backends)
         _check_common(fw, "q", q, self.segment_ids, options, world_size)
 
 
@@ -77,6 +82,10 @@ class Convolution(NamedTuple):
     bias: Array | None
     initial_state: Array | None
     segment_ids: Array | None
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return backends.KERNEL_BACKENDS
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -98,6 +107,7 @@ class Convolution(NamedTuple):
         if self.initial_state is not None:
             validate.array(fw, "initial_state", self.initial_state, validate.FLOATS, shape=self.state_shape, beside=x)
         validate.one_of("activation", options.activation, (None, "silu"))
+        backends.check_backend(options.backend, self.backends)
         _check_common(fw, "x", x, self.segment_ids, options, world_size)
 
 
@@ -112,7 +122,6 @@ def _check_common(fw: Framework, name: str, x: Array, ids: Array | None, options
     if ids is not None:
         validate.array(fw, "segment_ids", ids, validate.INTEGERS, shape=x.shape[:2], beside=x)
     validate.flag("return_state", options.return_state)
-    backends.check_backend(options.backend)
     validate.one_of("layout", options.layout, LAYOUTS)
     if world_size > 1 and options.layout == "zigzag" and x.shape[1] % 2:
         raise validate.wrong_shape(name, x, "an even number of sharded rows in the zigzag layout")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from xkern.framework import Array, Framework
 from xkern.launch import tiles
 from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of_2
 from xkern.linear.spec import Gradients, Options, Recurrence
+
+FACTORS = 8  # for each token, as `kernels/linear/chunks.py` lists them
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,8 +27,9 @@ class ScanConfig:
     key_width: int  # `dim`, padded
     chunk: int  # tokens
     columns: int  # of the state, that are taken at once
+    channels: int  # of the keys, whose gradients one program takes
+    stages: int
     doublings: int  # from one token to a chunk
-    levels: int  # of the decay between two tokens
     delta: bool
     decays: bool
     by_channel: bool
@@ -49,18 +53,19 @@ class _Prepared(NamedTuple):
 
 class TritonScan:
     def __init__(self, fw: Framework, x: Recurrence, marks: Array | None, options: Options) -> None:
-        qkv, rest = [fw.unit_stride(y) for y in x[:3]], [None if y is None else fw.dense(y) for y in (*x[3:5], marks)]
-        self.fw, self.x, self.inputs, self.marks = fw, x, (*qkv, *rest), rest[2]
+        self.fw, self.x = fw, x
+        qkv, rest = [*map(self._readable, x[:3])], [None if y is None else fw.dense(y) for y in (*x[3:5], marks)]
+        self.inputs, self.marks = (*qkv, *rest), rest[2]
         (batch, size, key_heads, dim), (_, _, heads, v_dim) = x.q.shape, x.v.shape
-        dtype, arch, width = fw.dtype(x.q), fw.target(x.q).arch, next_power_of_2(dim)
+        dtype, arch = fw.dtype(x.q), fw.target(x.q).arch
         unit, self.arguments = named_strides(q=fw.describe(qkv[0]), k=fw.describe(qkv[1]), v=fw.describe(qkv[2]))
         by_channel = x.g is not None and x.g.ndim == 4
-        self.tile = tile = tiles.scan_tile(arch, dtype, width)
+        self.tile = tile = self._tile()
         exact = tiles.FP32_PRODUCTS if arch == 90 else "tf32x3"
         self.config = ScanConfig(
             heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim, key_width=tiles.padded_channels(dim, arch),
             chunk=tile.block_m, columns=tile.block_n, doublings=tile.block_m.bit_length() - 1,
-            levels=tile.block_m.bit_length() - 1 if by_channel else 1,
+            channels=tiles.GRADIENT_CHANNELS[0] if arch else 16, stages=tile.stages,
             delta=x.beta is not None, decays=x.g is not None, by_channel=by_channel, normalize=options.normalize_qk,
             marked=marks is not None, unit=unit, bf16=dtype == "bfloat16", exact_products=exact,
             products=exact if dtype == "float32" and not fw.tf32_allowed() else "tf32",
@@ -74,6 +79,13 @@ class TritonScan:
         self.operand_dtype = "bfloat16" if self.config.bf16 else "float32"
         self._walked_back: tuple[Array, Array] | None = None  # a gradient, and its `_grad_terms`
 
+    def _readable(self, x: Array) -> Array:
+        return self.fw.unit_stride(x)
+
+    def _tile(self) -> tiles.AttentionTile:
+        q = self.x.q
+        return tiles.scan_tile(self.fw.target(q).arch, self.fw.dtype(q), next_power_of_2(q.shape[3]))
+
     def _launch(
         self, plan: Launch, inputs: Sequence[Array | None], config: ScanConfig | None = None, **flags: bool
     ) -> list[Array]:
@@ -82,49 +94,62 @@ class TritonScan:
 
     @functools.cached_property
     def prepared(self) -> _Prepared:
-        config, (q, k, _, g, beta, marks), (batch, heads, chunks) = self.config, self.inputs, self.by_chunk
+        config, (q, k, _, g, beta, marks), (batch, _, chunks) = self.config, self.inputs, self.by_chunk
         matrices = Output((*self.by_chunk, config.chunk, config.chunk), self.operand_dtype)
         decayed = Output((*self.x.v.shape[:3], config.dim), self.operand_dtype) if config.by_channel else None
         outputs = (
             matrices,
             matrices if config.delta else None,
-            Output((*self.by_chunk, 4, config.chunk), "float32"),
-            Output((*self.by_chunk, config.key_width if config.by_channel else 1), "float32"),
+            Output((*self.by_chunk, FACTORS, config.chunk), "float32"),
+            Output((*self.by_chunk, 1, config.key_width), "float32"),
             *[decayed] * 3,
         )
-        plan = Launch("linear.prepare.prepare", batch * heads * chunks, {}, outputs, 8 if config.by_channel else 4)
+        plan = Launch(
+            "linear.prepare.prepare",
+            batch * config.key_heads * chunks,
+            {},
+            outputs,
+            tiles.PREPARE_WARPS[config.by_channel],
+        )
         prepared = _Prepared(*self._launch(plan, (q, k, g, beta, marks)))
         return prepared if config.by_channel else prepared._replace(q_in=q, k_in=k, k_out=k)
 
     def _programs(self, config: ScanConfig) -> int:
         return self.by_chunk[0] * config.heads * cdiv(config.v_dim, config.columns)
 
-    def _kept(self) -> tuple[Output, Output]:
+    def _kept(self, keeps: bool, dtype: str) -> dict[str, Output | None]:
         """Something of each chunk's state, and of each token."""
-        states = Output((*self.by_chunk, *self.x.state_shape[2:]), self.operand_dtype)
-        return states, Output(self.x.out_shape, self.operand_dtype)
+        states = Output((*self.by_chunk, self.config.v_dim, self.config.dim), self.operand_dtype)
+        return {"states": states if keeps else None, "updates": Output(self.x.out_shape, dtype) if keeps else None}
+
+    def _walk(
+        self, name: str, inputs: Sequence[Array | None], outputs: dict[str, Output | None], config: ScanConfig,
+        **flags: bool,
+    ) -> list[Array]:  # fmt: skip
+        programs, tile = self.segments * self._programs(config), self.tile
+        if name == "forward":
+            plan = Launch("linear.scan.forward", programs, {}, (*outputs.values(),), tile.warps, tile.stages)
+        else:
+            plan = Launch("linear.scan.backward", programs, {}, (*outputs.values(),), tile.warps, tile.stages)
+        return self._launch(plan, inputs, config, **flags)
 
     def _scan(self, state: Array | None, values: bool = True, output: bool = False, keeps: bool = False) -> list[Array]:
         """Its first and last states are those of each segment, as are those of `_scan_back`."""
         x, config = self.prepared, self.config if values else dataclasses.replace(self.config, v_dim=self.config.dim)
-        outputs = (
-            Output((*self.by_segment, config.dim, config.v_dim), "float32"),
-            Output(self.x.out_shape, self.fw.dtype(self.x.v)) if output else None,
-            *(self._kept() if keeps else (None, None)),
-        )
-        programs = self.segments * self._programs(config)
-        plan = Launch("linear.scan.forward", programs, {}, outputs, self.tile.warps, self.tile.stages)
+        outputs = {
+            "last": Output((*self.by_segment, config.dim, config.v_dim), "float32"),
+            "out": Output(self.x.out_shape, self.fw.dtype(self.x.v)) if output else None,
+            **self._kept(keeps, self.operand_dtype),
+        }
         inputs = *x[4:], self.inputs[2], self.marks, *x[:4], None if state is None else self.fw.dense(state)
-        return self._launch(plan, inputs, config, GIVEN=state is not None, VALUES=values, OUTPUT=output, KEEPS=keeps)
+        flags = {"GIVEN": state is not None, "VALUES": values, "OUTPUT": output, "KEEPS": keeps}
+        return self._walk("forward", inputs, outputs, config, **flags)
 
     def _scan_back(self, state_grad: Array | None, grad: Array, keeps: bool) -> list[Array]:
-        x, (states, rows) = self.prepared, self._kept()
-        kept = states, rows if self.config.delta else None, Output(self.x.out_shape, self.fw.dtype(self.x.v))
-        outputs = Output((*self.by_segment, *self.x.state_shape[2:]), "float32"), *(kept if keeps else [None] * 3)
-        programs = self.segments * self._programs(self.config)
-        plan = Launch("linear.scan.backward", programs, {}, outputs, self.tile.warps, self.tile.stages)
+        x, first = self.prepared, Output((*self.by_segment, *self.x.state_shape[2:]), "float32")
+        outputs = {"first": first, **self._kept(keeps, self.fw.dtype(self.x.v))}
         inputs = *x[4:], grad, self.marks, *x[:4], None if state_grad is None else self.fw.dense(state_grad)
-        return self._launch(plan, inputs, GIVEN=state_grad is not None, KEEPS=keeps)
+        return self._walk("backward", inputs, outputs, self.config, GIVEN=state_grad is not None, KEEPS=keeps)
 
     def fold(
         self, factors: Array, terms: Array | None, state: Array | None, backwards: bool = False
@@ -145,7 +170,7 @@ class TritonScan:
         if self.config.delta:
             return self._scan(None, values=False)[0]
         fw, (batch, heads, chunks), span = self.fw, self.by_chunk, self.arguments["span"]
-        wholes = fw.pad(self.prepared.wholes, 2, 0, self.segments * span - chunks, 1)
+        wholes = fw.pad(self.prepared.wholes[..., 0, 0], 2, 0, self.segments * span - chunks, 1)
         products = fw.xp.prod(wholes.reshape((batch, heads, self.segments, span)), axis=3)
         return fw.xp.moveaxis(products, 2, 0).reshape((*self.by_segment, 1, 1))
 
@@ -186,19 +211,47 @@ class TritonScan:
         return out, last
 
     def first_state_grad(self, grad: Array) -> Array:
-        own = self._grad_terms(self.fw.dense(grad))
+        own = self._grad_terms(self._readable(self.fw.dense(grad)))
         return own if self.segments == 1 else self.fold(self._factors, own, None, backwards=True)[0]
 
+    def _gradients(self, *kept: Array) -> tuple[Array, Array, Array | None, Array]:
+        """Those of q, k and a decay for each channel, and the terms of the others."""
+        fw, x, config, (q, k, _, g, _, marks) = self.fw, self.x, self.config, self.inputs
+        programs, blocks = self.by_chunk[0] * config.key_heads * self.by_chunk[2], cdiv(config.dim, config.channels)
+        result = Output(tuple(q.shape), fw.dtype(q))
+        outputs = (
+            *[result._replace(dtype=self.operand_dtype) if config.normalize else result] * 2,
+            Output(tuple(x.g.shape), fw.dtype(x.g)) if x.g is not None and config.by_channel else None,
+            Output((*self.by_chunk, 3 * blocks, config.chunk), "float32"),
+        )
+        plan = Launch("linear.gradients.gradients", programs * blocks, {}, outputs, *tiles.GRADIENT_WARPS_AND_STAGES)
+        inputs, columns = (q, k, g, marks, *self.prepared[2:4], *kept), max(config.columns, config.channels)
+        q_grad, k_grad, g_grad, sums = self._launch(plan, inputs, dataclasses.replace(config, columns=columns))
+
+        def through_norm(name: str, rows: Array, grad: Array) -> Array:
+            strides = {f"x_{axis}": self.arguments[f"{name}_{axis}"] for axis in "bsh"}
+            plan = Launch("linear.gradients.through_norm", programs, strides, (result,))
+            return self._launch(plan, (rows, grad, marks), dataclasses.replace(config, heads=config.key_heads))[0]
+
+        if config.normalize:
+            q_grad, k_grad = through_norm("q", q, q_grad), through_norm("k", k, k_grad)
+        return q_grad, k_grad, g_grad, sums
+
     def backward(self, state: Array | None, grad: Array, state_grad: Array | None) -> Gradients:
-        fw, x, grad, (batch, _, chunks) = self.fw, self.x, self.fw.dense(grad), self.by_chunk
+        fw, x, grad = self.fw, self.x, self._readable(self.fw.dense(grad))
         if self.segments == 1:
-            first, state_grads, u_grads, v_grad = self._scan_back(state_grad, grad, True)
+            first, state_grads, v_grad = self._scan_back(state_grad, grad, True)
         else:
             state, own = self.fold(self._factors, self._terms, state)[1], self._grad_terms(grad)
             first, lasts = self.fold(self._factors, own, state_grad, backwards=True)
-            _, state_grads, u_grads, v_grad = self._scan_back(lasts, grad, True)
+            _, state_grads, v_grad = self._scan_back(lasts, grad, True)
         _, _, states, updates = self._scan(state, keeps=True)
-        outputs = tuple(None if y is None else Output(tuple(y.shape), fw.dtype(y)) for y in (x.q, x.k, x.g, x.beta))
-        plan = Launch("linear.gradients.gradients", batch * self.config.key_heads * chunks, {}, outputs, 8)
-        grads = self._launch(plan, (*self.inputs, grad, states, state_grads, updates, u_grads))
-        return dict(zip(("q", "k", "g", "beta"), grads, strict=True)) | {"v": v_grad, "initial_state": first}
+        q_grad, k_grad, g_grad, sums = self._gradients(grad, states, state_grads, updates, v_grad)
+        grads = {"q": q_grad, "k": k_grad, "v": v_grad, "initial_state": first, "g": g_grad}
+        gates = [y if y is not None and y.ndim == 3 else None for y in (x.g, x.beta)]
+        if any(y is not None for y in gates):
+            outputs = tuple(None if y is None else Output(tuple(y.shape), fw.dtype(y)) for y in gates)
+            plan = Launch("linear.gradients.finish", math.prod(self.by_chunk), {"TERMS": sums.shape[3]}, outputs, 1)
+            of_g, grads["beta"] = self._launch(plan, (sums, self.inputs[3], self.marks))
+            grads["g"] = of_g if g_grad is None else g_grad
+        return grads

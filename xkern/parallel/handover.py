@@ -4,8 +4,9 @@ A piece of a sequence is affine in its first state: `last = M first + E`. The ra
 fold them in order. Gradients go the other way, through the transpose of M. Without the delta rule, M is one number.
 """
 
-from xkern.backends import choose
+from xkern.backends import choose_with_gluon
 from xkern.framework import Array
+from xkern.linear import gluon
 from xkern.linear.portable import PortableScan
 from xkern.linear.spec import Gradients, Recurrence
 from xkern.linear.triton import TritonScan
@@ -19,12 +20,12 @@ def _is_empty(x: Recurrence) -> bool:
     return 0 in x.v.shape
 
 
-def _uses_kernels(pieces: Pieces, x: Recurrence) -> bool:
-    return choose(pieces.options.backend, pieces.fw.target(x.q)) == "triton"
+def _backend(pieces: Pieces, x: Recurrence) -> str:
+    return choose_with_gluon(pieces.options.backend, pieces.fw.target(x.q), gluon.obstacle(pieces.fw, x))
 
 
 def _scan(pieces: Pieces, x: Recurrence, marks: Array | None) -> PortableScan | TritonScan:
-    kind = TritonScan if _uses_kernels(pieces, x) else PortableScan
+    kind = {"gluon": gluon.GluonScan, "triton": TritonScan, "portable": PortableScan}[_backend(pieces, x)]
     return kind(pieces.fw, Recurrence(*map(pieces.split, x[:5]), None, None), marks, pieces.options)  # type: ignore[call-arg]
 
 
@@ -38,7 +39,7 @@ def forward(pieces: Pieces, x: Recurrence) -> tuple[Array, Array, Saved]:
         state = fw.full(x.state_shape, 0, "float32", x.v) if first is None else fw.copy(first)
         return fw.full(x.out_shape, 0, fw.dtype(x.v), x.v), state, (None,) * 3
     if pieces.comm.size == 1:
-        if pieces.length == 1 and _uses_kernels(pieces, x):
+        if pieces.length == 1 and _backend(pieces, x) != "portable":
             return *TritonScan(fw, x, _marks(pieces, x), pieces.options).step(first), (None,) * 3
         out, last = _scan(pieces, x, _marks(pieces, x)).forward(first)
         return fw.dense(out), fw.dense(last), (None,) * 3

@@ -8,7 +8,7 @@ from xkern.attention.block import Band, Gradients, ResultAndGrad
 from xkern.attention.problem import Problem
 from xkern.attention.spec import Operands
 from xkern.framework import Array
-from xkern.launch.plan import ArraySpec, live_strides
+from xkern.launch.plan import suits_tma
 from xkern.launch.signature import gluon_obstacle
 from xkern.launch.tiles import MainKernel
 from xkern.ops.sum_parts import plan_stacked
@@ -83,7 +83,7 @@ class GluonBackend(TritonBackend):
             return super().plan_main(task, band, block)
         fw, shapes = self.fw, self.shapes(band, block)
         planner = gluon_plans.forward if task.kernel is MainKernel.FORWARD else gluon_plans.backward
-        suited = [_suits_tma(x) for x in shapes[:3]]
+        suited = [suits_tma(x) for x in shapes[:3]]
         start = self.starter(planner(task, self.problem, shapes), shapes) if all(suited) else None
 
         def run(block: Operands, *extra: Array) -> list[Array]:
@@ -93,9 +93,3 @@ class GluonBackend(TritonBackend):
             return self.plan_main(task, band, copy := Operands._make((*qkv, *block[3:])))(copy, *extra)
 
         return run
-
-
-def _suits_tma(x: ArraySpec) -> bool:
-    """It needs strides of whole 16 bytes, like the address."""
-    batch, row, head, channel = live_strides(x)
-    return channel == 1 and (batch | row | head) % 8 == 0

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from xkern import validate
-from xkern.backends import check_backend
+from xkern.backends import WITH_GLUON, check_backend
 from xkern.framework import Array, Framework
 
 LARGEST_HEAD, LARGEST_VALUE, LARGEST_INDEX_HEAD = 576, 512, 256
@@ -60,7 +60,7 @@ class Operands(NamedTuple):
             validate.real("scale", options.scale)
             validate.fits("scale", options.scale, "float32")
         validate.flag("return_lse", return_lse)
-        check_backend(options.backend)
+        check_backend(options.backend, WITH_GLUON)
 
 
 class Indexer(NamedTuple):

@@ -14,7 +14,7 @@ from xkern.launch.plan import Launch, Output, cdiv, named_strides, next_power_of
 from xkern.ops import lse_merge
 
 _MERGING = lse_merge.Options(backend="triton")
-_RANKS = 2**26  # that the indexer holds at once: 256 MiB
+_RANKS = 2**27  # that the indexer holds at once: 512 MiB
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +41,7 @@ class IndexerConfig:
     block_m: int
     block_n: int
     sweep: int  # the ranks that the selection reads at once
+    lanes: int  # the most keys on a shortlist
     bits: int
     unit: int
     products: str
@@ -52,8 +53,9 @@ def _products(fw: Framework) -> str:
 
 class TritonTopk:
     def __init__(self, fw: Framework, x: Operands, options: Options) -> None:
-        q, k, v = (None if y is None else fw.unit_stride(y) for y in x[:3])
-        self.fw, self.x, self.inputs = fw, x, (q, k, v, fw.dense(x.indices))
+        self.fw, self.x = fw, x
+        q, k, v = (None if y is None else self._readable(y) for y in x[:3])
+        self.inputs = (q, k, v, fw.dense(x.indices))
         (batch, size, heads, dim), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
         arch, v_dim, group = fw.target(q).arch, x.v_dim(options), heads // kv_heads
         v_width = tiles.padded_channels(v_dim, arch)
@@ -69,8 +71,14 @@ class TritonTopk:
             kv_heads=kv_heads, group=group, dim=dim, v_dim=v_dim, width=width, rest=rest, latent=v is None,
             v_width=width if v is None else v_width, block_m=0, block_n=0, unit=unit, products=_products(fw),
         )  # fmt: skip
-        self.arguments = strides | {"size": size, "keys": keys, "count": x.indices.shape[2]}
+        self.arguments = strides | {"size": size, "keys": keys, "count": x.indices.shape[2], "batches": batch}
         self.arguments["scale"], self.groups = np.float32(x.scale(options)), batch * size * kv_heads
+
+    def _readable(self, x: Array) -> Array:
+        return self.fw.unit_stride(x)
+
+    def _launch_forward(self, plan: Launch) -> list[Array]:
+        return self.fw.launch(plan, self.inputs)
 
     def _walk(self, tile: tiles.AttentionTile, **flags: bool) -> tuple[int, dict[str, Any]]:
         config = dataclasses.replace(self.config, block_m=tile.block_m, block_n=tile.block_n)
@@ -81,12 +89,12 @@ class TritonTopk:
         fw, (batch, size, heads, _), tile, count = self.fw, self.x.q.shape, self.tiles[0], self.x.indices.shape[2]
         (programs, arguments), steps = self._walk(tile), cdiv(count, tile.block_n)
         span = tiles.topk_span(steps, programs, fw.target(self.x.q).multiprocessors)
-        parts, arguments = cdiv(steps, span), arguments | {"batches": batch, "span": span * tile.block_n}
+        parts, arguments = cdiv(steps, span), arguments | {"span": span * tile.block_n}
         leading = (parts,) * (parts > 1)
         outs = Output((*leading, batch, size, heads, self.config.v_dim), "float32" if leading else dtype)
         outputs = outs, Output((*leading, batch, heads, size), "float32")
         plan = Launch("attention.topk.forward", parts * programs, arguments, outputs, tile.warps, tile.stages)
-        result = Result(*fw.launch(plan, self.inputs))
+        result = Result(*self._launch_forward(plan))
         return Result(*lse_merge.merge_stack(fw, result, _MERGING, dtype)) if leading else result
 
     def backward(self, result: ResultAndGrad) -> Gradients:
@@ -111,20 +119,20 @@ def select(fw: Framework, x: Indexer, top_k: int) -> Array:
     unit, strides = named_strides(q=fw.describe(q), k=fw.describe(k))
     config = IndexerConfig(
         heads=heads, dim=dim, width=tiles.padded_channels(dim, arch), block_m=tile.block_m, block_n=tile.block_n,
-        sweep=1024 if arch else 64, bits=2 if arch else 4, unit=unit, products=_products(fw),
+        **tiles.choice(arch), unit=unit, products=_products(fw),
     )  # fmt: skip
     count = cdiv(keys, tile.block_n)
-    most = _RANKS // (batch * count * tile.block_n)
+    most = _RANKS // (batch * (count * tile.block_n + 2 * config.lanes))
     chunks = Chunks(fw, size, most, tile.block_m if most >= tile.block_m else 1)
     rows, ranks = chunks.rows, Output((batch, chunks.rows, count * tile.block_n), "int32")
     sizes = {"size": size, "rows": rows, "tiles": count, "cfg": config}
     programs, arguments = batch * cdiv(rows, tile.block_m) * count, strides | sizes | {"keys": keys}
     score = Launch("indexer.score_keys", programs, arguments, (ranks,), tile.warps, tile.stages)
-    result = Output((batch, rows, top_k), "int32")
-    choose = Launch("indexer.choose_keys", batch * rows, sizes | {"top_k": top_k}, (result,))
+    results = Output((batch, rows, top_k), "int32"), Output((batch, rows, 2, config.lanes), "int32")
+    choose = Launch("indexer.choose_keys", batch * rows, sizes | {"top_k": top_k}, results, tiles.CHOICE_WARPS[0])
 
     def step(carry: Any, number: Any) -> Any:
         ranges = first, last, fw.full((1,), number * rows, "int32", q)
-        return carry, tuple(fw.launch(choose, (*fw.launch(score, (q, k, weights, *ranges)), *ranges)))
+        return carry, (fw.launch(choose, (*fw.launch(score, (q, k, weights, *ranges)), *ranges))[0],)
 
     return chunks.join(fw.scan(step, None, chunks.count)[1][0])

@@ -138,7 +138,12 @@ def backward(
     q_first, q_rest = _head(q + (batch * q_b + token * q_s + head * q_h) * cfg.unit, present, cfg)
     row, at_lse = query * HEADS + head, (batch * HEADS + head) * size + token
     out_grad = _read(grad + row * cfg.v_dim, present, 0, cfg.v_width, cfg.v_dim)
-    delta = tl.sum(widen(out_grad) * widen(_read(out + row * cfg.v_dim, present, 0, cfg.v_width, cfg.v_dim)), 1)
+    outs = _read(out + row * cfg.v_dim, present, 0, cfg.v_width, cfg.v_dim)
+    if outs.dtype == tl.float32:  # summed as the weights' gradients are, so that a lone key's cancels
+        is_own = tl.arange(0, cfg.block_m)[:, None] == tl.arange(0, cfg.block_m)[None, :]
+        delta = tl.sum(tl.where(is_own, dot(out_grad, tl.trans(outs), None, cfg.products), 0.0), 1)
+    else:
+        delta = tl.sum(widen(out_grad) * widen(outs), 1)
     if LSE_GRAD:
         delta -= tl.load(lse_grad + at_lse, present, 0.0)
     base = tl.load(lse + at_lse, present, -INF) * LOG2_E

@@ -5,9 +5,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from xkern.kernels.numerics import dot, load_wide, narrow, widen
+from xkern.kernels.numerics import as_bits, as_float, dot, narrow
 
 RESET, NORM_EPSILON = tl.constexpr(-128.0), tl.constexpr(1e-6)
+# The rows of a chunk's `factors`. The first three turn q into Q_in, and k into K_in and K_out. HIGH and LOW are the two
+# terms of a scalar log decay's sum from the chunk's start.
+Q_IN, K_IN, K_OUT, BETA = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
+HIGH, LOW, Q_NORM, K_NORM, FACTORS = tl.constexpr(4), tl.constexpr(5), tl.constexpr(6), tl.constexpr(7), tl.constexpr(8)
 
 
 class Chunk(NamedTuple):
@@ -33,6 +37,8 @@ def chunk_of(marks, batch, number, size, cfg: tl.constexpr):
 @triton.jit
 def operand(x, cfg: tl.constexpr):
     """Of a product. Beside fp16 inputs it is fp32, since a state has no bound."""
+    if not cfg.bf16 and cfg.products == "tf32":  # tensor cores would truncate it
+        x = tl.where(x == x, as_float((as_bits(x) + 0x1000) & -0x2000), x)
     return narrow(x, tl.bfloat16 if cfg.bf16 else tl.float32)
 
 
@@ -95,6 +101,18 @@ def store_state(states, index, column, state, cfg: tl.constexpr):
 
 
 @triton.jit
+def kept_state(states, index, channel, column, cfg: tl.constexpr):
+    """The same for the states that the scans keep for the gradients, which are [V, K]."""
+    at = states + index * (cfg.dim * cfg.v_dim) + (column * cfg.dim + channel)
+    return at, (channel < cfg.dim) & (column < cfg.v_dim)
+
+
+@triton.jit
+def load_factor(factors, index, ROW: tl.constexpr, cfg: tl.constexpr):
+    return tl.load(factors + (index * FACTORS + ROW) * cfg.chunk + tl.arange(0, cfg.chunk))
+
+
+@triton.jit
 def starting_state(given, GIVEN: tl.constexpr, IDENTITY: tl.constexpr, cfg: tl.constexpr):
     """Which of many states this program takes, its columns, and their first values, which are otherwise zero."""
     BLOCKS: tl.constexpr = (cfg.v_dim + cfg.columns - 1) // cfg.columns
@@ -128,71 +146,5 @@ def inverse_norm(x, cfg: tl.constexpr):
 
 
 @triton.jit
-def log_decay(g, chunk, head, cfg: tl.constexpr):
-    """[chunk, key_width] or [chunk, 1], and where the state is forgotten. Padding has 0."""
-    if cfg.by_channel:
-        column = tl.arange(0, cfg.key_width)
-        mask = chunk.real[:, None] & (column < cfg.dim)[None, :]
-        values = load_wide(dense_rows(g, chunk, head, column, cfg.heads, cfg.dim), mask)
-    elif cfg.decays:
-        values = load_wide(g + chunk.at * cfg.heads + head, chunk.real)[:, None]
-    else:
-        values = tl.zeros([cfg.chunk, 1], tl.float32)
-    forgets = chunk.starts[:, None] | (values < RESET)
-    return tl.where(forgets, RESET, values), forgets
-
-
-@triton.jit
 def rows_and_columns(cfg: tl.constexpr):
     return tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
-
-
-@triton.jit
-def chosen_sums(chosen, x):
-    """Row i is the sum of the rows t of `x` where `chosen[i, t]`. Three bf16 terms hold an fp32 number."""
-    if x.shape[1] == 1:
-        total = tl.sum(tl.where(chosen, tl.sum(x, 1)[None, :], 0.0), 1)[:, None]
-    else:
-        ones, total = narrow(tl.where(chosen, 1.0, 0.0), tl.bfloat16), tl.zeros_like(x)
-        high = narrow(x, tl.bfloat16)
-        middle = narrow(x - widen(high), tl.bfloat16)
-        total = dot(ones, narrow(x - widen(high) - widen(middle), tl.bfloat16), total, "tf32")
-        total = dot(ones, high, dot(ones, middle, total, "tf32"), "tf32")
-    return total
-
-
-@triton.jit
-def decay_to_the_ends(logs, cfg: tl.constexpr):
-    """From the chunk's start through each token, and from after it to the end."""
-    row, column = rows_and_columns(cfg)
-    return tl.exp(chosen_sums(column <= row, logs)), tl.exp(chosen_sums(column > row, logs))
-
-
-@triton.jit
-def halves(level, later, earlier):
-    """Whether one token is in the second half of a block, and the other in its first. A half has 2^level tokens."""
-    return (later >> level == (earlier >> level) + 1) & ((later >> level) % 2 == 1)
-
-
-@triton.jit
-def level_weight(logs, level, TRANSPOSED: tl.constexpr, cfg: tl.constexpr):
-    """The decay from token j to a later i is the sum over the levels of `weight[i, j] * factor[i] * factor[j]`."""
-    row, column = rows_and_columns(cfg)
-    if cfg.by_channel:
-        weight = tl.where(halves(level, column, row) if TRANSPOSED else halves(level, row, column), 1.0, 0.0)
-    elif TRANSPOSED:
-        weight = tl.where(column > row, tl.exp(chosen_sums(column > row, tl.where(row <= column, logs, 0.0))), 0.0)
-    else:
-        weight = tl.where(row > column, tl.exp(chosen_sums(column <= row, tl.where(row > column, logs, 0.0))), 0.0)
-    return weight
-
-
-@triton.jit
-def level_factor(logs, level, cfg: tl.constexpr):
-    """The decay between a token and the middle of its block, so that no exponent is positive."""
-    factor = 1.0
-    if cfg.by_channel:
-        row, column = rows_and_columns(cfg)
-        between = tl.where((row >> level) % 2 == 1, column <= row, column > row) & (row >> level == column >> level)
-        factor = tl.exp(chosen_sums(between, logs))
-    return factor

@@ -3,15 +3,22 @@
 import triton
 import triton.language as tl
 
+from xkern.kernels.linear import decay
 from xkern.kernels.linear.chunks import (
+    BETA,
+    FACTORS,
+    HIGH,
+    K_IN,
+    K_NORM,
+    K_OUT,
+    LOW,
+    Q_IN,
+    Q_NORM,
+    as_operand,
     chunk_of,
-    decay_to_the_ends,
-    halves,
     inverse_norm,
-    level_factor,
-    level_weight,
+    load_factor,
     load_strided,
-    log_decay,
     operand,
     rows_and_columns,
     square,
@@ -23,13 +30,60 @@ from xkern.kernels.numerics import dot, load_wide, widen
 
 @triton.jit
 def _inverse(lower, cfg: tl.constexpr):
-    """Of I + lower, by substitution in blocks that double."""
+    """Of I + lower, by substitution in blocks that double.
+
+    One that will become bf16 is worked out in fp16. That overflows only if a chunk multiplies a value by 65,504.
+    """
+    DTYPE: tl.constexpr = tl.float16 if cfg.bf16 else tl.float32
     row, column = rows_and_columns(cfg)
-    inverse = tl.where(row == column, 1.0, tl.where(halves(0, row, column), -lower, 0.0))
-    for level in range(1, cfg.doublings):
-        corner = tl.where(halves(level, row, column), lower, 0.0)
-        inverse -= dot(inverse, dot(corner, inverse, None, cfg.exact_products), None, cfg.exact_products)
+    inverse = tl.where(row == column, 1.0, tl.where(decay.halves(0, row, column), -lower, 0.0))
+    negated = (-lower).to(DTYPE)
+    for level in tl.static_range(1, cfg.doublings):
+        blocks = inverse.to(DTYPE)
+        corner = tl.where(decay.halves(level, row, column), dot(blocks, negated, None, cfg.exact_products), 0.0)
+        inverse += dot(corner.to(DTYPE), blocks, None, cfg.exact_products)
     return inverse
+
+
+@triton.jit
+def _pairs_by_channel(query, key, logs, cfg: tl.constexpr):
+    """The decayed products of the queries and of the keys with earlier keys."""
+    row, column = rows_and_columns(cfg)
+    with_queries = times(as_operand(query, cfg), tl.trans(as_operand(key, cfg)), cfg)
+    with_keys = tl.zeros([cfg.chunk, cfg.chunk], tl.float32)
+    for level in range(cfg.doublings):
+        is_chosen, factor = decay.halves(level, row, column), decay.level_factor(logs, level, cfg)
+        keys, queries = operand(widen(key) * factor, cfg), operand(widen(query) * factor, cfg)
+        with_queries = tl.where(is_chosen, times(queries, tl.trans(keys), cfg), with_queries)
+        with_keys = tl.where(is_chosen, times(keys, tl.trans(keys), cfg), with_keys)
+    return with_queries, with_keys
+
+
+@triton.jit
+def _store_decayed(array, rows, factor, chunk, head, cfg: tl.constexpr):
+    decayed = widen(operand(widen(rows) * factor, cfg))
+    store_dense(array, decayed, chunk, head, tl.arange(0, cfg.key_width), cfg.heads, cfg.dim)
+
+
+@triton.jit
+def _store_factors(factors, wholes, places, g, beta, chunk, heads, q_norm, k_norm, scale, cfg: tl.constexpr):
+    """For a column of heads."""
+    mine = factors + places * (FACTORS * cfg.chunk) + tl.arange(0, cfg.chunk)
+    into, out = 1.0, 1.0
+    if not cfg.by_channel:
+        high, low = decay.in_two_terms(decay.scalar_logs(g, chunk, heads, cfg)[0])
+        all_high, all_low = tl.sum(high, 1, keep_dims=True), tl.sum(low, 1, keep_dims=True)
+        high, low = tl.cumsum(high, 1), tl.cumsum(low, 1)
+        into, out = tl.exp(high + low), decay.decay_between(all_high, all_low, high, low)
+        tl.store(wholes + places * cfg.key_width + tl.arange(0, cfg.key_width), tl.exp(all_high + all_low))
+        tl.store(mine + HIGH * cfg.chunk, high)
+        tl.store(mine + LOW * cfg.chunk, low)
+    tl.store(mine + Q_IN * cfg.chunk, q_norm * scale * into)
+    tl.store(mine + K_IN * cfg.chunk, k_norm * into)
+    tl.store(mine + K_OUT * cfg.chunk, k_norm * out)
+    tl.store(mine + BETA * cfg.chunk, load_wide(beta + chunk.at * cfg.heads + heads, chunk.real) if cfg.delta else 1.0)
+    tl.store(mine + Q_NORM * cfg.chunk, q_norm)
+    tl.store(mine + K_NORM * cfg.chunk, k_norm)
 
 
 @triton.jit
@@ -39,46 +93,45 @@ def prepare(
     p, t, factors, wholes, q_in, k_in, k_out,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one chunk of one head. Its results are [B, H, chunks, ...].
+    """One program takes one chunk of one key head, and each of its heads in turn. The results are [B, H, chunks, ...].
 
-    `factors` has four rows, which turn q into Q_in and k into K_in and K_out, and beta. A decay for each channel is no
-    factor of a row, so it goes into the dense `q_in`, `k_in` and `k_out`.
+    A decay for each channel is no factor of a row, so it goes into the dense `q_in`, `k_in` and `k_out`.
     """
+    GROUP: tl.constexpr = cfg.heads // cfg.key_heads
     program, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(size, cfg.chunk)
-    head, number, batch = program % cfg.heads, program // cfg.heads % chunks, program // cfg.heads // chunks
-    chunk, index = chunk_of(marks, batch, number, size, cfg), (batch * cfg.heads + head) * chunks + number
-    key_head, column, row = head // (cfg.heads // cfg.key_heads), tl.arange(0, cfg.key_width), tl.arange(0, cfg.chunk)
-    query = widen(load_strided(q, (q_b, q_s, q_h), chunk, key_head, column, cfg.dim, cfg))
-    key = widen(load_strided(k, (k_b, k_s, k_h), chunk, key_head, column, cfg.dim, cfg))
-    q_factor, k_factor = inverse_norm(query, cfg) * scale, inverse_norm(key, cfg)
-    logs, _forgets = log_decay(g, chunk, head, cfg)
-
-    with_queries = tl.where(row[:, None] == row[None, :], tl.sum(query * key, 1)[:, None], 0.0)
-    with_keys = tl.zeros([cfg.chunk, cfg.chunk], tl.float32)
-    for level in range(cfg.levels):
-        weight, factor = level_weight(logs, level, False, cfg), level_factor(logs, level, cfg)
-        keys = operand(key * factor, cfg)
-        with_queries += weight * times(operand(query * factor, cfg), tl.trans(keys), cfg)
+    key_head, number = program % cfg.key_heads, program // cfg.key_heads % chunks
+    batch, channel = program // cfg.key_heads // chunks, tl.arange(0, cfg.key_width)
+    chunk = chunk_of(marks, batch, number, size, cfg)
+    row, column = rows_and_columns(cfg)
+    query = load_strided(q, (q_b, q_s, q_h), chunk, key_head, channel, cfg.dim, cfg)
+    key = load_strided(k, (k_b, k_s, k_h), chunk, key_head, channel, cfg.dim, cfg)
+    q_norm, k_norm = inverse_norm(widen(query), cfg), inverse_norm(widen(key), cfg)
+    MEMBERS: tl.constexpr = min(GROUP & -GROUP, 8)
+    for member in range(0, GROUP, MEMBERS):
+        heads = key_head * GROUP + member + tl.arange(0, MEMBERS)[:, None]
+        places = (batch * cfg.heads + heads) * chunks + number
+        _store_factors(factors, wholes, places, g, beta, chunk, heads, q_norm, k_norm, scale, cfg)
+    tl.debug_barrier()  # other threads read them back
+    if not cfg.by_channel:
+        keys = tl.trans(as_operand(key, cfg))
+        with_queries, with_keys = times(as_operand(query, cfg), keys, cfg), times(as_operand(key, cfg), keys, cfg)
+    for member in range(GROUP):
+        head = key_head * GROUP + member
+        index = (batch * cfg.heads + head) * chunks + number
+        weight = (load_factor(factors, index, BETA, cfg) * load_factor(factors, index, K_NORM, cfg))[None, :]
+        if cfg.by_channel:
+            logs = decay.channel_logs(g, chunk, head, channel, cfg)[0]
+            tl.store(wholes + index * cfg.key_width + channel, tl.exp(tl.sum(logs, 0)))
+            _store_decayed(k_out, key, decay.decay_to_the_end(logs, cfg), chunk, head, cfg)
+            into = decay.decay_from_the_start(logs, cfg)
+            _store_decayed(q_in, query, into, chunk, head, cfg)
+            _store_decayed(k_in, key, into, chunk, head, cfg)
+            with_queries, with_keys = _pairs_by_channel(query, key, logs, cfg)
+        else:
+            high, low = load_factor(factors, index, HIGH, cfg), load_factor(factors, index, LOW, cfg)
+            weight *= decay.decay_between(high[:, None], low[:, None], high[None, :], low[None, :])
+        scores = with_queries * weight * (load_factor(factors, index, Q_NORM, cfg) * scale)[:, None]
+        tl.store(square(p, index, False, cfg), operand(tl.where(row >= column, scores, 0.0), cfg))
         if cfg.delta:
-            with_keys += weight * times(keys, tl.trans(keys), cfg)
-    tl.store(square(p, index, False, cfg), operand(with_queries * q_factor[:, None] * k_factor[None, :], cfg))
-    mine = factors + index * (4 * cfg.chunk) + row
-    if cfg.delta:
-        strength = load_wide(beta + chunk.at * cfg.heads + head, chunk.real)
-        inverse = _inverse(with_keys * (strength * k_factor)[:, None] * k_factor[None, :], cfg)
-        tl.store(square(t, index, False, cfg), operand(inverse, cfg))
-        tl.store(mine + 3 * cfg.chunk, strength)
-
-    into, out = decay_to_the_ends(logs, cfg)
-    tl.store(wholes + index * logs.shape[1] + tl.arange(0, logs.shape[1]), tl.exp(tl.sum(logs, 0)))
-    in_factor, out_factor = k_factor, k_factor
-    if cfg.by_channel:
-        store_dense(q_in, query * into, chunk, head, column, cfg.heads, cfg.dim)
-        store_dense(k_in, key * into, chunk, head, column, cfg.heads, cfg.dim)
-        store_dense(k_out, key * out, chunk, head, column, cfg.heads, cfg.dim)
-    else:
-        into, out = tl.sum(into, 1), tl.sum(out, 1)
-        q_factor, in_factor, out_factor = q_factor * into, k_factor * into, k_factor * out
-    tl.store(mine, q_factor)
-    tl.store(mine + cfg.chunk, in_factor)
-    tl.store(mine + 2 * cfg.chunk, out_factor)
+            lower = tl.where(row > column, with_keys * weight * load_factor(factors, index, K_NORM, cfg)[:, None], 0.0)
+            tl.store(square(t, index, False, cfg), operand(_inverse(lower, cfg), cfg))

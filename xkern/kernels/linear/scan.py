@@ -8,9 +8,15 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.linear.chunks import (
+    BETA,
+    K_IN,
+    K_OUT,
+    Q_IN,
     as_operand,
     chunk_of,
+    kept_state,
     load_dense,
+    load_factor,
     load_strided,
     operand,
     square,
@@ -23,7 +29,7 @@ from xkern.kernels.numerics import widen
 
 
 @triton.jit
-def _segment(place, sequences, span, size, cfg: tl.constexpr):
+def segment_of(place, sequences, span, size, cfg: tl.constexpr):
     """The batch and the head, the number of their first chunk among all heads' chunks, and the segment's bounds."""
     sequence, chunks, start = place % sequences, tl.cdiv(size, cfg.chunk), (place // sequences).to(tl.int32) * span
     return sequence // cfg.heads, sequence % cfg.heads, sequence * chunks, start, tl.minimum(start + span, chunks)
@@ -41,7 +47,16 @@ def _keys(array, strides, chunk, head, cfg: tl.constexpr):
 
 @triton.jit
 def _factor(factors, index, ROW: tl.constexpr, cfg: tl.constexpr):
-    return tl.load(factors + (index * 4 + ROW) * cfg.chunk + tl.arange(0, cfg.chunk))[:, None]
+    factor = load_factor(factors, index, ROW, cfg)
+    if ROW == K_OUT and cfg.delta:
+        factor *= load_factor(factors, index, BETA, cfg)
+    return factor[:, None]
+
+
+@triton.jit
+def _keep(states, index, column, state, cfg: tl.constexpr):
+    at, mask = kept_state(states, index, tl.arange(0, cfg.key_width)[:, None], column[None, :], cfg)
+    tl.store(at, state, mask)
 
 
 @triton.jit
@@ -49,7 +64,7 @@ def _whole(wholes, index, cfg: tl.constexpr):
     if cfg.by_channel:
         whole = tl.load(wholes + index * cfg.key_width + tl.arange(0, cfg.key_width))[:, None]
     else:
-        whole = tl.load(wholes + index)
+        whole = tl.load(wholes + index * cfg.key_width)
     return whole
 
 
@@ -65,26 +80,26 @@ def forward(
     If it KEEPS them, it writes each chunk's first state, and any U.
     """
     place, column, state = starting_state(first, GIVEN, not VALUES, cfg)
-    batch, head, base, start, end = _segment(place, sequences, span, size, cfg)
+    batch, head, base, start, end = segment_of(place, sequences, span, size, cfg)
     for number in range(start, end):
         chunk, index = chunk_of(marks, batch, number, size, cfg), base + number
         rounded, u = operand(state, cfg), tl.zeros([cfg.chunk, cfg.columns], tl.float32)
         if KEEPS:
-            store_state(states, index, column, rounded, cfg)
+            _keep(states, index, column, rounded, cfg)
         if VALUES:
             u = widen(load_strided(v, (v_b, v_s, v_h), chunk, head, column, cfg.v_dim, cfg))
         keys = _keys(k_out, (k_b, k_s, k_h), chunk, head, cfg)
         if cfg.delta:
             readers = _keys(k_in, (k_b, k_s, k_h), chunk, head, cfg) if cfg.by_channel else keys
-            u = _factor(factors, index, 3, cfg) * (u - _factor(factors, index, 1, cfg) * times(readers, rounded, cfg))
+            u -= _factor(factors, index, K_IN, cfg) * times(readers, rounded, cfg)
             u = times(tl.load(square(t, index, False, cfg)), operand(u, cfg), cfg)
         if KEEPS:
-            store_dense(updates, u, chunk, head, column, cfg.heads, cfg.v_dim)
+            store_dense(updates, widen(operand(u, cfg)), chunk, head, column, cfg.heads, cfg.v_dim)
         if OUTPUT:
-            rows = _factor(factors, index, 0, cfg) * times(_keys(q, (q_b, q_s, q_h), chunk, head, cfg), rounded, cfg)
+            rows = times(_keys(q, (q_b, q_s, q_h), chunk, head, cfg), rounded, cfg) * _factor(factors, index, Q_IN, cfg)
             rows += times(tl.load(square(p, index, False, cfg)), operand(u, cfg), cfg)
             store_dense(out, rows, chunk, head, column, cfg.heads, cfg.v_dim)
-        written = times(tl.trans(keys), operand(_factor(factors, index, 2, cfg) * u, cfg), cfg)
+        written = times(tl.trans(keys), operand(_factor(factors, index, K_OUT, cfg) * u, cfg), cfg)
         state = tl.fma(state, _whole(wholes, index, cfg), written)
     store_state(last, place, column, state, cfg)
 
@@ -93,34 +108,31 @@ def forward(
 def backward(
     q, k_in, k_out, grad, marks, p, t, factors, wholes, last,
     q_b, q_s, q_h, k_b, k_s, k_h, size, sequences, span,
-    first, state_grads, u_grads, v_grad,
+    first, state_grads, v_grad,
     GIVEN: tl.constexpr, KEEPS: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
     """The state's gradient, from `last` if that is GIVEN.
 
-    If it KEEPS them, it writes the gradients of each chunk's last state, of v, and of what any T multiplies.
+    If it KEEPS them, it writes the gradients of each chunk's last state, and of v.
     """
     place, column, state = starting_state(last, GIVEN, False, cfg)
-    batch, head, base, start, end = _segment(place, sequences, span, size, cfg)
+    batch, head, base, start, end = segment_of(place, sequences, span, size, cfg)
     for turn in range(end - start):
         number = end - 1 - turn
         chunk, index = chunk_of(marks, batch, number, size, cfg), base + number
         rounded = operand(state, cfg)
         if KEEPS:
-            store_state(state_grads, index, column, rounded, cfg)
+            _keep(state_grads, index, column, rounded, cfg)
         grads = as_operand(load_dense(grad, chunk, head, column, cfg.v_dim, cfg), cfg)
         queries, keys = _keys(q, (q_b, q_s, q_h), chunk, head, cfg), _keys(k_out, (k_b, k_s, k_h), chunk, head, cfg)
         u = times(tl.load(square(p, index, True, cfg)), grads, cfg)
-        u += _factor(factors, index, 2, cfg) * times(keys, rounded, cfg)
-        read = times(tl.trans(queries), operand(_factor(factors, index, 0, cfg) * widen(grads), cfg), cfg)
+        u += _factor(factors, index, K_OUT, cfg) * times(keys, rounded, cfg)
+        read = times(tl.trans(queries), operand(_factor(factors, index, Q_IN, cfg) * widen(grads), cfg), cfg)
         state = tl.fma(state, _whole(wholes, index, cfg), read)
         if cfg.delta:
             u = times(tl.load(square(t, index, True, cfg)), operand(u, cfg), cfg)
-            if KEEPS:
-                store_dense(u_grads, u, chunk, head, column, cfg.heads, cfg.v_dim)
-            u *= _factor(factors, index, 3, cfg)
             readers = _keys(k_in, (k_b, k_s, k_h), chunk, head, cfg) if cfg.by_channel else keys
-            state -= times(tl.trans(readers), operand(_factor(factors, index, 1, cfg) * u, cfg), cfg)
+            state -= times(tl.trans(readers), operand(_factor(factors, index, K_IN, cfg) * u, cfg), cfg)
         if KEEPS:
             store_dense(v_grad, u, chunk, head, column, cfg.heads, cfg.v_dim)
     store_state(first, place, column, state, cfg)

@@ -1,4 +1,4 @@
-"""Attention for Hopper in Gluon, Triton's lower-level language. `cfg` is a `HopperConfig`.
+"""Attention for Hopper in Gluon. `cfg` is a `HopperConfig`.
 
 It shares the traversal, the masks, the scores and the softmax with the Triton kernels, so the interpreter tests
 those. Gluon itself has no interpreter.
@@ -21,15 +21,4 @@ share a group of heads, so the last bits of dK and dV can depend on the batch si
 
 The Triton kernel computes dQ in two cases. Heads over 128 leave no registers for it; at 256, one warpgroup makes dV
 and the other dK, of 64 keys. And under `deterministic=True`, tile lists give the terms no order.
-
-`python -m tests.compile_gluon 128` reports spills and serialized products without a GPU. Traps, and their answers:
-
-- With Triton's atomics in any partition, ptxas stops using uniform registers in all but the first: use those in
-  `hopper/instructions.py`; count `R2UR` in the SASS.
-- LLVM hoists addresses and mask offsets out of a loop, and they spill: derive them from `opaque`.
-- ptxas moves a wait for a product above the work that should hide it: put a barrier's wait between them.
-- A partial wait just before accumulators change hands serializes every product: wait for all products there.
-- A tuple's field named `values`, `type` or `index` is shadowed: choose another name.
-- Triton puts barriers before reads of shared memory, which hang in a branch that only some warps take: read before
-  the branch; the compile test looks for them.
 """

@@ -11,11 +11,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from xkern.kernels.attention.backward import query_terms
 from xkern.kernels.attention.dropout import boosted
-from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pairs, pipes, query_sums, tiles
-from xkern.kernels.attention.hopper.instructions import give_turn, opaque
-from xkern.kernels.attention.hopper.pipes import acquire, claim, release
+from xkern.kernels.attention.hopper import backward_steps, edges, jobs, pairs, query_sums
 from xkern.kernels.attention.scores import bias_row, read_scaling
 from xkern.kernels.attention.traversal import Band, locate, tile_from_end
+from xkern.kernels.hopper import pipes, tiles
+from xkern.kernels.hopper.instructions import give_turn, opaque
+from xkern.kernels.hopper.pipes import acquire, claim, release
 from xkern.kernels.numerics import INF
 
 
@@ -57,21 +58,23 @@ def _load_step(shared, count, inputs, queries, job, start, is_edge, band, cfg: g
     pipes.put(shared.flags.index(slot), flags)
     shared.shifts.index(slot).store(shift)
     shared.deltas.index(slot).store(delta)
-    sources = (tiles.Source(inputs.q, shared.q), tiles.Source(inputs.grad, shared.grad))
+    at = job.batch, start, job.head, 0
+    sources = (tiles.Source(inputs.q, shared.q, at), tiles.Source(inputs.grad, shared.grad, at))
     sees_no_key = padding | ((shift == -INF) & (row < band.inner_length))
-    tiles.fill_and_clear(shared.pipe, slot, sources, job.batch, start, job.head, sees_no_key, shared.spare_barrier)
+    tiles.fill_and_clear(shared.pipe, slot, sources, (), sees_no_key, shared.spare_barrier)
 
 
 @gluon.jit
 def _load_keys(shared, count, inputs, keys, batch, head, start, band, cfg: gl.constexpr):
-    sources = (tiles.Source(inputs.k, shared.k), tiles.Source(inputs.v, shared.v))
+    at = batch, start, head, 0
+    sources = (tiles.Source(inputs.k, shared.k, at), tiles.Source(inputs.v, shared.v, at))
     rows = edges.tokens(keys, batch, start, band.outer_length, cfg.block_m, pipes.spread(1), cfg)
     padding = ~rows.real & (rows.position < band.outer_length)
     slot = claim(shared.outer_pipe, count)
     if cfg.segmented:
-        tiles.fill_and_clear(shared.outer_pipe, slot, sources, batch, start, head, padding, shared.spare_barrier)
+        tiles.fill_and_clear(shared.outer_pipe, slot, sources, (), padding, shared.spare_barrier)
     else:
-        tiles.fill(shared.outer_pipe, slot, sources, batch, start, head)
+        tiles.fill(shared.outer_pipe, slot, sources)
 
 
 @gluon.jit

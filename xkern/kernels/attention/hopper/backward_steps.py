@@ -7,11 +7,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from xkern.kernels.attention.dropout import boosted
-from xkern.kernels.attention.hopper import edges, jobs, pairs, pipes, query_sums, tiles
-from xkern.kernels.attention.hopper.instructions import give_turn, take_turn
-from xkern.kernels.attention.hopper.pipes import acquire, claim, publish, release, slot_of
-from xkern.kernels.attention.hopper.tiles import as_factors, matrix, start_row_products
+from xkern.kernels.attention.hopper import edges, jobs, pairs, query_sums
 from xkern.kernels.attention.scores import capped, score_grads, weights_again
+from xkern.kernels.hopper import pipes, tiles
+from xkern.kernels.hopper.instructions import give_turn, take_turn
+from xkern.kernels.hopper.pipes import acquire, claim, only_slot, publish, release, slot_of
+from xkern.kernels.hopper.tiles import as_factors, matrix, start_row_products
 
 
 class Kept(NamedTuple):
@@ -53,12 +54,6 @@ def make_exchange(q, q_sums, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _only_slot(count):
-    """A zero that the compiler cannot see. It would hoist the matrix descriptors out of the loop, and spill them."""
-    return (count >> 31).to(gl.int32)
-
-
-@gluon.jit
 def first_key(job, GROUP: gl.constexpr, cfg: gl.constexpr):
     return job.tile * cfg.block_m + GROUP * (cfg.block_m - 64)
 
@@ -94,7 +89,7 @@ def _deltas(shared, slot, cfg: gl.constexpr):
 @gluon.jit
 def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
     """A warpgroup's half of a step's dQ, over all 128 keys: half of the channels, or half of the queries."""
-    both, keys = shared.exchange.tiles.index(slot_of(count, 2)), matrix(shared.k[0], _only_slot(count))
+    both, keys = shared.exchange.tiles.index(slot_of(count, 2)), matrix(shared.k[0], only_slot(count))
     if cfg.block_n == 64:
         left, right = both.permute([1, 0]), keys.slice(GROUP * 64, 64, 1)
     else:
@@ -144,7 +139,7 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
     Warpgroup 0 is half a step ahead, so its dQ is that of the step before. The turns also guard the exchange.
     """
     k_sums, v_sum, bias_sum = sums
-    slot, only = slot_of(count, cfg.stages), _only_slot(count)
+    slot, only = slot_of(count, cfg.stages), only_slot(count)
     take_turn(GROUP)
     if cfg.wants_queries:
         coming = _start_query_grad(shared, count + GROUP - 1, GROUP, cfg)
@@ -173,7 +168,7 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
 @gluon.jit
 def walk(sums, shared, count, steps, first, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     """Adds at least one step to the sums for dK, dV and the bias. `first` is the count at which the job began."""
-    slot, only = acquire(shared.pipe, count), _only_slot(count)
+    slot, only = acquire(shared.pipe, count), only_slot(count)
     coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot)
     coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, slot)
     factors, bias_sum = _factors(coming_scores, coming_grads, sums[2], shared, count, kept, GROUP, cfg)
@@ -195,7 +190,7 @@ def catch_up(shared, count, first, cfg: gl.constexpr):
 @gluon.jit
 def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
     slot = acquire(shared.pipe, count)
-    coming = start_row_products(shared.k, _only_slot(count), 0, shared.q, slot)
+    coming = start_row_products(shared.k, only_slot(count), 0, shared.q, slot)
     words, handed = _mask_words(shared, slot, 0, cfg), claim(shared.exchange.pipe, count)
     scores = capped(warpgroup_mma_wait(0, deps=[coming]), kept.scaling, cfg)
     shared.exchange.tiles.index(handed).store(scores)
@@ -211,7 +206,7 @@ def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
 @gluon.jit
 def key_step(k_sums, bias_sum, shared, count, kept, cfg: gl.constexpr):
     slot = acquire(shared.pipe, count)
-    coming = start_row_products(shared.v, _only_slot(count), 0, shared.grad, slot)
+    coming = start_row_products(shared.v, only_slot(count), 0, shared.grad, slot)
     words, handed = _mask_words(shared, slot, 1, cfg), acquire(shared.exchange.pipe, count)
     scores = shared.exchange.tiles.index(handed).load(tiles.product_layout(64))
     release(shared.exchange.pipe, handed)

@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from xkern.kernels.attention.hopper.instructions import opaque, run_of_bits, where_set
-from xkern.kernels.attention.hopper.pipes import spread
-from xkern.kernels.attention.hopper.tiles import columns_of, rows_of
 from xkern.kernels.attention.masks import (
     BlockMask,
     ids_match,
@@ -20,6 +17,9 @@ from xkern.kernels.attention.masks import (
     seen_span,
     tokens_from,
 )
+from xkern.kernels.hopper.instructions import opaque, run_of_bits, where_set
+from xkern.kernels.hopper.pipes import spread
+from xkern.kernels.hopper.tiles import columns_of, rows_of
 
 _MIXED = gl.constexpr(16)  # its rows do not all have the same segment id
 

@@ -12,13 +12,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from xkern.kernels.attention.dropout import boosted
-from xkern.kernels.attention.hopper import edges, jobs, pairs, pipes, tiles
-from xkern.kernels.attention.hopper.instructions import give_turn, opaque, opaque_pairs, take_turn, warp_has_any_above
-from xkern.kernels.attention.hopper.pipes import acquire, claim, release, slot_of
+from xkern.kernels.attention.hopper import edges, jobs, pairs
 from xkern.kernels.attention.scores import bias_row, capped, logit_scale, read_scaling, with_bias
 from xkern.kernels.attention.sinks import with_sink
 from xkern.kernels.attention.softmax import against_maximum, merged, natural_lse
 from xkern.kernels.attention.traversal import Band, locate, tile_start
+from xkern.kernels.hopper import pipes, tiles
+from xkern.kernels.hopper.instructions import give_turn, opaque, opaque_pairs, take_turn, warp_has_any_above
+from xkern.kernels.hopper.pipes import acquire, claim, release, slot_of
 from xkern.kernels.numerics import INF, load_wide
 
 _LARGEST_FP16_WEIGHT, _LARGEST_WEIGHT = gl.constexpr(2.0**15), gl.constexpr(2.0**40)
@@ -68,15 +69,16 @@ def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, c
                 biases = bias_row(bias, batch, head, sides.inner.size, cfg) + start
                 columns = gl.arange(0, cfg.block_n, pipes.spread(1))
                 shared.biases.index(flag_slot).store(gl.load(biases + columns, steps > 0, 0))
-            tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), (tiles.Source(k, shared.k),), batch, start, kv_head)
+            at = batch, start, kv_head, 0
+            tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), (tiles.Source(k, shared.k, at),))
             if index == 0:
                 slot = claim(shared.q_pipe, posted)
-                tiles.fill(shared.q_pipe, slot, (tiles.Source(q, shared.q),), batch, tile * cfg.block_m, head)
-            slot, sources = claim(shared.v_pipe, count), (tiles.Source(v, shared.v),)
+                tiles.fill(shared.q_pipe, slot, (tiles.Source(q, shared.q, (batch, tile * cfg.block_m, head, 0)),))
+            slot, sources = claim(shared.v_pipe, count), (tiles.Source(v, shared.v, at),)
             if cfg.segmented:
-                tiles.fill_and_clear(shared.v_pipe, slot, sources, batch, start, kv_head, padding, shared.spare_barrier)
+                tiles.fill_and_clear(shared.v_pipe, slot, sources, (), padding, shared.spare_barrier)
             else:
-                tiles.fill(shared.v_pipe, slot, sources, batch, start, kv_head)
+                tiles.fill(shared.v_pipe, slot, sources)
             count += 1
         posted += 1
         ticket = jobs.next_ticket(queue, queue.size)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from xkern.kernels.attention.hopper.instructions import fetch_and_count, opaque
-from xkern.kernels.attention.hopper.pipes import acquire, claim, get, make_pipe, publish, put, release, slot_of, vectors
 from xkern.kernels.attention.traversal import plan_walk
+from xkern.kernels.hopper.instructions import fetch_and_count, opaque
+from xkern.kernels.hopper.pipes import acquire, claim, get, make_pipe, publish, put, release, slot_of, vectors
 
 
 class Queue(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from xkern.kernels.attention.hopper import pipes, tiles
-from xkern.kernels.attention.hopper.instructions import zero_below
+from xkern.kernels.hopper import pipes, tiles
+from xkern.kernels.hopper.instructions import zero_below
 
 
 class Pairs(NamedTuple):

@@ -12,14 +12,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from xkern.kernels.attention.hopper import jobs, pipes
-from xkern.kernels.attention.hopper.instructions import (
+from xkern.kernels.attention.hopper import jobs
+from xkern.kernels.attention.traversal import earlier_visitors, tile_from_end
+from xkern.kernels.hopper import pipes
+from xkern.kernels.hopper.instructions import (
     await_additions,
     count_and_release,
     read_and_acquire,
     tma_add,
 )
-from xkern.kernels.attention.traversal import earlier_visitors, tile_from_end
 from xkern.kernels.numerics import INF, load_wide, store_narrow
 
 

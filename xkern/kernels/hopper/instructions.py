@@ -4,7 +4,7 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 _ANY_ABOVE = gl.constexpr(
     "{ .reg .pred above; setp.gt.f32 above, $4, $8; setp.gt.or.f32 above, $5, $8, above; "
@@ -17,6 +17,9 @@ _ZERO_BELOW = gl.constexpr("{ .reg .pred p; setp.lt.s32 p, $2, $3; selp.f32 $0, 
 _ZERO_PAIR_BELOW = gl.constexpr(
     "{ .reg .pred p, q; setp.lt.s32 p, $2, $4; setp.lt.s32 q, $3, $5; mov.b32 $0, $1; "
     "@p and.b32 $0, $0, 0xffff0000; @q and.b32 $0, $0, 0xffff; }"
+)
+_ADD_FOUR = gl.constexpr(
+    "{ .reg .pred p; setp.ge.s32 p, $12, 0; @p red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; }"
 )
 _VOTE = gl.constexpr("vote.sync.any.pred above, above, 0xffffffff; selp.b32 $0, 1, 0, above; }")
 # With Triton's own atomics, ptxas no longer sees that warps stay converged, and stops using uniform registers.
@@ -42,6 +45,8 @@ def reinterpret(buffer, dtype, shape, layout, _semantic=None):
 
 
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_add = getattr(tma, "async_atomic_add", _tma_add)
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # those of one partition
 
@@ -74,6 +79,12 @@ def give_turn(GROUP: gl.constexpr):
 
 
 @gluon.jit
+def computed_now(values):
+    """The same fp32 values. LLVM would compute them where they are used, and keep their operands until then."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
+
+
+@gluon.jit
 def opaque_pairs(values):
     """The same 16-bit values. LLVM cannot merge the narrowing before this with that of another branch."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
@@ -93,6 +104,13 @@ def count_and_release(counter):
 @gluon.jit
 def read_and_acquire(counter):
     return gl.inline_asm_elementwise(_READ, "=r,l", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def add_in_fours(pointers, terms, index):
+    """Where `index` is not negative. A thread's pointers come in runs of four. Triton would branch around each sum."""
+    operands = [pointers.to(gl.int64), terms, index]
+    gl.inline_asm_elementwise(_ADD_FOUR, "=r,=r,=r,=r,l,l,l,l,f,f,f,f,r,r,r,r", operands, gl.int32, False, 4)
 
 
 @gluon.jit

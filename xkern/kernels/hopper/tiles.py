@@ -10,8 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 
-from xkern.kernels.attention.hopper.instructions import reinterpret, sync_warps, tma_load
-from xkern.kernels.attention.hopper.pipes import UNSWIZZLED, publish, spread
+from xkern.kernels.hopper.instructions import reinterpret, sync_warps, tma_load
+from xkern.kernels.hopper.pipes import UNSWIZZLED, publish, spread
 from xkern.kernels.numerics import where_below
 
 
@@ -20,6 +20,7 @@ class Source(NamedTuple):
 
     desc: Any
     parts: Any
+    at: Any  # the batch, the first row, the head and the first channel
 
 
 @gluon.constexpr_function
@@ -58,25 +59,24 @@ def matrix(part, slot):
 
 
 @gluon.constexpr_function
-def _bytes(parts, block):
-    return parts * block.nbytes
+def _bytes(sources):
+    return sum(len(parts.types) * desc.block_type.nbytes for desc, parts, _ in (x.types for x in sources.types))
 
 
 @gluon.jit
-def _fetch(sources, slot, batch, start, head, barrier):
-    """From one source or two."""
-    SECOND: gl.constexpr = _bytes(len(sources[-1].parts), sources[-1].desc.block_type) * (len(sources) - 1)
+def _fetch(sources, slot, barrier):
     sync_warps()  # the same barrier announces whatever this warp has stored for the slot
-    mbarrier.expect(barrier, _bytes(len(sources[0].parts), sources[0].desc.block_type) + SECOND)
+    mbarrier.expect(barrier, _bytes(sources.type))
     for source in gl.static_range(len(sources)):
-        for part in gl.static_range(len(sources[source].parts)):
-            at = [batch.to(gl.int32), start, head.to(gl.int32), part * sources[source].desc.block_shape[3]]
-            tma_load(sources[source].desc, at, barrier, sources[source].parts[part].index(slot))
+        desc, parts, at = sources[source]
+        for part in gl.static_range(len(parts)):
+            place = [gl.cast(at[0], gl.int32), at[1], gl.cast(at[2], gl.int32), at[3] + part * desc.block_shape[3]]
+            tma_load(desc, place, barrier, parts[part].index(slot))
 
 
 @gluon.jit
-def fill(pipe, slot, sources, batch, start, head):
-    _fetch(sources, slot, batch, start, head, pipe.full.index(slot))
+def fill(pipe, slot, sources):
+    _fetch(sources, slot, pipe.full.index(slot))
 
 
 @gluon.jit
@@ -90,22 +90,23 @@ def _clear_row(part, slot, row):
 
 
 @gluon.jit
-def fill_and_clear(pipe, slot, sources, batch, start, head, unwanted, spare_barrier):
-    """With zeros in the `unwanted` rows. They may hold NaN, which a weight of 0 would not cancel."""
+def fill_and_clear(pipe, slot, sources, others, unwanted, spare_barrier):
+    """With zeros in the `unwanted` rows of `sources`. They may hold NaN, which a weight of 0 would not cancel."""
     ROWS: gl.constexpr = unwanted.shape[0]
     rows = gl.where(unwanted, gl.arange(0, ROWS, unwanted.type.layout), ROWS)
     row = gl.min(rows, 0)
     if row == ROWS:
-        fill(pipe, slot, sources, batch, start, head)
+        fill(pipe, slot, sources + others)
     else:
         mbarrier.init(spare_barrier, count=1)
         fence_async_shared()
-        _fetch(sources, slot, batch, start, head, spare_barrier)
+        _fetch(sources + others, slot, spare_barrier)
         mbarrier.wait(spare_barrier, 0)
         while row < ROWS:
             for source in gl.static_range(len(sources)):
-                for part in gl.static_range(len(sources[source].parts)):
-                    _clear_row(sources[source].parts[part], slot, row)
+                _desc, parts, _at = sources[source]
+                for part in gl.static_range(len(parts)):
+                    _clear_row(parts[part], slot, row)
             row = gl.min(gl.where(rows > row, rows, ROWS), 0)
         fence_async_shared()
         publish(pipe, slot)
@@ -126,6 +127,13 @@ def start_row_products(outer, outer_slot, FIRST: gl.constexpr, inner, inner_slot
 def as_factors(values, part):
     """Ready to multiply a part from the left, in registers."""
     return gl.convert_layout(values.to(part.dtype), gl.DotOperandLayout(0, product_layout(part.shape[4]), 2))
+
+
+@gluon.jit
+def vector(buffer, slot, ROW: gl.constexpr):
+    """One row of a slot of fp32 numbers."""
+    rows = reinterpret(buffer, gl.float32, [buffer.shape[0] * buffer.shape[2], buffer.shape[4]], UNSWIZZLED)
+    return rows.index(slot * buffer.shape[2] + ROW)
 
 
 @gluon.jit

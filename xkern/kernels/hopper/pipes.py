@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from xkern.kernels.attention.hopper.instructions import sync_warps
+from xkern.kernels.hopper.instructions import sync_warps
 
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -46,6 +46,12 @@ def first_count():
 @gluon.jit
 def slot_of(count, SLOTS: gl.constexpr):
     return (count % SLOTS).to(gl.int32)
+
+
+@gluon.jit
+def only_slot(count):
+    """A zero that the compiler cannot see. It would hoist the matrix descriptors out of the loop, and spill them."""
+    return (count >> 31).to(gl.int32)
 
 
 @gluon.jit
