@@ -142,6 +142,9 @@ def _jax_ranks(function, calls):
     leaves, structure = jax.tree.flatten(calls[0])
     columns = list(zip(*(jax.tree.leaves(call) for call in calls), strict=True))
     slots = [n for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)]
+    # jaxlib 0.11.2 crashes when it compiles any shard_map for GPUs that is given an empty array.
+    empty = [n for n in slots if GPU and len(calls) > 1 and not leaves[n].size]
+    slots = [n for n in slots if n not in empty]
 
     def place(column):
         stacked = np.stack(column)
@@ -151,6 +154,7 @@ def _jax_ranks(function, calls):
 
     def on_rank(*shards):
         given = dict(zip(slots, (x[0] for x in shards), strict=True))
+        given |= {n: vary_like(jnp.asarray(leaves[n]), jax.lax.axis_index("ring")) for n in empty}
         args, kwargs = structure.unflatten(given.get(n, leaf) for n, leaf in enumerate(leaves))
         return jax.tree.map(lambda x: x[None], JAX.traced(function, args, {**kwargs, "axis_name": "ring"}))
 

@@ -98,7 +98,7 @@ def test_segments_within_ranks(rng, kind):
     arrays = make_recurrence(rng, kind, "float32", 72, heads=1, decay=0.003)
     with mock.patch.object(TritonScan, "_scan_back", autospec=True, side_effect=TritonScan._scan_back) as walk:
         check(JAX, rng, arrays, 2, layout="zigzag", backend="triton")
-    assert walk.call_count == 2  # for each segment's term, and then from its true state
+    assert walk.call_count == 1  # for each segment's term, which both the ranks and the segments need
 
 
 def test_only_a_long_sequence_with_few_heads_is_cut():

@@ -68,21 +68,23 @@ def _ranks_from(ranks, offset, COUNT: tl.constexpr):
 def _threshold(ranks, top_k, enough, cfg: tl.constexpr):
     """One that at least `top_k` ranks reach, and unless they tie at most `enough`. Also how many ties to take.
 
-    Each sweep finds `cfg.bits` bits of it.
+    Each sweep finds two bits of it.
     """
     # `reach` keys have at least the threshold, and `above` exceed all that starts with its bits so far.
-    threshold, digit = tl.zeros([], tl.uint32), tl.arange(0, 1 << cfg.bits)
-    reach, above, shift = ranks.high - ranks.low, tl.zeros([], tl.int32), tl.full([], 32, tl.int32)
-    while (reach > enough) & (shift > 0):
-        shift -= cfg.bits
-        candidates = threshold + (digit.to(tl.uint32) << shift.to(tl.uint32))
-        tally = tl.zeros([1 << cfg.bits, cfg.sweep], tl.int32)
+    threshold, step = tl.zeros([], tl.uint32), tl.full([], 1 << 30, tl.uint32)
+    reach, above = ranks.high - ranks.low, tl.zeros([], tl.int32)
+    while (reach > enough) & (step > 0):
+        tallies = (tl.zeros([cfg.sweep], tl.int32),) * 3
         for offset in range(ranks.low // 16 * 16, ranks.high, cfg.sweep):
-            tally += (_ranks_from(ranks, offset, cfg.sweep)[1][None, :] >= candidates[:, None]).to(tl.int32)
-        counts = tl.where(digit == 0, reach, tl.sum(tally, 1))
-        best = tl.max(tl.where(counts >= top_k, digit, 0))
-        threshold += best.to(tl.uint32) << shift.to(tl.uint32)
-        reach, above = tl.sum(tl.where(digit == best, counts, 0)), tl.max(tl.where(digit > best, counts, above))
+            rank, counted = _ranks_from(ranks, offset, cfg.sweep)[1], ()
+            for digit in tl.static_range(3):
+                counted += (tallies[digit] + (rank >= threshold + (digit + 1) * step).to(tl.int32),)
+            tallies = counted
+        for digit in tl.static_range(3):
+            count = tl.sum(tallies[digit])
+            threshold += tl.where(count >= top_k, step, 0)
+            reach, above = tl.where(count >= top_k, count, reach), tl.maximum(above, tl.where(count >= top_k, 0, count))
+        step >>= 2
     return threshold, tl.where(reach > top_k, top_k - above, top_k)
 
 

@@ -149,11 +149,13 @@ GLUON_BACKWARD = {
 GLUON_SCAN = {False: AttentionTile(64, 64, 4, 3), True: AttentionTile(64, 64, 4, 2)}
 PREPARE_WARPS = {False: 4, True: 4}
 GRADIENT_WARPS_AND_STAGES = 4, 1
+PREPARE_REGISTERS = {False: 0, True: 0}
+MEMBERS = {True: 1, False: 8}
+FOLD = 4, 1
 GRADIENT_CHANNELS = [64]
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
-# Triton shares the stages between the loads of the page numbers and those of the pages.
-HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "paged": AttentionTile(64, 64, 4, 5)}
+HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "paged": AttentionTile(64, 64, 4, 3)}
 # By the step, and whether the queries are few.
 HOPPER_NOSA = {
     ("normalizers", False): AttentionTile(64, 64, 4, 3),
@@ -237,12 +239,12 @@ def scan_span(chunks: int, programs: int, multiprocessors: int) -> int:
 
 def conv_tile(arch: int) -> AttentionTile:
     """`block_m` tokens of `block_n` channels."""
-    return AttentionTile(4, 512, 2, 1) if arch else AttentionTile(2, 32, 4, 1)
+    return AttentionTile(4, 512, 4, 1) if arch else AttentionTile(2, 32, 4, 1)
 
 
 def conv_span(arch: int, elements: int) -> int:
     """The tokens that one program takes."""
-    return min(max(elements >> 20, 32), 256) if arch else 16
+    return min(max(elements >> 20, 32), 128) if arch else 16
 
 
 def topk_tiles(arch: int, dtype: str, channels: int, group: int) -> tuple[AttentionTile, ...]:
@@ -274,12 +276,12 @@ def indexer_tile(arch: int, dtype: str, padded_dim: int, few_queries: bool) -> A
         return AttentionTile(16, 32, 4, 1)
     if few_queries or padded_dim > 128:
         return AttentionTile(16 if few_queries else 64, 64, 4, 2)
-    return AttentionTile(128, 128, 8, 3 if arch == 90 else 2)
+    return AttentionTile(64, 128, 4, 2)
 
 
 def choice(arch: int) -> dict[str, int]:
     """How the indexer reads a query's scores."""
-    return {"sweep": 1024, "lanes": 4096, "bits": 2} if arch else {"sweep": 32, "lanes": 32, "bits": 4}
+    return {"sweep": 1024, "lanes": 4096} if arch else {"sweep": 32, "lanes": 32}
 
 
 CHOICE_WARPS = [4]

@@ -1,7 +1,7 @@
 """Launches the recurrences' Gluon kernels, in place of the Triton ones for the scans and the gradients."""
 
 import dataclasses
-from collections.abc import Sequence
+from typing import Any
 
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
@@ -11,7 +11,7 @@ from xkern.linear.triton import FACTORS, ScanConfig, TritonScan
 
 _WIDEST = 128
 _TERMS = 6  # that the gradients' kernel writes for each token
-_SCAN_INPUTS = ("q", "k_in", "k_out", "v", "marks", "p", "t", "factors", "wholes")
+_OF_VALUES = ("v", "grad", "out", "updates", "v_grad")
 _SCAN_REGISTERS, _GRADIENT_REGISTERS = 144, 128
 
 
@@ -41,20 +41,18 @@ class GluonScan(TritonScan):
     def _tile(self) -> tiles.AttentionTile:
         return tiles.GLUON_SCAN[self.x.g is not None and self.x.g.ndim == 4]
 
-    def _walk(
-        self, name: str, inputs: Sequence[Array | None], outputs: dict[str, Output | None], config: ScanConfig,
-        **flags: bool,
-    ) -> list[Array]:  # fmt: skip
-        given = {key: self.fw.describe(x) for key, x in zip(_SCAN_INPUTS, inputs, strict=False) if x is not None}
-        given |= {key: dense_spec(*x[:2]) for key, x in outputs.items() if x is not None}
-        width = config.key_width
-        of_tokens = {"q": width, "k_in": width, "k_out": width, "v": 64, "out": 64, "updates": 64}
-        of_chunks = {"p": (64, 64), "t": (64, 64), "factors": (4, 64), "wholes": (1, width), "states": (64, width)}
-        descriptors = {key: _of_tokens(given[key], n) for key, n in of_tokens.items() if key in given}
-        descriptors |= {key: _of_chunks(given[key].shape, *n) for key, n in of_chunks.items() if key in given}
-        kernel, programs = f"linear.hopper.scan.{name}", self.segments * self._programs(config)
-        plan = Launch(kernel, programs, {}, (*outputs.values(),), 4, 1, True, _SCAN_REGISTERS, descriptors)
-        return self._launch(plan, inputs, config, **flags)
+    def _walk(self, plan: Launch, arrays: dict[str, Any], config: ScanConfig) -> list[Array]:
+        given = {name: x for name, x in (self.prepared._asdict() | arrays).items() if x is not None}
+        specs = {name: dense_spec(*x[:2]) if isinstance(x, Output) else self.fw.describe(x) for name, x in given.items()}
+        width, specs["q"] = config.key_width, specs["q_in"]
+        of_tokens = dict.fromkeys(("q", "k_in", "k_out"), width) | dict.fromkeys(_OF_VALUES, 64)
+        of_chunks = {"p": (64, 64), "t": (64, 64), "factors": (4, 64), "wholes": (1, width)}
+        of_chunks |= dict.fromkeys(("states", "state_grads"), (64, width))
+        descriptors = {name: _of_tokens(specs[name], n) for name, n in of_tokens.items() if name in specs}
+        descriptors |= {name: _of_chunks(specs[name].shape, *n) for name, n in of_chunks.items() if name in specs}
+        kernel = plan.kernel.replace("linear.", "linear.hopper.")
+        plan = dataclasses.replace(plan, kernel=kernel, gluon=True, registers=_SCAN_REGISTERS, descriptors=descriptors)
+        return super()._walk(plan, arrays, config)
 
     def _gradients(self, *kept: Array) -> tuple[Array, Array, Array | None, Array]:
         if self.config.by_channel:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,9 @@ class ScanConfig:
     chunk: int  # tokens
     columns: int  # of the state, that are taken at once
     channels: int  # of the keys, whose gradients one program takes
+    members: int  # the heads that one program prepares
     stages: int
+    registers: int  # the most that a thread of `prepare` takes, or 0
     doublings: int  # from one token to a chunk
     delta: bool
     decays: bool
@@ -66,6 +68,8 @@ class TritonScan:
             heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim, key_width=tiles.padded_channels(dim, arch),
             chunk=tile.block_m, columns=tile.block_n, doublings=tile.block_m.bit_length() - 1,
             channels=tiles.GRADIENT_CHANNELS[0] if arch else 16, stages=tile.stages,
+            members=math.gcd(heads // key_heads, tiles.MEMBERS[x.beta is not None]),
+            registers=tiles.PREPARE_REGISTERS[by_channel] * (arch == 90),
             delta=x.beta is not None, decays=x.g is not None, by_channel=by_channel, normalize=options.normalize_qk,
             marked=marks is not None, unit=unit, bf16=dtype == "bfloat16", exact_products=exact,
             products=exact if dtype == "float32" and not fw.tf32_allowed() else "tf32",
@@ -106,7 +110,7 @@ class TritonScan:
         )
         plan = Launch(
             "linear.prepare.prepare",
-            batch * config.key_heads * chunks,
+            batch * config.heads // config.members * chunks,
             {},
             outputs,
             tiles.PREPARE_WARPS[config.by_channel],
@@ -117,39 +121,39 @@ class TritonScan:
     def _programs(self, config: ScanConfig) -> int:
         return self.by_chunk[0] * config.heads * cdiv(config.v_dim, config.columns)
 
-    def _kept(self, keeps: bool, dtype: str) -> dict[str, Output | None]:
-        """Something of each chunk's state, and of each token."""
-        states = Output((*self.by_chunk, self.config.v_dim, self.config.dim), self.operand_dtype)
-        return {"states": states if keeps else None, "updates": Output(self.x.out_shape, dtype) if keeps else None}
+    def _walk(self, plan: Launch, arrays: dict[str, Any], config: ScanConfig) -> list[Array]:
+        """`arrays` has the inputs after the prepared ones, and then the outputs, by the kernel's names for them."""
+        x, inputs = self.prepared, list(arrays.values())[: -len(plan.outputs)]
+        return self._launch(plan, (*x[4:], self.marks, *x[:4], *inputs), config)
 
-    def _walk(
-        self, name: str, inputs: Sequence[Array | None], outputs: dict[str, Output | None], config: ScanConfig,
-        **flags: bool,
-    ) -> list[Array]:  # fmt: skip
-        programs, tile = self.segments * self._programs(config), self.tile
-        if name == "forward":
-            plan = Launch("linear.scan.forward", programs, {}, (*outputs.values(),), tile.warps, tile.stages)
-        else:
-            plan = Launch("linear.scan.backward", programs, {}, (*outputs.values(),), tile.warps, tile.stages)
-        return self._launch(plan, inputs, config, **flags)
+    def _run(self, kernel: str, inputs: Any, outputs: Any, config: ScanConfig, ways: int = 1, **flags: bool) -> list[Array]:
+        programs, tile = ways * self.segments * self._programs(config), self.tile
+        plan = Launch(kernel, programs, flags, tuple(outputs.values()), tile.warps, tile.stages)
+        dense = {name: x if x is None or name == "v" else self.fw.dense(x) for name, x in inputs.items()}
+        return self._walk(plan, dense | outputs, config)
 
-    def _scan(self, state: Array | None, values: bool = True, output: bool = False, keeps: bool = False) -> list[Array]:
-        """Its first and last states are those of each segment, as are those of `_scan_back`."""
-        x, config = self.prepared, self.config if values else dataclasses.replace(self.config, v_dim=self.config.dim)
+    def _scan(self, state: Array | None, values: bool = True, output: bool = False) -> list[Array]:
+        """Its first and last states are those of each segment, as are those of the other walks."""
+        config = self.config if values else dataclasses.replace(self.config, v_dim=self.config.dim)
         outputs = {
             "last": Output((*self.by_segment, config.dim, config.v_dim), "float32"),
             "out": Output(self.x.out_shape, self.fw.dtype(self.x.v)) if output else None,
-            **self._kept(keeps, self.operand_dtype),
         }
-        inputs = *x[4:], self.inputs[2], self.marks, *x[:4], None if state is None else self.fw.dense(state)
-        flags = {"GIVEN": state is not None, "VALUES": values, "OUTPUT": output, "KEEPS": keeps}
-        return self._walk("forward", inputs, outputs, config, **flags)
+        flags = {"GIVEN": state is not None, "VALUES": values, "OUTPUT": output}
+        return self._run("linear.scan.forward", {"v": self.inputs[2], "first": state}, outputs, config, 1, **flags)
 
-    def _scan_back(self, state_grad: Array | None, grad: Array, keeps: bool) -> list[Array]:
-        x, first = self.prepared, Output((*self.by_segment, *self.x.state_shape[2:]), "float32")
-        outputs = {"first": first, **self._kept(keeps, self.fw.dtype(self.x.v))}
-        inputs = *x[4:], grad, self.marks, *x[:4], None if state_grad is None else self.fw.dense(state_grad)
-        return self._walk("backward", inputs, outputs, self.config, GIVEN=state_grad is not None, KEEPS=keeps)
+    def _scan_back(self, grad: Array) -> Array:
+        first = Output((*self.by_segment, *self.x.state_shape[2:]), "float32")
+        return self._run("linear.scan.backward", {"grad": grad}, {"first_grad": first}, self.config)[0]
+
+    def _both_ways(self, state: Array | None, grad: Array, state_grad: Array | None) -> list[Array]:
+        ends, rows = Output((*self.by_segment, *self.x.state_shape[2:]), "float32"), self.x.out_shape
+        states = Output((*self.by_chunk, self.config.v_dim, self.config.dim), self.operand_dtype)
+        inputs = {"v": self.inputs[2], "first": state, "grad": grad, "last_grad": state_grad}
+        outputs = {"last": ends, "states": states, "updates": Output(rows, self.operand_dtype)}
+        outputs |= {"first_grad": ends, "state_grads": states, "v_grad": Output(rows, self.fw.dtype(self.x.v))}
+        flags = {"GIVEN": state is not None, "GRAD_GIVEN": state_grad is not None}
+        return self._run("linear.scan.both_ways", inputs, outputs, self.config, 2, **flags)
 
     def fold(
         self, factors: Array, terms: Array | None, state: Array | None, backwards: bool = False
@@ -161,7 +165,7 @@ class TritonScan:
         programs, sizes = sequences * cdiv(config.v_dim, config.columns), {"sequences": sequences, "count": shape[0]}
         inputs = [None if y is None else fw.dense(y) for y in (factors, terms, state)]
         flags = {"GIVEN": state is not None, "VALUES": terms is not None, "BACKWARDS": backwards}
-        last, firsts = self._launch(Launch("linear.fold.fold", programs, sizes, outputs), inputs, config, **flags)
+        last, firsts = self._launch(Launch("linear.fold.fold", programs, sizes, outputs, *tiles.FOLD), inputs, config, **flags)
         return last, firsts
 
     @functools.cached_property
@@ -182,7 +186,7 @@ class TritonScan:
     def _grad_terms(self, grad: Array) -> Array:
         """Each segment's E on the way back. Over ranks, `first_state_grad` and `backward` both need them."""
         if self._walked_back is None or self._walked_back[0] is not grad:
-            self._walked_back = grad, self._scan_back(None, grad, False)[0]
+            self._walked_back = grad, self._scan_back(grad)
         return self._walked_back[1]
 
     def affine(self) -> tuple[Array, Array]:
@@ -194,7 +198,7 @@ class TritonScan:
 
     def forward(self, state: Array | None) -> tuple[Array, Array]:
         if self.segments == 1:
-            last, out, _, _ = self._scan(state, output=True)
+            last, out = self._scan(state, output=True)
             return out, last
         last, firsts = self.fold(self._factors, self._terms, state)
         return self._scan(firsts, output=True)[1], last
@@ -240,12 +244,11 @@ class TritonScan:
     def backward(self, state: Array | None, grad: Array, state_grad: Array | None) -> Gradients:
         fw, x, grad = self.fw, self.x, self._readable(self.fw.dense(grad))
         if self.segments == 1:
-            first, state_grads, v_grad = self._scan_back(state_grad, grad, True)
+            _, states, updates, first, state_grads, v_grad = self._both_ways(state, grad, state_grad)
         else:
-            state, own = self.fold(self._factors, self._terms, state)[1], self._grad_terms(grad)
+            firsts, own = self.fold(self._factors, self._terms, state)[1], self._grad_terms(grad)
             first, lasts = self.fold(self._factors, own, state_grad, backwards=True)
-            _, state_grads, v_grad = self._scan_back(lasts, grad, True)
-        _, _, states, updates = self._scan(state, keeps=True)
+            _, states, updates, _, state_grads, v_grad = self._both_ways(firsts, grad, lasts)
         q_grad, k_grad, g_grad, sums = self._gradients(grad, states, state_grads, updates, v_grad)
         grads = {"q": q_grad, "k": k_grad, "v": v_grad, "initial_state": first, "g": g_grad}
         gates = [y if y is not None and y.ndim == 3 else None for y in (x.g, x.beta)]

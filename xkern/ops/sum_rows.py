@@ -6,6 +6,7 @@ from xkern.framework import Array, Framework
 from xkern.launch.plan import Launch, Output, cdiv, planner
 
 _MOST_ROWS = 1024  # that one program sums
+_WIDE = 2**14  # columns that fill the GPU with 32 for each program
 
 
 def sum_rows(fw: Framework, x: Array, shape: tuple[int, ...], dtype: str) -> Array:
@@ -19,7 +20,8 @@ def sum_rows(fw: Framework, x: Array, shape: tuple[int, ...], dtype: str) -> Arr
 
 @planner
 def _plan(rows: int, share: int, columns: int, result: Output) -> Launch:
-    count, block = math.prod(result.shape), 8 if columns > 1 else 256
+    is_wide = columns >= _WIDE and columns % 32 == 0
+    count, block = math.prod(result.shape), 32 if is_wide else 8 if columns > 1 else 256
     arguments = {
         "count": count,
         "rows": rows,
@@ -27,5 +29,6 @@ def _plan(rows: int, share: int, columns: int, result: Output) -> Launch:
         "columns": columns,
         "ROWS": 1024 // block,
         "BLOCK": block,
+        "WHOLE": is_wide,
     }
     return Launch("sum_rows.sum_rows", cdiv(count, block), arguments, (result,))

@@ -62,6 +62,8 @@ def _multiprocessors(problem: Problem) -> int:
 def _tile(problem: Problem, by_keys: bool, is_large: bool) -> tiles.GluonTile:
     width = widths(problem.dim, problem.v_dim)[0]
     tile = (tiles.GLUON_BACKWARD if by_keys else tiles.GLUON_FORWARD)[width]
+    if by_keys and width == 128 and problem.dropout:
+        return tile._replace(stages=2)  # the draws would not fit beside a third
     if problem.bias_heads or problem.uses & {"q_ids", "mask", "dropout"}:
         return tile._replace(registers=_MOST_REGISTERS)
     if by_keys or problem.block_size or problem.softcap is not None or not is_large:

@@ -74,6 +74,8 @@ def mask_states(config: Any, shapes: Shapes, mask: ArraySpec, packs: bool) -> La
 def bias_grad(main: Launch, shapes: Shapes, bias: ArraySpec, blocks: ArraySpec | None) -> Launch:
     """From the plan for dQ. A bias that is one row or column gets an fp32 term for each head, to fill the GPU."""
     config, (batch, q_size, heads, _), k_size = main.arguments["cfg"], shapes.q.shape, shapes.k.shape[1]
+    if not config.fp32 and max(config.dim, config.v_dim) <= 128:  # each tile reads its own rows of four arrays
+        config = dataclasses.replace(config, block_n=max(config.block_n, config.block_m))
     sums_rows, sums_columns = bias.shape[2] < q_size, bias.shape[3] < k_size
     result = Output((batch, heads, *bias.shape[2:]), "float32") if sums_rows or sums_columns else Output(*bias[::2])
     tiles = cdiv(q_size, config.block_m), cdiv(k_size, config.block_n)

@@ -42,7 +42,6 @@ class IndexerConfig:
     block_n: int
     sweep: int  # the ranks that the selection reads at once
     lanes: int  # the most keys on a shortlist
-    bits: int
     unit: int
     products: str
 

@@ -113,11 +113,11 @@ def load_factor(factors, index, ROW: tl.constexpr, cfg: tl.constexpr):
 
 
 @triton.jit
-def starting_state(given, GIVEN: tl.constexpr, IDENTITY: tl.constexpr, cfg: tl.constexpr):
+def starting_state(program, given, GIVEN: tl.constexpr, IDENTITY: tl.constexpr, cfg: tl.constexpr):
     """Which of many states this program takes, its columns, and their first values, which are otherwise zero."""
     BLOCKS: tl.constexpr = (cfg.v_dim + cfg.columns - 1) // cfg.columns
-    index = tl.program_id(0).to(tl.int64) // BLOCKS
-    column = tl.program_id(0) % BLOCKS * cfg.columns + tl.arange(0, cfg.columns)
+    index = program.to(tl.int64) // BLOCKS
+    column = program % BLOCKS * cfg.columns + tl.arange(0, cfg.columns)
     if GIVEN:
         state = load_state(given, index, column, cfg)
     elif IDENTITY:

@@ -33,7 +33,7 @@ def fold(
     It starts from zero, from a GIVEN state, or from the identity if there are no VALUES, and so no E. BACKWARDS, it
     takes the last piece first, and each M transposed.
     """
-    sequence, column, state = starting_state(given, GIVEN, not VALUES, cfg)
+    sequence, column, state = starting_state(tl.program_id(0), given, GIVEN, not VALUES, cfg)
     for turn in range(count):
         index = tl.cast(count - 1 - turn if BACKWARDS else turn, tl.int64) * sequences + sequence
         store_state(befores, index, column, state, cfg)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from xkern.kernels.attention.traversal import claim_registers
 from xkern.kernels.linear import decay
 from xkern.kernels.linear.chunks import (
     BETA,
@@ -93,30 +94,29 @@ def prepare(
     p, t, factors, wholes, q_in, k_in, k_out,
     cfg: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one chunk of one key head, and each of its heads in turn. The results are [B, H, chunks, ...].
+    """One program takes one chunk of `cfg.members` heads that share their keys. The results are [B, H, chunks, ...].
 
     A decay for each channel is no factor of a row, so it goes into the dense `q_in`, `k_in` and `k_out`.
     """
-    GROUP: tl.constexpr = cfg.heads // cfg.key_heads
+    claim_registers(cfg)
+    TEAMS: tl.constexpr = cfg.heads // cfg.members
     program, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(size, cfg.chunk)
-    key_head, number = program % cfg.key_heads, program // cfg.key_heads % chunks
-    batch, channel = program // cfg.key_heads // chunks, tl.arange(0, cfg.key_width)
-    chunk = chunk_of(marks, batch, number, size, cfg)
+    first, number = program % TEAMS * cfg.members, program // TEAMS % chunks
+    batch, key_head = program // TEAMS // chunks, first // (cfg.heads // cfg.key_heads)
+    chunk, channel = chunk_of(marks, batch, number, size, cfg), tl.arange(0, cfg.key_width)
     row, column = rows_and_columns(cfg)
     query = load_strided(q, (q_b, q_s, q_h), chunk, key_head, channel, cfg.dim, cfg)
     key = load_strided(k, (k_b, k_s, k_h), chunk, key_head, channel, cfg.dim, cfg)
     q_norm, k_norm = inverse_norm(widen(query), cfg), inverse_norm(widen(key), cfg)
-    MEMBERS: tl.constexpr = min(GROUP & -GROUP, 8)
-    for member in range(0, GROUP, MEMBERS):
-        heads = key_head * GROUP + member + tl.arange(0, MEMBERS)[:, None]
-        places = (batch * cfg.heads + heads) * chunks + number
-        _store_factors(factors, wholes, places, g, beta, chunk, heads, q_norm, k_norm, scale, cfg)
+    heads = first + tl.arange(0, cfg.members)[:, None]
+    places = (batch * cfg.heads + heads) * chunks + number
+    _store_factors(factors, wholes, places, g, beta, chunk, heads, q_norm, k_norm, scale, cfg)
     tl.debug_barrier()  # other threads read them back
     if not cfg.by_channel:
         keys = tl.trans(as_operand(key, cfg))
         with_queries, with_keys = times(as_operand(query, cfg), keys, cfg), times(as_operand(key, cfg), keys, cfg)
-    for member in range(GROUP):
-        head = key_head * GROUP + member
+    for member in range(cfg.members):
+        head = first + member
         index = (batch * cfg.heads + head) * chunks + number
         weight = (load_factor(factors, index, BETA, cfg) * load_factor(factors, index, K_NORM, cfg))[None, :]
         if cfg.by_channel:

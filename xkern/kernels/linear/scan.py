@@ -69,17 +69,12 @@ def _whole(wholes, index, cfg: tl.constexpr):
 
 
 @triton.jit
-def forward(
-    q, k_in, k_out, v, marks, p, t, factors, wholes, first,
-    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size, sequences, span,
-    last, out, states, updates,
+def _forward(
+    program, shared, v, v_strides, first, last, out, states, updates,
     GIVEN: tl.constexpr, VALUES: tl.constexpr, OUTPUT: tl.constexpr, KEEPS: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
-    """From the state `first` if it is GIVEN. Without VALUES it starts from the identity, and so gives M.
-
-    If it KEEPS them, it writes each chunk's first state, and any U.
-    """
-    place, column, state = starting_state(first, GIVEN, not VALUES, cfg)
+    q, k_in, k_out, marks, p, t, factors, wholes, q_strides, k_strides, size, sequences, span = shared
+    place, column, state = starting_state(program, first, GIVEN, not VALUES, cfg)
     batch, head, base, start, end = segment_of(place, sequences, span, size, cfg)
     for number in range(start, end):
         chunk, index = chunk_of(marks, batch, number, size, cfg), base + number
@@ -87,16 +82,16 @@ def forward(
         if KEEPS:
             _keep(states, index, column, rounded, cfg)
         if VALUES:
-            u = widen(load_strided(v, (v_b, v_s, v_h), chunk, head, column, cfg.v_dim, cfg))
-        keys = _keys(k_out, (k_b, k_s, k_h), chunk, head, cfg)
+            u = widen(load_strided(v, v_strides, chunk, head, column, cfg.v_dim, cfg))
+        keys = _keys(k_out, k_strides, chunk, head, cfg)
         if cfg.delta:
-            readers = _keys(k_in, (k_b, k_s, k_h), chunk, head, cfg) if cfg.by_channel else keys
+            readers = _keys(k_in, k_strides, chunk, head, cfg) if cfg.by_channel else keys
             u -= _factor(factors, index, K_IN, cfg) * times(readers, rounded, cfg)
             u = times(tl.load(square(t, index, False, cfg)), operand(u, cfg), cfg)
         if KEEPS:
             store_dense(updates, widen(operand(u, cfg)), chunk, head, column, cfg.heads, cfg.v_dim)
         if OUTPUT:
-            rows = times(_keys(q, (q_b, q_s, q_h), chunk, head, cfg), rounded, cfg) * _factor(factors, index, Q_IN, cfg)
+            rows = times(_keys(q, q_strides, chunk, head, cfg), rounded, cfg) * _factor(factors, index, Q_IN, cfg)
             rows += times(tl.load(square(p, index, False, cfg)), operand(u, cfg), cfg)
             store_dense(out, rows, chunk, head, column, cfg.heads, cfg.v_dim)
         written = times(tl.trans(keys), operand(_factor(factors, index, K_OUT, cfg) * u, cfg), cfg)
@@ -105,17 +100,11 @@ def forward(
 
 
 @triton.jit
-def backward(
-    q, k_in, k_out, grad, marks, p, t, factors, wholes, last,
-    q_b, q_s, q_h, k_b, k_s, k_h, size, sequences, span,
-    first, state_grads, v_grad,
-    GIVEN: tl.constexpr, KEEPS: tl.constexpr, cfg: tl.constexpr,
-):  # fmt: skip
-    """The state's gradient, from `last` if that is GIVEN.
-
-    If it KEEPS them, it writes the gradients of each chunk's last state, and of v.
-    """
-    place, column, state = starting_state(last, GIVEN, False, cfg)
+def _backward(
+    program, shared, grad, last, first, state_grads, v_grad, GIVEN: tl.constexpr, KEEPS: tl.constexpr, cfg: tl.constexpr
+):
+    q, k_in, k_out, marks, p, t, factors, wholes, q_strides, k_strides, size, sequences, span = shared
+    place, column, state = starting_state(program, last, GIVEN, False, cfg)
     batch, head, base, start, end = segment_of(place, sequences, span, size, cfg)
     for turn in range(end - start):
         number = end - 1 - turn
@@ -124,15 +113,58 @@ def backward(
         if KEEPS:
             _keep(state_grads, index, column, rounded, cfg)
         grads = as_operand(load_dense(grad, chunk, head, column, cfg.v_dim, cfg), cfg)
-        queries, keys = _keys(q, (q_b, q_s, q_h), chunk, head, cfg), _keys(k_out, (k_b, k_s, k_h), chunk, head, cfg)
+        queries, keys = _keys(q, q_strides, chunk, head, cfg), _keys(k_out, k_strides, chunk, head, cfg)
         u = times(tl.load(square(p, index, True, cfg)), grads, cfg)
         u += _factor(factors, index, K_OUT, cfg) * times(keys, rounded, cfg)
         read = times(tl.trans(queries), operand(_factor(factors, index, Q_IN, cfg) * widen(grads), cfg), cfg)
         state = tl.fma(state, _whole(wholes, index, cfg), read)
         if cfg.delta:
             u = times(tl.load(square(t, index, True, cfg)), operand(u, cfg), cfg)
-            readers = _keys(k_in, (k_b, k_s, k_h), chunk, head, cfg) if cfg.by_channel else keys
+            readers = _keys(k_in, k_strides, chunk, head, cfg) if cfg.by_channel else keys
             state -= times(tl.trans(readers), operand(_factor(factors, index, K_IN, cfg) * u, cfg), cfg)
         if KEEPS:
             store_dense(v_grad, u, chunk, head, column, cfg.heads, cfg.v_dim)
     store_state(first, place, column, state, cfg)
+
+
+@triton.jit
+def forward(
+    q, k_in, k_out, marks, p, t, factors, wholes, v, first,
+    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size, sequences, span,
+    last, out,
+    GIVEN: tl.constexpr, VALUES: tl.constexpr, OUTPUT: tl.constexpr, cfg: tl.constexpr,
+):  # fmt: skip
+    """From the state `first` if it is GIVEN. Without VALUES it starts from the identity, and so gives M."""
+    shared = q, k_in, k_out, marks, p, t, factors, wholes, (q_b, q_s, q_h), (k_b, k_s, k_h), size, sequences, span
+    _forward(tl.program_id(0), shared, v, (v_b, v_s, v_h), first, last, out, out, out, GIVEN, VALUES, OUTPUT, False, cfg)
+
+
+@triton.jit
+def backward(
+    q, k_in, k_out, marks, p, t, factors, wholes, grad,
+    q_b, q_s, q_h, k_b, k_s, k_h, size, sequences, span,
+    first_grad,
+    cfg: tl.constexpr,
+):  # fmt: skip
+    """The first state's gradient, from the outputs alone."""
+    shared = q, k_in, k_out, marks, p, t, factors, wholes, (q_b, q_s, q_h), (k_b, k_s, k_h), size, sequences, span
+    _backward(tl.program_id(0), shared, grad, grad, first_grad, grad, grad, False, False, cfg)
+
+
+@triton.jit
+def both_ways(
+    q, k_in, k_out, marks, p, t, factors, wholes, v, first, grad, last_grad,
+    q_b, q_s, q_h, k_b, k_s, k_h, v_b, v_s, v_h, size, sequences, span,
+    last, states, updates, first_grad, state_grads, v_grad,
+    GIVEN: tl.constexpr, GRAD_GIVEN: tl.constexpr, cfg: tl.constexpr,
+):  # fmt: skip
+    """The two walks that the gradients need run side by side, since one alone often leaves the GPU half idle.
+
+    One keeps each chunk's first state and U, and the other the gradients of each chunk's last state and of v.
+    """
+    shared = q, k_in, k_out, marks, p, t, factors, wholes, (q_b, q_s, q_h), (k_b, k_s, k_h), size, sequences, span
+    program = tl.program_id(0) // 2
+    if tl.program_id(0) % 2 == 0:
+        _backward(program, shared, grad, last_grad, first_grad, state_grads, v_grad, GRAD_GIVEN, True, cfg)
+    else:
+        _forward(program, shared, v, (v_b, v_s, v_h), first, last, v, states, updates, GIVEN, True, False, True, cfg)

@@ -24,7 +24,7 @@ def step(
     GIVEN: tl.constexpr, cfg: tl.constexpr,
 ):  # fmt: skip
     """One program takes `cfg.columns` columns of one head's state. Only the sign of a mark counts."""
-    sequence, column, state = starting_state(first, GIVEN, False, cfg)
+    sequence, column, state = starting_state(tl.program_id(0), first, GIVEN, False, cfg)
     batch, head, row = sequence // cfg.heads, sequence % cfg.heads, tl.arange(0, cfg.key_width)
     key_head = head // (cfg.heads // cfg.key_heads)
     present = tl.where(tl.load(marks + batch) >= 0, 1, 0) if cfg.marked else tl.full([], 1, tl.int32)

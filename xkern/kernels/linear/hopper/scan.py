@@ -47,11 +47,11 @@ class Walk(NamedTuple):
 
 
 @gluon.jit
-def _walk_of(size, sequences, span, cfg: gl.constexpr):
+def _walk_of(program, size, sequences, span, cfg: gl.constexpr):
     BLOCKS: gl.constexpr = (cfg.v_dim + 63) // 64
-    place = gl.program_id(0) // BLOCKS
+    place = program // BLOCKS
     batch, head, base, start, end = segment_of(place, sequences, span, size, cfg)
-    return Walk(place, gl.program_id(0) % BLOCKS * 64, batch, head, base, start, end, size)
+    return Walk(place, program % BLOCKS * 64, batch, head, base, start, end, size)
 
 
 @gluon.jit
@@ -259,16 +259,12 @@ def _staging(results, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def forward(
-    q, k_in, k_out, v, marks, p, t, factors, wholes, first,
-    size, sequences, span,
-    last, out, states, updates,
+def _forward(
+    arrays, marks, first, last, results, walk,
     GIVEN: gl.constexpr, VALUES: gl.constexpr, OUTPUT: gl.constexpr, KEEPS: gl.constexpr, cfg: gl.constexpr,
 ):  # fmt: skip
-    arrays, walk = Arrays(q, k_in, k_out, v, p, t, factors, wholes), _walk_of(size, sequences, span, cfg)
     pipe, buffers = pipes.make_pipe(cfg.stages, 1), _buffers(arrays, OUTPUT, VALUES, cfg)
     spare_barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    results = (updates if KEEPS else out, states)
     staging = _staging(results, 2 if KEEPS else 1 if OUTPUT else 0)
     gl.warp_specialize(
         [
@@ -281,22 +277,48 @@ def forward(
 
 
 @gluon.jit
-def backward(
-    q, k_in, k_out, v, marks, p, t, factors, wholes, last,
-    size, sequences, span,
-    first, states, updates,
-    GIVEN: gl.constexpr, KEEPS: gl.constexpr, cfg: gl.constexpr,
-):  # fmt: skip
-    """`v`, `states` and `updates` are the gradients of the output, of each chunk's last state, and of v."""
-    arrays, walk = Arrays(q, k_in, k_out, v, p, t, factors, wholes), _walk_of(size, sequences, span, cfg)
+def _backward(arrays, marks, last, first, results, walk, GIVEN: gl.constexpr, KEEPS: gl.constexpr, cfg: gl.constexpr):
     pipe, buffers = pipes.make_pipe(cfg.stages, 1), _buffers(arrays, True, True, cfg)
     spare_barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    staging = _staging((updates, states), 2 if KEEPS else 0)
+    staging = _staging(results, 2 if KEEPS else 0)
     gl.warp_specialize(
         [
-            (_walk_back, (pipe, buffers, last, first, (updates, states), staging, walk, GIVEN, KEEPS, cfg)),
+            (_walk_back, (pipe, buffers, last, first, results, staging, walk, GIVEN, KEEPS, cfg)),
             (_produce, (pipe, buffers, spare_barrier, arrays, marks, walk, True, True, True, cfg)),
         ],
         [1],
         [_PRODUCER_REGISTERS],
     )
+
+
+@gluon.jit
+def forward(
+    q, k_in, k_out, marks, p, t, factors, wholes, v, first,
+    size, sequences, span,
+    last, out,
+    GIVEN: gl.constexpr, VALUES: gl.constexpr, OUTPUT: gl.constexpr, cfg: gl.constexpr,
+):  # fmt: skip
+    arrays, walk = Arrays(q, k_in, k_out, v, p, t, factors, wholes), _walk_of(gl.program_id(0), size, sequences, span, cfg)
+    _forward(arrays, marks, first, last, (out,), walk, GIVEN, VALUES, OUTPUT, False, cfg)
+
+
+@gluon.jit
+def backward(q, k_in, k_out, marks, p, t, factors, wholes, grad, size, sequences, span, first_grad, cfg: gl.constexpr):
+    walk = _walk_of(gl.program_id(0), size, sequences, span, cfg)
+    _backward(Arrays(q, k_in, k_out, grad, p, t, factors, wholes), marks, first_grad, first_grad, (), walk, False, False, cfg)
+
+
+@gluon.jit
+def both_ways(
+    q, k_in, k_out, marks, p, t, factors, wholes, v, first, grad, last_grad,
+    size, sequences, span,
+    last, states, updates, first_grad, state_grads, v_grad,
+    GIVEN: gl.constexpr, GRAD_GIVEN: gl.constexpr, cfg: gl.constexpr,
+):  # fmt: skip
+    walk = _walk_of(gl.program_id(0) // 2, size, sequences, span, cfg)
+    if gl.program_id(0) % 2 == 0:
+        arrays = Arrays(q, k_in, k_out, grad, p, t, factors, wholes)
+        _backward(arrays, marks, last_grad, first_grad, (v_grad, state_grads), walk, GRAD_GIVEN, True, cfg)
+    else:
+        others = Arrays(q, k_in, k_out, v, p, t, factors, wholes)
+        _forward(others, marks, first, last, (updates, states), walk, GIVEN, True, False, True, cfg)
