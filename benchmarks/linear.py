@@ -29,7 +29,7 @@ _DELTA = {"FlashQLA": "flash_qla.chunk_gated_delta_rule", "FLA": "fla.ops.gated_
 def rows(length: int = 32768) -> Iterator[Row]:
     yield delta_rule("usual decay", length, (16, 32), 1 / 16)
     yield delta_rule("very weak decay", length, (16, 32), 1 / 160_000)
-    yield delta_rule("few heads", 2 * length, (2, 4), 1 / 16)
+    yield delta_rule("few heads", 2 * length, (2, 4), 1 / 16, with_fla=False)
     yield from (by_channel(length), mamba_2(length), convolution(length), one_token())
 
 
@@ -50,7 +50,10 @@ def _gated(batch: int, length: int, heads: tuple[int, int], strength: float, *ch
 def _against(name: str, inputs: Any, candidates: Any, peer: str, target: float) -> Row:
     """Each side rounds its chunks to bf16 in its own way, hence the tolerance."""
     passes = dict.fromkeys(("forward", "backward"), (0, (peer, target)))
-    return Row(SECTION, name, inputs, candidates, peer, passes, gradient=lambda x: random(*x[2].shape), tolerance=0.02)
+    gradient = lambda x: random(*x[2].shape)  # noqa: E731
+    return Row(
+        SECTION, name, inputs, candidates, peer, passes, gradient=gradient, tolerance=0.02, heavy="FLA" in candidates
+    )
 
 
 def _delta_candidates(peers: dict[str, str]) -> Any:
@@ -59,9 +62,10 @@ def _delta_candidates(peers: dict[str, str]) -> Any:
     }
 
 
-def delta_rule(what: str, length: int, heads: tuple[int, int], strength: float) -> Row:
+def delta_rule(what: str, length: int, heads: tuple[int, int], strength: float, with_fla: bool = True) -> Row:
+    peers = {name: path for name, path in _DELTA.items() if with_fla or name != "FLA"}
     name = f"gated delta rule, {length} tokens, {heads[0]} and {heads[1]} heads of 128, {what}"
-    return _against(name, lambda: _gated(1, length, heads, strength), _delta_candidates(_DELTA), "FlashQLA", 1.0)
+    return _against(name, lambda: _gated(1, length, heads, strength), _delta_candidates(peers), "FlashQLA", 1.0)
 
 
 def by_channel(length: int) -> Row:

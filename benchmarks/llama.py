@@ -25,6 +25,7 @@ from benchmarks.row import TORCH, Candidate, Row, in_torch
 from examples.common import start_torch_rank
 
 SECTION, STOCK = "An enabled Llama-1B on one rank", "stock, on flash SDPA"
+WITH_KERNELS = "Llama-1B after `enable_kernels`"
 _SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
 _BACKENDS = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 _REPEATS = 3
@@ -101,9 +102,9 @@ def rows() -> Iterator[Row]:
         step = functools.partial(train, itertools.repeat(tokens))
         candidates = {TORCH: in_torch(lambda *x, step=step: step(x[0], x[2]))}
         candidates["stock"] = in_torch(lambda *x, step=step: step(x[1], x[2]))
-        name, passes = f"after `enable_kernels`, a step of {tokens:,} tokens", {"forward": (0, ("stock", target))}
+        name, passes = f"a step of {tokens:,} tokens", {"forward": (0, ("stock", target))}
         inputs = functools.partial(_models, True, xk.enable_kernels, tokens)
-        yield Row(SECTION, name, inputs, candidates, "stock", passes, calls=1, tolerance=0.05, heavy=True)
+        yield Row(WITH_KERNELS, name, inputs, candidates, "stock", passes, calls=1, tolerance=0.05, heavy=True)
 
 
 def _models(training: bool, enable: Any = None, tokens: int = 4096) -> tuple[Any, Any, Any]:

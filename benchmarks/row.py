@@ -37,7 +37,7 @@ class Row:
     burst: int = 0  # if not 0, the device times are taken again, over this many calls in a row
     tolerance: float = 0.01
     profiled: bool = False  # whether to store each kind of kernel's time too
-    heavy: bool = False  # needs much of the card's memory
+    heavy: bool = False  # needs much of the card's memory, or the card to itself while a peer tunes its kernels
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

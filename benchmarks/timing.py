@@ -25,6 +25,7 @@ _KINDS = {
     "addcmul": ("flat", "tiled"),
 }
 _BURST_SECONDS = 0.5  # for each candidate, unless one burst takes longer
+_SLOW_SECONDS = 0.06  # a call that takes longer varies little
 _FLUSH_BYTES = 2**27
 # JAX's results go straight back to the driver. It wipes them in the background, which would slow the next candidate.
 _WIPE_RATE = 100e9
@@ -55,7 +56,11 @@ def measure(row: Row) -> list[dict[str, Any]]:
     bound, results = prepare(row), []
     for phase, (work, target) in row.passes.items():
         thunks = {name: passes[phase] for name, passes in bound.items()}
-        samples = _host_times(thunks, row.calls) if row.calls else _device_times(thunks)
+        started = time.perf_counter()
+        _finished(next(iter(thunks.values()))())
+        is_slow = time.perf_counter() - started > _SLOW_SECONDS
+        rounds = 3 if is_slow else 5 if row.calls and len(thunks) > 8 else 9
+        samples = _host_times(thunks, row.calls, rounds) if row.calls else _device_times(thunks, rounds)
         times: dict[str, list[float]] = {}
         slowest = {}
         for name, seconds in samples.items():
@@ -109,9 +114,9 @@ def _turns(names: list[str], rounds: int) -> list[str]:
     return [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
 
 
-def _host_times(thunks: Mapping[str, Callable[[], Any]], calls: int) -> dict[str, list[float]]:
+def _host_times(thunks: Mapping[str, Callable[[], Any]], calls: int, rounds: int) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {name: [] for name in thunks}
-    for name in _turns(list(thunks), 5 if len(thunks) > 8 else 9):
+    for name in _turns(list(thunks), rounds):
         thunk, started = thunks[name], time.perf_counter()
         for _ in range(calls):
             result = thunk()
@@ -120,9 +125,9 @@ def _host_times(thunks: Mapping[str, Callable[[], Any]], calls: int) -> dict[str
     return samples
 
 
-def _device_times(thunks: Mapping[str, Callable[[], Any]]) -> dict[str, list[float]]:
+def _device_times(thunks: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
     """The sum of a call's kernels."""
-    return {name: [sum(call.values()) for call in calls] for name, calls in _traces(thunks, 9).items()}
+    return {name: [sum(call.values()) for call in calls] for name, calls in _traces(thunks, rounds).items()}
 
 
 def _by_kind(calls: list[dict[str, float]], share: float) -> dict[str, float]:

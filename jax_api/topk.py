@@ -41,7 +41,10 @@ def topk_attention(
     return_lse: bool = False, backend: str | None = None,
 ) -> Any:  # fmt: skip
     """Attention of each query to exactly the keys that it lists. It returns the output, [B, Sq, Hq, Dv]."""
-    x, options = Operands(q, k, v, sinks, _narrowed(indices)), Options(value_size, scale, requested(backend, WITH_GLUON))
+    x, options = (
+        Operands(q, k, v, sinks, _narrowed(indices)),
+        Options(value_size, scale, requested(backend, WITH_GLUON)),
+    )
     x.check(fw := framework_for(q), options, return_lse)
     out, lse = _jitted(_Call(fw, options), x)
     return (out, lse) if return_lse else out

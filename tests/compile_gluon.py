@@ -48,14 +48,13 @@ TUNED = {
     "documents": {"segment_ids": array(1, SIZE, dtype=torch.int32)},
     "blocks": {"block_mask": array(1, 8, 8, 8, dtype=torch.bool)},
     "dropout": {"dropout": 0.1},
-    "dropout, 64": {"dropout": 0.1, "dim": 64},
     "a mask": {"mask": array(SIZE, SIZE, dtype=torch.bool)},
-    "a mask, 64": {"mask": array(SIZE, SIZE, dtype=torch.bool), "dim": 64},
     "a cache": {"positions": array(1, SIZE, dtype=torch.int32)},
 }
 CASES = TUNED | {
     "every option, 40": every_option() | {"dim": 40},
     "every option, 128, ordered": every_option() | {"deterministic": True},
+    "every option but dropout, 128": every_option() | {"dropout": 0.0},  # which takes the most shared memory
     "every option, 192": every_option() | {"dim": 192, "kv_heads": 1},
     "every option, 256": every_option() | {"dim": 256},
 }
@@ -69,7 +68,7 @@ def barriers_in_rescaling(lines):
     """Only some warps take the branch that finds a new maximum, so a barrier in it would wait for ever."""
     spans = [(at, target) for at, text in lines if (target := jump_target(text)) and target > at]
     branches = [" ".join(text for at, text in lines if first < at < last) for first, last in spans]
-    rescaling = [x for x in branches if "FMNMX" in x and "HGMMA" not in x]
+    rescaling = [x for x in branches if ("FMNMX" in x or x.count("FMUL") == 128) and "HGMMA" not in x]
     assert len(rescaling) >= 2, "one for each warpgroup"
     return sum(x.count("BAR.") for x in rescaling)
 
@@ -105,8 +104,13 @@ def compile_only(plan, inputs):
             lines = disassembled(kernel)
             waits, products = (sum(name in text for _, text in lines) for name in ("WARPGROUP.DEPBAR", "HGMMA"))
             # Where ptxas serializes the products, it waits after each.
-            report |= {"serialized": waits >= products, "spills": spills_in_product_loops(lines)}
-            report |= {"deadlocks": "forward" in plan.kernel and barriers_in_rescaling(lines)}
+            report["serialized"], is_dense = (
+                waits >= products,
+                "linear" not in plan.kernel and "topk" not in plan.kernel,
+            )
+            report["spills"] = is_dense and spills_in_product_loops(lines)
+            rescales = plan.kernel.startswith("attention") and plan.kernel.endswith("forward")
+            report["deadlocks"] = rescales and barriers_in_rescaling(lines)
         reports.setdefault(kernel.hash, report)
     return outputs
 
@@ -122,9 +126,21 @@ def compile_call(dim=128, kv_heads=8, dtype=torch.bfloat16, positions=None, size
         xkern.torch.cached_attention(*(x.detach() for x in qkv), positions, positions, backend="gluon")
 
 
+def compile_other_ops():
+    ids, keys, gates = array(1, 4096, dtype=torch.int32), array(1, 4096, 1, 128), array(1, 4096, 2, dtype=torch.float32)
+    values, latent = array(1, 4096, 2, 128), array(1, 256, 1, 576)
+    for out in (
+        xkern.torch.gated_delta_rule(
+            keys, keys, values, gates, gates, normalize_qk=True, segment_ids=ids
+        ),  # in segments
+        xkern.torch.topk_attention(array(1, 256, 64, 576), latent, None, ids.view(1, 256, 16), value_size=512),
+    ):
+        out.backward(out.detach())
+
+
 if __name__ == "__main__":
     torch_api._runtime.framework.launcher = instead(compile_only)
     torch_api._runtime.framework.device_target = lambda _: Target(True, 90, multiprocessors=132)
     with as_torch_groups():
-        compile_call(**CASES[sys.argv[1]])
+        compile_other_ops() if sys.argv[1] == "other ops" else compile_call(**CASES[sys.argv[1]])
     print(json.dumps(list(reports.values())))

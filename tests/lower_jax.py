@@ -53,6 +53,15 @@ if arch == 90 and jax_api._runtime.gluon.obstacle(arch) is None:
     xkern.launch.compiler.compile_plan = compile_and_dump
     gradient = jax.grad(lambda q: xkern.jax.attention(q, q, q, backend="gluon").sum())
     assert "output_operand_alias" in jax.jit(gradient).trace(q).lower(lowering_platforms=("cuda",)).as_text()
+    latent, gates = jnp.zeros((1, 256, 1, 576), "bfloat16"), q[..., 0]
+    others = jax.grad(
+        lambda q, x: (
+            xkern.jax.gated_delta_rule(q, q, q, gates, gates, backend="gluon").sum()
+            + xkern.jax.topk_attention(x, x, None, jnp.zeros((1, 256, 64), int), value_size=512, backend="gluon").sum()
+        ),
+        (0, 1),
+    )
+    jax.jit(others).trace(q, latent).lower(lowering_platforms=("cuda",))
 
 # The Makefile installs the oldest one that JAX's CUDA 13 plugin accepts.
 (ptxas,) = (file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.name == "ptxas")

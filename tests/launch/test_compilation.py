@@ -16,7 +16,7 @@ SHARED_MEMORY = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 
 MATRIX = {90: "wgmma", 100: "tcgen05"}
 # These move a few bytes for each program, or gather rows of odd length.
 NARROW = {"segment_ranges", "list_tiles", "select_blocks", "count_blocks", "spread", "collect", "pack_bias", "sum_rows"}
-NARROW |= {"list_by_queries", "label_by_keys", "choose_blocks", "join_ranks", "draw"}
+NARROW |= {"list_by_queries", "label_by_keys", "choose_blocks", "join_ranks", "draw", "finish"}
 TUNED_TRITON = ROOT / ".cache" / "triton-3.6"
 FOR_GLUON = {
     *(f"attention.hopper.{name}" for name in ("forward.forward", "backward.backward", "query_sums.finish")),
@@ -34,7 +34,8 @@ def launched_kernels():
         for folder in ("ops", "attention", "linear", "parallel")
         for path in (ROOT / "xkern" / folder).rglob("*.py")
     )
-    return set(re.findall(r'Launch\(\s*"([\w.]+)"', sources)) - FOR_GLUON | {kernel.value for kernel in MainKernel}
+    names = {x for x in re.findall(r'(?:Launch|\._run)\(\s*"([\w.]+)"', sources) if "hopper" not in x}
+    return names - FOR_GLUON | {kernel.value for kernel in MainKernel}
 
 
 def check_triton(arch, calls):
@@ -60,7 +61,9 @@ def test_every_kernel_compiles_with_wide_loads(arch):
     for report in reports:
         name = report["kernel"].split(".")[-1]
         is_narrow = name in NARROW or report["narrow_rows"]
-        assert is_narrow or report["widest_load"] >= (8 if name == "dequantize_sum" else 16), report
+        assert is_narrow or report["widest_load"] >= (
+            8 if name == "dequantize_sum" or ".conv." in report["kernel"] else 16
+        ), report
         assert name != "spread" or report["widest_store"] == 16, report
         if report["kernel"] in {kernel.value for kernel in MainKernel}:
             assert report["matrix"] == MATRIX.get(arch, "mma"), report
@@ -69,7 +72,8 @@ def test_every_kernel_compiles_with_wide_loads(arch):
 def check_gluon(case, **environment):
     reports = without_interpreter("tests.compile_gluon", case, **environment)
     kernels = {report["kernel"] for report in reports}
-    last = "forward.forward" if case == "a cache" else "backward.backward"
+    last = {"a cache": "forward.forward", "other ops": "topk.backward"}.get(case, "backward.backward")
+    assert (case == "other ops") == ("linear.hopper.gradients.gradients" in kernels)
     assert kernels >= FOR_GLUON if "ring" in case else f"attention.hopper.{last}" in kernels
     for report in reports:
         assert report["shared"] <= SHARED_MEMORY[90], report
@@ -77,7 +81,7 @@ def check_gluon(case, **environment):
     return reports
 
 
-@pytest.mark.parametrize("case", compile_gluon.CASES)
+@pytest.mark.parametrize("case", [*compile_gluon.CASES, "other ops"])
 def test_the_gluon_kernels_compile_and_the_tuned_ones_keep_their_registers(case):
     assert (TUNED_TRITON / "triton").exists(), "`make test-slow` installs it"
     reports = check_gluon(case, PYTHONPATH=str(TUNED_TRITON))
@@ -87,7 +91,7 @@ def test_the_gluon_kernels_compile_and_the_tuned_ones_keep_their_registers(case)
         assert report.get("spills", 0) <= allowed, report
 
 
-@pytest.mark.parametrize("case", ["128", "every option, 192"])
+@pytest.mark.parametrize("case", ["128", "every option, 192", "other ops"])
 def test_the_gluon_kernels_compile_with_the_newest_triton(case):
     check_gluon(case)
 

@@ -14,7 +14,8 @@ def test_every_op_matches_on_two_real_ranks():
     rows = [line for line in output.splitlines() if line.endswith(" ok")]
     assert len(rows) == len(cases())
     for row in rows:
-        assert row.count("gluon" if HOPPER and "large" in row else "triton" if GPU else "portable") == 2, row
+        has_gluon = HOPPER and any(word in row for word in ("large", "gated_delta_rule", "linear_attention"))
+        assert row.count("gluon" if has_gluon else "triton" if GPU else "portable") == 2, row
 
 
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.01, lambda x: x * float("nan"), lambda x: x[:1]])

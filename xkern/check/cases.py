@@ -172,6 +172,15 @@ def _topk(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     yield Case("topk_attention", attend, (*qkv, indices), out, _ATTENTION)
     yield Case("topk_attention backward", attend, (*qkv, indices), grads, _ATTENTION, grad)
 
+    def latent(xk: Any, _: Any, q: Any, k: Any, indices: Any) -> Any:
+        return xk.topk_attention(q, k, None, indices, value_size=512)
+
+    q, k, grad = (normal(1, 20, 1, 512) for _ in range(3))
+    out, grads = _dense((q, k, k), (indices[..., None] == np.arange(20)).any(-2)[:, :, None], grad)
+    grads = np.stack([grads[:, 0], grads[:, 1] + grads[:, 2]], 1)
+    yield Case("topk_attention, large", latent, (q, k, indices), out, _ATTENTION)
+    yield Case("topk_attention, large, backward", latent, (q, k, indices), grads, _ATTENTION, grad)
+
 
 def _quantized(normal: Callable[..., np.ndarray]) -> Iterator[Case]:
     x = normal(8 * RANKS, 256)

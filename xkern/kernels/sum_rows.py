@@ -16,7 +16,12 @@ def sum_rows(x, count, rows, share, columns, out, ROWS: tl.constexpr, BLOCK: tl.
     place = tl.program_id(0).to(tl.int64) * BLOCK if WHOLE else index  # one number shows that the loads are adjacent
     parts = tl.cdiv(rows, share)
     first = place // columns % parts * share
-    start = x + (place // columns // parts * rows + first) * columns + place % columns + (tl.arange(0, BLOCK) if WHOLE else 0)
+    start = (
+        x
+        + (place // columns // parts * rows + first) * columns
+        + place % columns
+        + (tl.arange(0, BLOCK) if WHOLE else 0)
+    )
     remaining = tl.where(index < count, tl.minimum(rows - first, share), 0)
     total = tl.zeros([ROWS, BLOCK], tl.float32)
     for step in range(0, share, ROWS):

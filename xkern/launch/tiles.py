@@ -1,6 +1,7 @@
 """Tile sizes. `python -m benchmarks.tune` measures the candidates; the winners are copied here."""
 
 import enum
+import math
 from typing import NamedTuple
 
 from xkern.launch.plan import cdiv, next_power_of_2
@@ -113,7 +114,7 @@ HOPPER = {
     (MainKernel.KEY_GRAD, Case.USUAL, 512): AttentionTile(32, 32, 8, 2),
 }
 
-# Chosen to fit, and not timed.
+# Those for heads over 128 are chosen to fit, and not timed.
 HOPPER_PAIRWISE = {
     64: AttentionTile(64, 64, 4, 3),
     128: AttentionTile(64, 32, 4, 3),
@@ -147,15 +148,10 @@ GLUON_BACKWARD = {
 
 # For a recurrence, by whether it has a decay for each channel.
 GLUON_SCAN = {False: AttentionTile(64, 64, 4, 3), True: AttentionTile(64, 64, 4, 2)}
-PREPARE_WARPS = {False: 4, True: 4}
-GRADIENT_WARPS_AND_STAGES = 4, 1
-PREPARE_REGISTERS = {False: 0, True: 0}
-MEMBERS = {True: 1, False: 8}
-FOLD = 4, 1
-GRADIENT_CHANNELS = [64]
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
-HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "paged": AttentionTile(64, 64, 4, 3)}
+# A page's keys wait for its number, so there more programs on a multiprocessor do better than more stages.
+HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "paged": AttentionTile(64, 64, 4, 2)}
 # By the step, and whether the queries are few.
 HOPPER_NOSA = {
     ("normalizers", False): AttentionTile(64, 64, 4, 3),
@@ -174,7 +170,7 @@ def attention_tile(kernel: MainKernel, case: Case, arch: int, dtype: str, padded
     elif dtype == "float32":
         tile = HOPPER_FP32[kernel] if arch == 90 else AttentionTile(32, 32, 4, 1)
     elif arch == 90 and case is Case.PAIRWISE:
-        tile = HOPPER.get((kernel, case, padded_dim)) or HOPPER_PAIRWISE[max(padded_dim, 64)]
+        tile = HOPPER_PAIRWISE[max(padded_dim, 64)]
     elif arch == 90:
         tile = HOPPER.get((kernel, case, padded_dim)) or HOPPER[kernel, Case.USUAL, max(padded_dim, 64)]
     else:
@@ -229,6 +225,11 @@ def scan_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:
     return AttentionTile(64, 64, 4, 2 if arch == 90 else 1)
 
 
+def prepared_heads(group: int, delta: bool) -> int:
+    """How many of the heads that share their keys one program prepares. An inverse takes far longer than the keys."""
+    return math.gcd(group, 2 if delta else 8)
+
+
 def scan_span(chunks: int, programs: int, multiprocessors: int) -> int:
     """The chunks that one program walks. A sequence is cut only where its `programs` leave most of the GPU idle.
 
@@ -237,14 +238,14 @@ def scan_span(chunks: int, programs: int, multiprocessors: int) -> int:
     return _span(chunks, min(multiprocessors // programs, chunks // 16))
 
 
-def conv_tile(arch: int) -> AttentionTile:
+def conv_tile(arch: int, backward: bool) -> AttentionTile:
     """`block_m` tokens of `block_n` channels."""
-    return AttentionTile(4, 512, 4, 1) if arch else AttentionTile(2, 32, 4, 1)
+    return AttentionTile(6 if backward else 4, 512, 4, 1) if arch else AttentionTile(2, 32, 4, 1)
 
 
 def conv_span(arch: int, elements: int) -> int:
     """The tokens that one program takes."""
-    return min(max(elements >> 20, 32), 128) if arch else 16
+    return min(max(elements >> 20, 32), 125) if arch else 16
 
 
 def topk_tiles(arch: int, dtype: str, channels: int, group: int) -> tuple[AttentionTile, ...]:
@@ -271,17 +272,14 @@ def _span(steps: int, parts: int) -> int:
 
 
 def indexer_tile(arch: int, dtype: str, padded_dim: int, few_queries: bool) -> AttentionTile:
-    """`block_m` queries against `block_n` keys. Chosen to fit, not timed."""
+    """`block_m` queries against `block_n` keys."""
     if arch == 0 or dtype == "float32":
         return AttentionTile(16, 32, 4, 1)
     if few_queries or padded_dim > 128:
         return AttentionTile(16 if few_queries else 64, 64, 4, 2)
-    return AttentionTile(64, 128, 4, 2)
+    return AttentionTile(64, 128, 4, 3 if arch == 90 else 2)
 
 
 def choice(arch: int) -> dict[str, int]:
     """How the indexer reads a query's scores."""
     return {"sweep": 1024, "lanes": 4096} if arch else {"sweep": 32, "lanes": 32}
-
-
-CHOICE_WARPS = [4]

@@ -117,7 +117,7 @@ class _Triton:
         rows, (batch, size, channels), width = fw.unit_stride(x.x), x.x.shape, x.weight.shape[1]
         state, bounds = x.initial_state if width > 1 else None, None if numbers is None else bounds_of(fw, numbers)
         self.inputs = rows, *(None if y is None else fw.dense(y) for y in (x.weight, x.bias, state, numbers, bounds))
-        self.fw, self.x, self.tile = fw, x, tiles.conv_tile(fw.target(rows).arch)
+        self.fw, self.x, self.tile = fw, x, tiles.conv_tile(fw.target(rows).arch, False)
         self.span = tiles.conv_span(fw.target(rows).arch, batch * size * channels)
         unit, strides = named_strides(x=fw.describe(rows))
         self.config = ConvConfig(
@@ -139,6 +139,7 @@ class _Triton:
 
     def backward(self, grad: Array, state_grad: Array | None) -> Gradients:
         fw, x, (batch, size, channels), width = self.fw, self.x, self.x.x.shape, self.config.width
+        config = dataclasses.replace(self.config, block_m=tiles.conv_tile(fw.target(x.x).arch, True).block_m)
         parts = batch * cdiv(size + width - 1, self.span)
         state_grad = None if state_grad is None or width == 1 else fw.dense(state_grad)
         outputs = (
@@ -146,7 +147,7 @@ class _Triton:
             Output(x.state_shape, "float32") if self.config.given else None,
             Output((1, parts, (width + 1) * channels), "float32"),
         )
-        arguments = self.arguments | {"STATE_GRAD": state_grad is not None}
+        arguments = self.arguments | {"STATE_GRAD": state_grad is not None, "cfg": config}
         plan = Launch(
             "linear.conv.backward", parts * cdiv(channels, self.tile.block_n), arguments, outputs, self.tile.warps
         )

@@ -43,7 +43,9 @@ class GluonScan(TritonScan):
 
     def _walk(self, plan: Launch, arrays: dict[str, Any], config: ScanConfig) -> list[Array]:
         given = {name: x for name, x in (self.prepared._asdict() | arrays).items() if x is not None}
-        specs = {name: dense_spec(*x[:2]) if isinstance(x, Output) else self.fw.describe(x) for name, x in given.items()}
+        specs = {
+            name: dense_spec(*x[:2]) if isinstance(x, Output) else self.fw.describe(x) for name, x in given.items()
+        }
         width, specs["q"] = config.key_width, specs["q_in"]
         of_tokens = dict.fromkeys(("q", "k_in", "k_out"), width) | dict.fromkeys(_OF_VALUES, 64)
         of_chunks = {"p": (64, 64), "t": (64, 64), "factors": (4, 64), "wholes": (1, width)}
@@ -65,7 +67,7 @@ class GluonScan(TritonScan):
             **dict.fromkeys(("states", "state_grads"), _of_chunks(kept[1].shape, v_width, config.key_width)),
             "factors": _of_chunks(self.prepared.factors.shape, FACTORS, 64),
         }
-        outputs = *[Output(tuple(q.shape), "bfloat16")] * 2, Output((*self.by_chunk, _TERMS, 64), "float32")
+        outputs = *[Output(tuple(x.q.shape), "bfloat16")] * 2, Output((*self.by_chunk, _TERMS, 64), "float32")
         programs = min(jobs, fw.target(q).multiprocessors)
         plan = Launch("linear.hopper.gradients.gradients", programs, {"jobs": jobs}, outputs, gluon=True)
         plan = dataclasses.replace(plan, registers=_GRADIENT_REGISTERS, descriptors=descriptors)

@@ -30,7 +30,6 @@ class ScanConfig:
     channels: int  # of the keys, whose gradients one program takes
     members: int  # the heads that one program prepares
     stages: int
-    registers: int  # the most that a thread of `prepare` takes, or 0
     doublings: int  # from one token to a chunk
     delta: bool
     decays: bool
@@ -67,9 +66,8 @@ class TritonScan:
         self.config = ScanConfig(
             heads=heads, key_heads=key_heads, dim=dim, v_dim=v_dim, key_width=tiles.padded_channels(dim, arch),
             chunk=tile.block_m, columns=tile.block_n, doublings=tile.block_m.bit_length() - 1,
-            channels=tiles.GRADIENT_CHANNELS[0] if arch else 16, stages=tile.stages,
-            members=math.gcd(heads // key_heads, tiles.MEMBERS[x.beta is not None]),
-            registers=tiles.PREPARE_REGISTERS[by_channel] * (arch == 90),
+            channels=tiles.padded_channels(1, arch), stages=tile.stages,
+            members=tiles.prepared_heads(heads // key_heads, x.beta is not None),
             delta=x.beta is not None, decays=x.g is not None, by_channel=by_channel, normalize=options.normalize_qk,
             marked=marks is not None, unit=unit, bf16=dtype == "bfloat16", exact_products=exact,
             products=exact if dtype == "float32" and not fw.tf32_allowed() else "tf32",
@@ -108,13 +106,7 @@ class TritonScan:
             Output((*self.by_chunk, 1, config.key_width), "float32"),
             *[decayed] * 3,
         )
-        plan = Launch(
-            "linear.prepare.prepare",
-            batch * config.heads // config.members * chunks,
-            {},
-            outputs,
-            tiles.PREPARE_WARPS[config.by_channel],
-        )
+        plan = Launch("linear.prepare.prepare", batch * config.heads // config.members * chunks, {}, outputs)
         prepared = _Prepared(*self._launch(plan, (q, k, g, beta, marks)))
         return prepared if config.by_channel else prepared._replace(q_in=q, k_in=k, k_out=k)
 
@@ -126,7 +118,9 @@ class TritonScan:
         x, inputs = self.prepared, list(arrays.values())[: -len(plan.outputs)]
         return self._launch(plan, (*x[4:], self.marks, *x[:4], *inputs), config)
 
-    def _run(self, kernel: str, inputs: Any, outputs: Any, config: ScanConfig, ways: int = 1, **flags: bool) -> list[Array]:
+    def _run(
+        self, kernel: str, inputs: Any, outputs: Any, config: ScanConfig, ways: int = 1, **flags: bool
+    ) -> list[Array]:
         programs, tile = ways * self.segments * self._programs(config), self.tile
         plan = Launch(kernel, programs, flags, tuple(outputs.values()), tile.warps, tile.stages)
         dense = {name: x if x is None or name == "v" else self.fw.dense(x) for name, x in inputs.items()}
@@ -165,7 +159,7 @@ class TritonScan:
         programs, sizes = sequences * cdiv(config.v_dim, config.columns), {"sequences": sequences, "count": shape[0]}
         inputs = [None if y is None else fw.dense(y) for y in (factors, terms, state)]
         flags = {"GIVEN": state is not None, "VALUES": terms is not None, "BACKWARDS": backwards}
-        last, firsts = self._launch(Launch("linear.fold.fold", programs, sizes, outputs, *tiles.FOLD), inputs, config, **flags)
+        last, firsts = self._launch(Launch("linear.fold.fold", programs, sizes, outputs, 8, 4), inputs, config, **flags)
         return last, firsts
 
     @functools.cached_property
@@ -222,13 +216,13 @@ class TritonScan:
         """Those of q, k and a decay for each channel, and the terms of the others."""
         fw, x, config, (q, k, _, g, _, marks) = self.fw, self.x, self.config, self.inputs
         programs, blocks = self.by_chunk[0] * config.key_heads * self.by_chunk[2], cdiv(config.dim, config.channels)
-        result = Output(tuple(q.shape), fw.dtype(q))
+        result = Output(tuple(x.q.shape), fw.dtype(q))
         outputs = (
             *[result._replace(dtype=self.operand_dtype) if config.normalize else result] * 2,
             Output(tuple(x.g.shape), fw.dtype(x.g)) if x.g is not None and config.by_channel else None,
             Output((*self.by_chunk, 3 * blocks, config.chunk), "float32"),
         )
-        plan = Launch("linear.gradients.gradients", programs * blocks, {}, outputs, *tiles.GRADIENT_WARPS_AND_STAGES)
+        plan = Launch("linear.gradients.gradients", programs * blocks, {}, outputs)
         inputs, columns = (q, k, g, marks, *self.prepared[2:4], *kept), max(config.columns, config.channels)
         q_grad, k_grad, g_grad, sums = self._launch(plan, inputs, dataclasses.replace(config, columns=columns))
 

@@ -14,6 +14,11 @@ from xkern.ops.gradients import completed
 from xkern.parallel.pieces import Op, Pieces
 
 Saved = tuple[Array | None, ...]  # over ranks: this rank's pieces' marks, first states and M
+_KINDS: dict[str, type[PortableScan | TritonScan]] = {
+    "gluon": gluon.GluonScan,
+    "triton": TritonScan,
+    "portable": PortableScan,
+}
 
 
 def _is_empty(x: Recurrence) -> bool:
@@ -25,7 +30,7 @@ def _backend(pieces: Pieces, x: Recurrence) -> str:
 
 
 def _scan(pieces: Pieces, x: Recurrence, marks: Array | None) -> PortableScan | TritonScan:
-    kind = {"gluon": gluon.GluonScan, "triton": TritonScan, "portable": PortableScan}[_backend(pieces, x)]
+    kind = _KINDS[_backend(pieces, x)]
     return kind(pieces.fw, Recurrence(*map(pieces.split, x[:5]), None, None), marks, pieces.options)  # type: ignore[call-arg]
 
 

@@ -37,7 +37,10 @@ class GluonTopk(TritonTopk):
         saved = self._readable(fw.dense(out)), fw.dense(lse), self._readable(fw.dense(grad))
         programs, arguments = self._walk(self.tiles[0], LSE_GRAD=lse_grad is not None)
         outputs = Output(tuple(x.q.shape), "bfloat16"), Output(tuple(x.k.shape), "float32", zeroed=True)
-        plan = Launch("attention.hopper.topk.backward", programs, arguments, outputs, 8, 1, True, _BACKWARD_REGISTERS)
-        q_grad, sums = fw.launch(plan, (*self.inputs, *saved, None if lse_grad is None else fw.dense(lse_grad)))
+        arguments["wave"], finished = fw.target(x.q).multiprocessors, Output((1,), "int32", zeroed=True)
+        plan = Launch(
+            "attention.hopper.topk.backward", programs, arguments, (*outputs, finished), 8, 1, True, _BACKWARD_REGISTERS
+        )
+        q_grad, sums, _ = fw.launch(plan, (*self.inputs, *saved, None if lse_grad is None else fw.dense(lse_grad)))
         in_order = fw.xp.permute_dims(fw.cast(sums, "bfloat16").reshape((-1, 4, 2, 2)), (0, 2, 1, 3))
         return {"q": q_grad, "k": in_order.reshape(x.k.shape)}

@@ -128,7 +128,7 @@ def select(fw: Framework, x: Indexer, top_k: int) -> Array:
     programs, arguments = batch * cdiv(rows, tile.block_m) * count, strides | sizes | {"keys": keys}
     score = Launch("indexer.score_keys", programs, arguments, (ranks,), tile.warps, tile.stages)
     results = Output((batch, rows, top_k), "int32"), Output((batch, rows, 2, config.lanes), "int32")
-    choose = Launch("indexer.choose_keys", batch * rows, sizes | {"top_k": top_k}, results, tiles.CHOICE_WARPS[0])
+    choose = Launch("indexer.choose_keys", batch * rows, sizes | {"top_k": top_k}, results)
 
     def step(carry: Any, number: Any) -> Any:
         ranges = first, last, fw.full((1,), number * rows, "int32", q)

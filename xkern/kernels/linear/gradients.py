@@ -91,9 +91,10 @@ def _pair_grads(reader_grads, updates, norms, factors, index, chunk, head, cfg: 
 
 @triton.jit
 def _add_pairs(totals, pair_grads, readers, key, strength, factor, role, OF_QUERIES: tl.constexpr, cfg: tl.constexpr):
-    """In these pairs, a token of the `role` 1 reads and one of -1 writes. One for each row, or for all.
+    """In these pairs, a token of the `role` 1 reads and one of -1 writes.
 
-    A pair adds to one token's sum of log decays what it takes from the other's. With operands rounded alike, that cancels.
+    A pair adds to one token's sum of log decays what it takes from the other's. With operands rounded alike, that
+    cancels.
     """
     q_sum, k_sum, through, written = totals
     read, wrote = widen(readers) * factor, widen(key) * factor * strength

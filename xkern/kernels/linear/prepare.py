@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from xkern.kernels.attention.traversal import claim_registers
 from xkern.kernels.linear import decay
 from xkern.kernels.linear.chunks import (
     BETA,
@@ -98,7 +97,6 @@ def prepare(
 
     A decay for each channel is no factor of a row, so it goes into the dense `q_in`, `k_in` and `k_out`.
     """
-    claim_registers(cfg)
     TEAMS: tl.constexpr = cfg.heads // cfg.members
     program, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(size, cfg.chunk)
     first, number = program % TEAMS * cfg.members, program // TEAMS % chunks

@@ -136,7 +136,9 @@ def forward(
 ):  # fmt: skip
     """From the state `first` if it is GIVEN. Without VALUES it starts from the identity, and so gives M."""
     shared = q, k_in, k_out, marks, p, t, factors, wholes, (q_b, q_s, q_h), (k_b, k_s, k_h), size, sequences, span
-    _forward(tl.program_id(0), shared, v, (v_b, v_s, v_h), first, last, out, out, out, GIVEN, VALUES, OUTPUT, False, cfg)
+    _forward(
+        tl.program_id(0), shared, v, (v_b, v_s, v_h), first, last, out, out, out, GIVEN, VALUES, OUTPUT, False, cfg
+    )
 
 
 @triton.jit

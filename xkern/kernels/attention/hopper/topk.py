@@ -1,4 +1,4 @@
-"""`attention/topk.py` for a bf16 latent: 512 channels that are keys and values, and 64 more or none. `cfg.block_m` is 64.
+"""`attention/topk.py` for a bf16 latent: 512 channels that are keys and values, and 64 more or none.
 
 Forward. A producer warpgroup gathers 64 keys at a time. One warpgroup computes their scores and weights, and two more
 each keep half of the output. A row's reference rises only when a weight would pass 256, so those two rarely rescale.
@@ -18,7 +18,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from xkern.kernels.hopper import pipes, tiles
-from xkern.kernels.hopper.instructions import add_in_fours, async_load, opaque, sync_warps, warp_has_any_above
+from xkern.kernels.hopper.instructions import (
+    add_in_fours,
+    async_load,
+    count_and_release,
+    opaque,
+    read_and_acquire,
+    sync_warps,
+    warp_has_any_above,
+)
 from xkern.kernels.hopper.pipes import acquire, claim, publish, release
 from xkern.kernels.numerics import INF, LN_2, LOG2_E
 
@@ -270,6 +278,16 @@ def _gather_head(first, rest, array, index, stride, cfg: gl.constexpr):
 
 
 @gluon.jit
+def _await_wave(finished, wave, tries):
+    """Programs that walk sorted lists in step find each other's keys and sums in the L2 cache.
+
+    So one waits for the warps of the wave before, but never for long, since that may lack multiprocessors.
+    """
+    while (tries > 0) & (read_and_acquire(finished) < gl.program_id(0) // wave * wave * gl.num_warps()):
+        tries -= 1
+
+
+@gluon.jit
 def _matrices(buffers, slot):
     matrices = ()
     for n in gl.static_range(len(buffers)):
@@ -287,11 +305,11 @@ def _store_part(rows, member, values, FIRST: gl.constexpr, cfg: gl.constexpr):
 @gluon.jit
 def backward(
     q, k, v, indices, out, lse, grad, lse_grad,  # noqa: ARG001
-    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches,
-    q_grad, k_sums,
+    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches, wave,
+    q_grad, k_sums, finished,
     LSE_GRAD: gl.constexpr, cfg: gl.constexpr,
 ):  # fmt: skip
-    """In `k_sums`, each 16 channels are in the order [4, 2, 2] in place of [2, 4, 2], so that a thread adds four at once."""
+    """In `k_sums`, 16 channels are in the order [4, 2, 2] and not [2, 4, 2], so that a thread adds four at once."""
     COPIED: gl.constexpr = gl.SliceLayout(1, _by_rows(8))
     ROWS: gl.constexpr = gl.SliceLayout(1, _side_by_side(64))
     buffers = _buffer(512), _buffer(64), _buffer(512), _buffer(64), _buffer(512), _buffer(64), _buffer(64)
@@ -314,6 +332,7 @@ def backward(
         gl.zeros([64, 512], gl.float32, _side_by_side(512)),
         gl.zeros([64, 64], gl.float32, _side_by_side(64)),
     )
+    _await_wave(finished, wave, count // 32)
     for start in range(0, count, 64):
         q_first, q_rest, k_first, k_rest, grads, weights, score_grads = _matrices(
             buffers, pipes.only_slot(opaque(start).to(gl.uint32))
@@ -349,6 +368,7 @@ def backward(
             )
         if cfg.rest:
             _add_terms(sums, index, _product(score_grads.permute([1, 0]), q_rest), 512, cfg)
+    count_and_release(finished)
     async_copy.wait_group(0)
     _store_part(q_grad + group * cfg.dim, member, acc, 0, cfg)
     if cfg.rest:

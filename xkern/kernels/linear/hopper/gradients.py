@@ -15,7 +15,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from xkern.kernels.hopper import pipes, tiles
-from xkern.kernels.hopper.instructions import computed_now, opaque
 from xkern.kernels.hopper.pipes import acquire, claim, publish, release
 from xkern.kernels.hopper.tiles import Source, matrix, start_row_products
 from xkern.kernels.linear.chunks import BETA, HIGH, K_IN, K_NORM, K_OUT, LOW, Q_IN, Q_NORM

@@ -91,7 +91,7 @@ def _produce(
         if READS:
             of_tokens += (Source(arrays.q, buffers.q, at_keys),)
             others += (Source(arrays.p, buffers.p, at_chunk),)
-        loads.fill(pipe, turn.to(gl.uint32), of_tokens, others, padding, spare_barrier, cfg)
+        loads.fill(pipe, gl.cast(turn, gl.uint32), of_tokens, others, padding, spare_barrier, cfg)
 
 
 @gluon.jit
@@ -216,7 +216,7 @@ def _walk_back(
     rows, start = tiles.zero_product(64).to(gl.bfloat16), walk.size
     for turn in range(walk.end - walk.start):
         number, rounded = walk.end - 1 - turn, state.to(gl.bfloat16)
-        left, slot = _left(rounded, 64), pipes.acquire(pipe, turn.to(gl.uint32))
+        left, slot = _left(rounded, 64), pipes.acquire(pipe, gl.cast(turn, gl.uint32))
         grads = matrix(buffers.v[0], slot).permute([1, 0])
         if cfg.delta or KEEPS:
             coming = _start_with_rows(left, buffers.k_out, slot)
@@ -298,14 +298,19 @@ def forward(
     last, out,
     GIVEN: gl.constexpr, VALUES: gl.constexpr, OUTPUT: gl.constexpr, cfg: gl.constexpr,
 ):  # fmt: skip
-    arrays, walk = Arrays(q, k_in, k_out, v, p, t, factors, wholes), _walk_of(gl.program_id(0), size, sequences, span, cfg)
+    arrays, walk = (
+        Arrays(q, k_in, k_out, v, p, t, factors, wholes),
+        _walk_of(gl.program_id(0), size, sequences, span, cfg),
+    )
     _forward(arrays, marks, first, last, (out,), walk, GIVEN, VALUES, OUTPUT, False, cfg)
 
 
 @gluon.jit
 def backward(q, k_in, k_out, marks, p, t, factors, wholes, grad, size, sequences, span, first_grad, cfg: gl.constexpr):
     walk = _walk_of(gl.program_id(0), size, sequences, span, cfg)
-    _backward(Arrays(q, k_in, k_out, grad, p, t, factors, wholes), marks, first_grad, first_grad, (), walk, False, False, cfg)
+    _backward(
+        Arrays(q, k_in, k_out, grad, p, t, factors, wholes), marks, first_grad, first_grad, (), walk, False, False, cfg
+    )
 
 
 @gluon.jit
