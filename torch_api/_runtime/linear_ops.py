@@ -29,7 +29,7 @@ def run(op: Op, x: Any, options: Options, group: str | None = None, world_size: 
         x = x._replace(**{name: lowered(y) for name, y in x._asdict().items() if name in ("q", "k", "v", "x")})
     x.check(TORCH, options, world_size)
     differentiates = group is not None and needs_grad(*[y for y in x if y is not None])
-    out, state, *_ = _OPS[op.name][group is not None](*x, *options, group, differentiates)
+    out, state, *_ = _OPS[op.name][0 if group is None else 1](*x, *options, group, differentiates)
     return (out, state) if options.return_state else out
 
 
