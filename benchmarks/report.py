@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks import features, models
-from benchmarks.results import CEILINGS, LONG_CONTEXT, Report, load, rate
+from benchmarks.results import CEILINGS, LONG_CONTEXT, Report, load, rate, with_other_gpu
 
 ROOT = Path(__file__).parent.parent
 OURS = ("xkern, PyTorch", "xkern, JAX")
@@ -69,6 +69,7 @@ class Result:
         self.best_peer = min(self.peers, key=self.peers.__getitem__, default="")  # some rows have only a ceiling
         self.ceiling_ms = stored["ceiling_ms"]
         self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
+        self.gpu: str | None = stored.get("gpu")  # if it is not that of the other rows
         self.by_device = stored["clock"] == "device"
         self.burst = Result(_in_bursts(stored)) if "burst_ms" in stored else None
 
@@ -157,7 +158,7 @@ def _jax_against_torch(results: Sequence[Result]) -> str:
     times = [
         (x, *(x.ours if x.by_device else [sum(x.kernels_ms[name].values()) for name in OURS]))
         for x in results
-        if len(x.ours) == 2 and not x.section.startswith("Memory-bound")
+        if len(x.ours) == 2 and (x.by_device or x.kernels_ms) and not x.section.startswith("Memory-bound")
     ]
     rows = [
         [x.section, x.name, _time(torch), _time(jax), f"**{jax / torch - 1:+.0%}**"]
@@ -207,18 +208,24 @@ def _machine(report: Report) -> str:
     return f"One {report['gpu']}; {versions}. Its measured ceilings are {ceilings}."
 
 
+def _on_its_gpu(first: Result, text: str) -> str:
+    return f"On one {first.gpu}:\n\n{text}" if first.gpu else text
+
+
 def generated(report: Report) -> dict[str, str]:
     """The text that goes between `<!-- name -->` and `<!-- end -->`, by name. A part needs stored rows."""
-    results = _results(report)
+    results = _results(report := with_other_gpu(report))
     by_name, sections = {x.name: x for x in reversed(results)}, {}  # of namesakes, the first is `"auto"`
     for x in results:
         sections.setdefault(x.section, []).append(x)
     parts = {name: (_break_even if name == "Break-even" else _section)(rows) for name, rows in sections.items()}
-    parts["machine"] = _machine(report)
+    parts |= {name: _on_its_gpu(rows[0], parts[name]) for name, rows in sections.items()}
+    parts["machine"] = "\n\nWhere a table says so: ".join(_machine(x) for x in (report, report["other"]) if x)
     named = {(x.section, x.name): x for x in results}
     for name, rows in _SUMMARIES.items():
         if found := [(label, x) for *key, label in rows if (x := named.get((key[0], key[1])))]:
             parts[name] = _summary(f"bf16, one {report['gpu']}" if name == "headlines" else "work", found)
+            parts[name] = _on_its_gpu(found[0][1], parts[name])
     verdicts = [x.verdict()[1] for x in results if x.target]
     parts["targets"] = f"Of {len(verdicts)} measured targets, {sum('**' in x for x in verdicts)} are missed."
     parts["JAX against PyTorch"] = _jax_against_torch(results)

@@ -24,7 +24,8 @@ def _describe(note: str, **meanings: str) -> Callable[[Function], Function]:
 
 
 _COMMON = {
-    "backend": 'What computes the result: "triton", "portable" or "auto". Left out, it follows `XKERN_BACKEND`.',
+    "backend": 'What computes the result: "triton", "portable" or "auto", and "gluon" for `topk_attention` and the '
+    "recurrences. Left out, it follows `XKERN_BACKEND`.",
     "group": "The process group. Left out, it is all ranks, or one rank if there is no process group.",
     "axis_name": "The mesh axis of the ranks, or a tuple of axes. Without it, outside `shard_map`, there is one rank.",
     "layout": 'Which tokens a rank holds: "contiguous", "zigzag" or "striped".',
