@@ -72,7 +72,7 @@ def test_every_kernel_compiles_with_wide_loads(arch):
 def check_gluon(case, **environment):
     reports = without_interpreter("tests.compile_gluon", case, **environment)
     kernels = {report["kernel"] for report in reports}
-    last = {"a cache": "forward.forward", "other ops": "topk.backward"}.get(case, "backward.backward")
+    last = {"a cache": "forward.forward", "other ops": "topk.backward.backward"}.get(case, "backward.backward")
     assert (case == "other ops") == ("linear.hopper.gradients.gradients" in kernels)
     assert kernels >= FOR_GLUON if "ring" in case else f"attention.hopper.{last}" in kernels
     for report in reports:

@@ -29,7 +29,7 @@ class GluonTopk(TritonTopk):
         return x if suits_tma(self.fw.describe(x)) and self.fw.starts_aligned(x) else self.fw.copy(x)
 
     def _launch_forward(self, plan: Launch) -> list[Array]:
-        changes = {"kernel": "attention.hopper.topk.forward", "gluon": True, "registers": _FORWARD_REGISTERS}
+        changes = {"kernel": "attention.hopper.topk.forward.forward", "gluon": True, "registers": _FORWARD_REGISTERS}
         return super()._launch_forward(dataclasses.replace(plan, **changes))  # type: ignore[arg-type]
 
     def backward(self, result: ResultAndGrad) -> Gradients:
@@ -39,7 +39,14 @@ class GluonTopk(TritonTopk):
         outputs = Output(tuple(x.q.shape), "bfloat16"), Output(tuple(x.k.shape), "float32", zeroed=True)
         arguments["wave"], finished = fw.target(x.q).multiprocessors, Output((1,), "int32", zeroed=True)
         plan = Launch(
-            "attention.hopper.topk.backward", programs, arguments, (*outputs, finished), 8, 1, True, _BACKWARD_REGISTERS
+            "attention.hopper.topk.backward.backward",
+            programs,
+            arguments,
+            (*outputs, finished),
+            8,
+            1,
+            True,
+            _BACKWARD_REGISTERS,
         )
         q_grad, sums, _ = fw.launch(plan, (*self.inputs, *saved, None if lse_grad is None else fw.dense(lse_grad)))
         in_order = fw.xp.permute_dims(fw.cast(sums, "bfloat16").reshape((-1, 4, 2, 2)), (0, 2, 1, 3))

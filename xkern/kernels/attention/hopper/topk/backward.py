@@ -1,0 +1,184 @@
+"""One walk gives both gradients. The next keys arrive while a step's terms of dK are added to global memory."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from xkern.kernels.attention.hopper.topk.rows import Keys, by_rows, gather, listed, make_buffer, members, place_of
+from xkern.kernels.hopper import pipes
+from xkern.kernels.hopper.instructions import (
+    add_in_fours,
+    count_and_release,
+    opaque,
+    read_and_acquire,
+    sync_warps,
+)
+from xkern.kernels.numerics import INF, LOG2_E
+
+
+@gluon.constexpr_function
+def _side_by_side(columns):
+    """A product of which each of two warpgroups has half the columns."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 2], [16, columns // 2, 16])
+
+
+@gluon.jit
+def _deltas(out, grad, member):
+    total = gl.zeros([64, 64], gl.float32, by_rows(8))
+    at = member[:, None] * 512 + gl.arange(0, 64, gl.SliceLayout(0, by_rows(8)))[None, :]
+    for first in gl.static_range(0, 512, 64):
+        outs, grads = (
+            gl.load(out + at + first, (member >= 0)[:, None], 0),
+            gl.load(grad + at + first, (member >= 0)[:, None], 0),
+        )
+        total = gl.fma(outs.to(gl.float32), grads.to(gl.float32), total)
+    return gl.sum(total, 1)
+
+
+@gluon.jit
+def _product(left, right, acc=None):
+    COLUMNS: gl.constexpr = right.shape[1]
+    if acc is None:
+        zeros = gl.zeros([64, COLUMNS], gl.float32, _side_by_side(COLUMNS))
+        coming = warpgroup_mma(left, right, zeros, use_acc=False, is_async=True)
+    else:
+        coming = warpgroup_mma(left, right, acc, is_async=True)
+    return coming
+
+
+@gluon.constexpr_function
+def _in_fours(columns):
+    """A product's layout, where a thread's four channels of each 16 count as adjacent."""
+    within = [[0, 1], [0, 2], [8, 0]] + [[0, 16 << n] for n in range((columns // 32).bit_length() - 1)]
+    lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(within, lanes, [[16, 0], [32, 0], [0, columns // 2]], [], [64, columns])
+
+
+@gluon.jit
+def _add_terms(sums, index, coming, FIRST: gl.constexpr, cfg: gl.constexpr):
+    terms = warpgroup_mma_wait(0, deps=[coming])
+    COLUMNS: gl.constexpr = terms.shape[1]
+    terms = terms.reshape([64, COLUMNS // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape([64, COLUMNS])
+    terms = gl.convert_layout(terms, _in_fours(COLUMNS), assert_trivial=True)
+    index = gl.convert_layout(index, gl.SliceLayout(1, _in_fours(COLUMNS)), assert_trivial=True)[:, None]
+    channel = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, _in_fours(COLUMNS)))[None, :]
+    add_in_fours(sums + index.to(gl.int64) * (cfg.kv_heads * cfg.dim) + channel, terms, index)
+
+
+@gluon.jit
+def _gather_head(first, rest, array, index, stride, cfg: gl.constexpr):
+    gather(first, array, index, stride, 0)
+    if cfg.rest:
+        gather(rest, array, index, stride, 512)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _await_wave(finished, wave, tries):
+    """Programs that walk sorted lists in step find each other's keys and sums in the L2 cache.
+
+    So one waits for the warps of the wave before, but never for long, since that may lack multiprocessors.
+    """
+    while (tries > 0) & (read_and_acquire(finished) < gl.program_id(0) // wave * wave * gl.num_warps()):
+        tries -= 1
+
+
+@gluon.jit
+def _matrices(buffers, slot):
+    matrices = ()
+    for n in gl.static_range(len(buffers)):
+        matrices += (buffers[n].index(slot),)
+    return matrices
+
+
+@gluon.jit
+def _store_part(rows, member, values, FIRST: gl.constexpr, cfg: gl.constexpr):
+    member = gl.convert_layout(member, gl.SliceLayout(1, values.type.layout), assert_trivial=True)[:, None]
+    channel = FIRST + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+    gl.store(rows + member * cfg.dim + channel, values.to(gl.bfloat16), member >= 0)
+
+
+@gluon.jit
+def backward(
+    q, k, v, indices, out, lse, grad, lse_grad,  # noqa: ARG001
+    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches, wave,
+    q_grad, k_sums, finished,
+    LSE_GRAD: gl.constexpr, cfg: gl.constexpr,
+):  # fmt: skip
+    """In `k_sums`, 16 channels are in the order [4, 2, 2] and not [2, 4, 2], so that a thread adds four at once."""
+    COPIED: gl.constexpr = gl.SliceLayout(1, by_rows(8))
+    ROWS: gl.constexpr = gl.SliceLayout(1, _side_by_side(64))
+    buffers = (
+        make_buffer(512),
+        make_buffer(64),
+        make_buffer(512),
+        make_buffer(64),
+        make_buffer(512),
+        make_buffer(64),
+        make_buffer(64),
+    )
+    place = place_of(size, batches, cfg)
+    listing = Keys(
+        k + (place.batch * k_b + place.kv_head * k_h) * 8, k_s, keys, indices + place.query * count, 0, count
+    )
+    group, member = (place.query * cfg.kv_heads + place.kv_head) * cfg.group, members(place, COPIED, cfg)
+    q_head = q + (place.batch * q_b + place.token * q_s + place.kv_head * cfg.group * q_h) * 8
+    gather(buffers[4].index(0), grad + group * 512, member, 64, 0)
+    _gather_head(buffers[0].index(0), buffers[1].index(0), q_head, member, q_h, cfg)
+    _gather_head(buffers[2].index(0), buffers[3].index(0), listing.head, listed(listing, 0, COPIED), k_s, cfg)
+    delta, member = _deltas(out + group * 512, grad + group * 512, member), members(place, ROWS, cfg)
+    at_lse = ((place.batch * cfg.kv_heads + place.kv_head) * cfg.group + member) * size + place.token
+    delta, base = gl.convert_layout(delta, ROWS), gl.load(lse + at_lse, member >= 0, -INF) * LOG2_E
+    if LSE_GRAD:
+        delta -= gl.load(lse_grad + at_lse, member >= 0, 0.0)
+    sums = k_sums + (place.batch * keys * cfg.kv_heads + place.kv_head) * cfg.dim
+    acc, acc_rest = (
+        gl.zeros([64, 512], gl.float32, _side_by_side(512)),
+        gl.zeros([64, 64], gl.float32, _side_by_side(64)),
+    )
+    _await_wave(finished, wave, count // 32)
+    for start in range(0, count, 64):
+        q_first, q_rest, k_first, k_rest, grads, weights, score_grads = _matrices(
+            buffers, pipes.only_slot(opaque(start).to(gl.uint32))
+        )
+        is_listed = listed(listing, start, gl.SliceLayout(0, _side_by_side(64))) >= 0
+        index, following = listed(listing, start, ROWS), listed(listing, start + 64, COPIED)
+        async_copy.wait_group(0)
+        fence_async_shared()
+        sync_warps()
+        coming = _product(q_first, k_first.permute([1, 0]))
+        if cfg.rest:
+            coming = _product(q_rest, k_rest.permute([1, 0]), coming)
+        coming_grads = _product(grads, k_first.permute([1, 0]))
+        counts = is_listed[None, :] & (base != -INF)[:, None]
+        logits = gl.fma(warpgroup_mma_wait(1, deps=[coming]), scale * LOG2_E, -base[:, None])
+        shares = gl.where(counts, gl.exp2(logits), 0.0)
+        logit_grads = shares * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta[:, None])
+        weights.store(shares.to(gl.bfloat16))
+        score_grads.store(gl.where(counts, logit_grads * scale, 0.0).to(gl.bfloat16))
+        fence_async_shared()
+        sync_warps()
+        if cfg.rest:
+            growing, growing_rest = _product(score_grads, k_first, acc), _product(score_grads, k_rest, acc_rest)
+            acc, acc_rest = warpgroup_mma_wait(0, deps=[growing, growing_rest])
+        else:
+            acc = warpgroup_mma_wait(0, deps=[_product(score_grads, k_first, acc)])
+        sync_warps()
+        _gather_head(k_first, k_rest, listing.head, following, k_s, cfg)
+        for first in gl.static_range(0, 512, 128):
+            terms = _product(weights.permute([1, 0]), grads.slice(first, 128, 1))
+            _add_terms(
+                sums, index, _product(score_grads.permute([1, 0]), q_first.slice(first, 128, 1), terms), first, cfg
+            )
+        if cfg.rest:
+            _add_terms(sums, index, _product(score_grads.permute([1, 0]), q_rest), 512, cfg)
+    count_and_release(finished)
+    async_copy.wait_group(0)
+    _store_part(q_grad + group * cfg.dim, member, acc, 0, cfg)
+    if cfg.rest:
+        _store_part(q_grad + group * cfg.dim, member, acc_rest, 512, cfg)
