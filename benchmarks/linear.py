@@ -34,6 +34,7 @@ def rows(length: int = 32768) -> Iterator[Row]:
 
 
 def _peer(path: str, *arrays: Any, **options: Any) -> torch.Tensor:
+    os.environ["FLA_FLASH_QLA"] = "0"  # or FLA would hand the call to the other peer
     module, name = path.rsplit(".", 1)
     return getattr(importlib.import_module(module), name)(*arrays, **options)[0]
 
@@ -74,7 +75,7 @@ def by_channel(length: int) -> Row:
 
 
 def mamba_2(length: int) -> Row:
-    """FLA has no grouped heads here, so its users repeat q and k."""
+    """FLA has no grouped heads here, so its users repeat q and k. Under Triton 3.6 it refuses the backward pass."""
 
     def repeated(q: Any, k: Any, *rest: Any) -> torch.Tensor:
         return _peer("fla.ops.simple_gla.chunk_simple_gla", *(x.repeat_interleave(16, 2) for x in (q, k)), *rest)
@@ -84,7 +85,8 @@ def mamba_2(length: int) -> Row:
         return *qkv, _log_decay(1 / 16, 1, length, 128)
 
     candidates = ours(lambda front, *x: front.linear_attention(*x)) | {"FLA": in_torch(repeated)}
-    return _against(f"Nemotron-H's scan, {length} tokens, 8 heads of 128 and 128 of 64", inputs, candidates, "FLA", 1.2)
+    name = f"Nemotron-H's scan, {length} tokens, 8 heads of 128 and 128 of 64"
+    return Row(SECTION, name, inputs, candidates, "FLA", {"forward": (0, ("FLA", 1.2))}, tolerance=0.02, heavy=True)
 
 
 def convolution(length: int, channels: int = 8192) -> Row:

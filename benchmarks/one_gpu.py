@@ -1,5 +1,6 @@
 """Rows for the drop-ins, dropout, dense masks and biases, and paged caches."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -26,7 +27,8 @@ def rows(length: int = 8192) -> Iterator[Row]:
         yield from (drop_in(name, length, dim) for name in _DROP_INS)
         yield from (dropout(length, dim), dense_mask(length, dim), dense_bias(length, dim))
     yield from (pages(size, length) for size in (16, 256))
-    yield decoding.step("48 x 3000 keys, 28 and 4 heads", [3000] * 48, 3000, (28, 4), ("cuDNN", 1.0))
+    step = decoding.step("48 x 3000 keys, 28 and 4 heads", [3000] * 48, 3000, (28, 4), ("cuDNN", 1.0))
+    yield dataclasses.replace(step, section=SECTION)
 
 
 def _qkv(length: int, dim: int) -> list[torch.Tensor]:

@@ -15,6 +15,7 @@ OURS = ("xkern, PyTorch", "xkern, JAX")
 UNMEASURED = "No figures are stored for this table yet. `make bench` fills it in."
 _YARDSTICKS = ("fill",)
 _FLASH_4, _RANK, _SMALL = "Against FlashAttention-4", "One rank of 8", "Host time of a small call"
+_LINEAR, _DELTA = "Linear attention", "gated delta rule, 32768 tokens, 16 and 32 heads of 128"
 # The short tables: a section of the results, a row's name in it, and what to call that row.
 _SUMMARIES = {
     "headlines": [
@@ -40,6 +41,31 @@ _SUMMARIES = {
         ("Decoding", "1 x 131072 keys", "decoding, 131,072 keys"),
         (_FLASH_4, "32768x16x128 causal, 20% of blocks, forward", "a fifth of the blocks"),
         ("NOSA", "prefill, 65536 tokens", "NOSA's prefill"),
+    ],
+    "options": [
+        ("One GPU", "8192x16x128, dropout 0.1, forward", "dropout, 8,192 tokens"),
+        ("One GPU", "8192x16x128, dropout 0.1, backward", "backward"),
+        ("One GPU", "8192x16x128, a random mask, forward", "a dense mask"),
+        ("One GPU", "8192x16x128, a random mask, backward", "backward"),
+        ("One GPU", "8192x16x128, a bias for each head, with its gradient, backward", "a dense bias, backward"),
+        ("One GPU", "decoding, 32 x 8192 keys in pages of 16", "decoding from pages of 16"),
+    ],
+    "linear": [
+        (_LINEAR, f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
+        (_LINEAR, f"{_DELTA}, usual decay, backward", "backward"),
+        (_LINEAR, f"{_DELTA}, very weak decay, forward", "with a very weak decay"),
+        (_LINEAR, f"{_DELTA}, very weak decay, backward", "backward"),
+        (_LINEAR, "a decay for each channel, 32768x32x128, forward", "with a decay for each channel"),
+        (_LINEAR, "a decay for each channel, 32768x32x128, backward", "backward"),
+    ],
+    "top-k and video": [
+        (
+            "Top-k attention",
+            "DeepSeek V3.2's attention, 65536 tokens, forward + backward",
+            "DeepSeek V3.2's attention at 65,536 tokens, both passes",
+        ),
+        ("Video", "two layers of Wan 14B at 720p, after `enable_kernels`", "two layers of Wan at 720p"),
+        ("Video over ranks", "two layers of Wan 14B at 720p, a rank of 8", "the same, on a rank of 8"),
     ],
     "small ops": [
         ("Memory-bound ops", "merge 16384x40x128, fp32 + bf16", "LSE merge"),

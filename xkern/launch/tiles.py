@@ -217,7 +217,7 @@ def padded_channels(channels: int, arch: int) -> int:
 
 
 def scan_tile(arch: int, dtype: str, padded_dim: int) -> AttentionTile:
-    """A recurrence takes `block_m` tokens and `block_n` columns of its state at once. Chosen to fit, not timed."""
+    """A recurrence takes `block_m` tokens and `block_n` columns of its state at once."""
     if arch == 0:
         return AttentionTile(16, 32, 4, 1)
     if dtype != "bfloat16" or padded_dim > 128:
