@@ -40,7 +40,10 @@ def test_the_rows_for_linear_attention_make_inputs_that_fit(number, monkeypatch)
     row = list(linear.rows(3))[number]
     inputs = row.inputs()
     passes = row.candidates[TORCH].bind(inputs, row.gradient(inputs))
-    assert [x.shape for x in passes["backward"]()] == [x.shape for x in inputs[:3]]
+    if "backward" in row.passes:
+        assert [x.shape for x in passes["backward"]()] == [x.shape for x in inputs[:3]]
+    else:
+        assert passes["forward"]().shape == inputs[2].shape
     if "eager PyTorch" in row.candidates:
         torch.testing.assert_close(passes["forward"](), row.candidates["eager PyTorch"].bind(inputs, None)["forward"]())
 
