@@ -68,7 +68,9 @@ def barriers_in_rescaling(lines):
     """Only some warps take the branch that finds a new maximum, so a barrier in it would wait for ever."""
     spans = [(at, target) for at, text in lines if (target := jump_target(text)) and target > at]
     branches = [" ".join(text for at, text in lines if first < at < last) for first, last in spans]
-    rescaling = [x for x in branches if ("FMNMX" in x or x.count("FMUL") == 128) and not re.search("HGMMA|STG", x)]
+    # Top-k's branch only multiplies its sums. So does its last step, which also stores them.
+    rescaling = [x for x in branches if "FMNMX" in x or (x.count("FMUL") == 128 and "STG" not in x)]
+    rescaling = [x for x in rescaling if "HGMMA" not in x]
     assert len(rescaling) >= 2, "one for each warpgroup"
     return sum(x.count("BAR.") for x in rescaling)
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from xkern.launch.plan import ArraySpec, Launch
+from xkern.launch.plan import ArraySpec, Launch, suits_tma
 
 Array = Any
 
@@ -135,6 +135,10 @@ class Framework(ABC):
     def copy(self, x: Array) -> Array:
         """Dense and aligned."""
         return x
+
+    def for_tma(self, x: Array) -> Array:
+        """A 16-bit [B, S, H, D], copied only if TMA cannot read it where it is."""
+        return x if suits_tma(self.describe(x)) and self.starts_aligned(x) else self.copy(x)
 
     def columns(self, rows: Array, count: int, start: int, heads: int, channels: int) -> Array:
         """Of a dense array's first `count` rows along its last axis, some columns, as [1, count, heads, channels]."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, dense_spec, live_strides, suits_tma
+from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, dense_spec, live_strides
 from xkern.linear.spec import Recurrence
 from xkern.linear.triton import FACTORS, ScanConfig, TritonScan
 
@@ -36,7 +36,7 @@ def _of_chunks(shape: tuple[int, ...], rows: int, width: int) -> Descriptor:
 
 class GluonScan(TritonScan):
     def _readable(self, x: Array) -> Array:
-        return x if suits_tma(self.fw.describe(x)) and self.fw.starts_aligned(x) else self.fw.copy(x)
+        return self.fw.for_tma(x)
 
     def _tile(self) -> tiles.AttentionTile:
         return tiles.GLUON_SCAN[self.x.g is not None and self.x.g.ndim == 4]

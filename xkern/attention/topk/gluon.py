@@ -7,7 +7,7 @@ from xkern.attention.topk.spec import Operands, Options
 from xkern.attention.topk.triton import TritonTopk
 from xkern.framework import Array, Framework
 from xkern.launch import tiles
-from xkern.launch.plan import Launch, Output, suits_tma
+from xkern.launch.plan import Launch, Output
 
 _FORWARD_REGISTERS, _BACKWARD_REGISTERS = 128, 255
 
@@ -26,7 +26,7 @@ class GluonTopk(TritonTopk):
         self.tiles = (tiles.AttentionTile(64, 64, 4, 1),)
 
     def _readable(self, x: Array) -> Array:
-        return x if suits_tma(self.fw.describe(x)) and self.fw.starts_aligned(x) else self.fw.copy(x)
+        return self.fw.for_tma(x)
 
     def _launch_forward(self, plan: Launch) -> list[Array]:
         changes = {"kernel": "attention.hopper.topk.forward.forward", "gluon": True, "registers": _FORWARD_REGISTERS}
@@ -43,10 +43,9 @@ class GluonTopk(TritonTopk):
             programs,
             arguments,
             (*outputs, finished),
-            8,
-            1,
-            True,
-            _BACKWARD_REGISTERS,
+            warps=8,
+            gluon=True,
+            registers=_BACKWARD_REGISTERS,
         )
         q_grad, sums, _ = fw.launch(plan, (*self.inputs, *saved, None if lse_grad is None else fw.dense(lse_grad)))
         in_order = fw.xp.permute_dims(fw.cast(sums, "bfloat16").reshape((-1, 4, 2, 2)), (0, 2, 1, 3))

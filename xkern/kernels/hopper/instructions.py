@@ -79,12 +79,6 @@ def give_turn(GROUP: gl.constexpr):
 
 
 @gluon.jit
-def computed_now(values):
-    """The same fp32 values. LLVM would compute them where they are used, and keep their operands until then."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
-
-
-@gluon.jit
 def opaque_pairs(values):
     """The same 16-bit values. LLVM cannot merge the narrowing before this with that of another branch."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, 2)
@@ -108,7 +102,7 @@ def read_and_acquire(counter):
 
 @gluon.jit
 def add_in_fours(pointers, terms, index):
-    """Where `index` is not negative. A thread's pointers come in runs of four. Triton would branch around each sum."""
+    """Where `index` is not negative. A thread's pointers come in runs of four."""
     operands = [pointers.to(gl.int64), terms, index]
     gl.inline_asm_elementwise(_ADD_FOUR, "=r,=r,=r,=r,l,l,l,l,f,f,f,f,r,r,r,r", operands, gl.int32, False, 4)
 
