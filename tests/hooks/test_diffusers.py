@@ -28,6 +28,22 @@ def test_a_text_shorter_than_the_group_or_as_long_as_the_image(torch_ranks, name
     assert max(map(max, torch_ranks.run(4, diffusion_errors, name, text, False))) < 1e-4
 
 
+def _embedded_patches(_rank, size, latents):
+    (model, inputs), counts = tiny_diffusers.build(WAN), []
+    inputs["hidden_states"] = inputs["hidden_states"][:, :, : latents[0], : latents[1], : latents[2]]
+    stock = model(**inputs).sample
+    model.patch_embedding.register_forward_hook(lambda _module, _args, out: counts.append(out[0, 0].numel()))
+    xk.SequenceParallel(pools.GROUPS[size]).enable(model)
+    torch.testing.assert_close(model(**inputs).sample, stock, atol=1e-4, rtol=1e-4)
+    return counts[-1]
+
+
+@pytest.mark.parametrize(("latents", "counts"), [((1, 5, 11), [4, 3, 3]), ((1, 2, 4), [1, 1, 1])], ids=["odd", "few"])
+def test_a_rank_of_wan_embeds_only_its_own_patches(torch_ranks, latents, counts):
+    """A rank without any embeds one of zeros."""
+    assert torch_ranks.run(3, _embedded_patches, latents) == counts
+
+
 def _two_sizes(_rank, size, name):
     (model, first), (_, second) = tiny_diffusers.build(name), tiny_diffusers.build(name, text=18)
     second["hidden_states"] = first["hidden_states"][..., :6] if name == WAN else first["hidden_states"]
@@ -55,19 +71,19 @@ def test_a_call_is_recomputed_after_one_with_another_number_of_tokens(torch_rank
 
 def _tokens_of_a_block(_rank, size, name):
     model, inputs = tiny_diffusers.build(name)
-    stock, lengths = model(**inputs).sample, set()
+    stock, lengths = model(**inputs).sample, []
     xk.SequenceParallel(pools.GROUPS[size], strategy="ring").enable(model)
     xk.SequenceParallel(pools.GROUPS[size], strategy="ring").enable(model)
     model = copy.deepcopy(model)
     model.fuse_qkv_projections()
-    model.norm_out.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
+    model.norm_out.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
     torch.testing.assert_close(model(**inputs).sample, stock, atol=1e-4, rtol=1e-4)
-    return lengths
+    return lengths[-1]  # the probe's runs come first
 
 
 @pytest.mark.parametrize("name", [WAN, FLUX])
 def test_enabled_twice_and_then_a_fused_copy(torch_ranks, name):
-    assert torch_ranks.run(2, _tokens_of_a_block, name) == [{18}, {17}]
+    assert torch_ranks.run(2, _tokens_of_a_block, name) == [18, 17]
 
 
 def _with_an_ip_adapter(_rank, size, tokens):

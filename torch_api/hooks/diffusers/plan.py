@@ -152,17 +152,18 @@ class _Plan:
 
     def _split_arguments(self, rules: Rules, names: tuple[str, ...], _module: Any, args: Any, kwargs: Any) -> Any:
         given = by_name((*names, *(f"argument {n}" for n in range(len(args) - len(names)))), args, kwargs)
-        return as_given(
-            {name: apply(self.streams, rules.get(name, {}), name, x) for name, x in given.items()}, len(args)
-        )
+        return as_given({name: self._apply(rules.get(name), name, x) for name, x in given.items()}, len(args))
 
     def _split_results(self, path: str, rules: Rules, _module: Any, _args: Any, results: Any) -> Any:
         if not any(isinstance(place, int) for place in rules):
             return None
         if not isinstance(results, Tensor):
-            return tuple(apply(self.streams, rules.get(place, {}), "", x) for place, x in enumerate(results))
+            return tuple(self._apply(rules.get(place), "", x) for place, x in enumerate(results))
         is_stream = results.ndim == 3 and not any(isinstance(x, ContextParallelOutput) for x in rules.values())
-        return apply(self.streams, rules[0], f"{path}'s hidden_states" if is_stream else "", results)
+        return self._apply(rules[0], f"{path}'s hidden_states" if is_stream else "", results)
+
+    def _apply(self, rule: Any, name: str, x: Any) -> Any:
+        return apply(self.streams, self.model.config, rule, name, x)
 
     def _gather(self, entry: Any, _module: Any, _args: Any, results: Any) -> Any:
         if isinstance(results, Tensor):

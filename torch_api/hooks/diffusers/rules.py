@@ -9,13 +9,13 @@ from diffusers.models._modeling_parallel import ContextParallelInput, ContextPar
 from torch import Tensor
 
 from torch_api._runtime import compat
-from torch_api.hooks.diffusers.streams import Streams
-from torch_api.hooks.diffusers.table import Joined, Prefix
+from torch_api.hooks.diffusers.streams import Streams, padded
+from torch_api.hooks.diffusers.table import Joined, Patches, Prefix
 from torch_api.hooks.wrappers import parameter_names
 from xkern import validate
 
 Axes = dict[int, int]  # a tensor's number of axes -> its axis of tokens
-Rules = dict[str | int, Any]  # by an argument's name, or a result's place: `Axes`, `Joined`, `Prefix` or a gather
+Rules = dict[str | int, Any]  # by an argument's name, or a result's place: `Axes`, a gather, or one of table.py
 
 # What the plans leave out, though it too comes for each token.
 _ROTARY: Rules = {0: {3: 1, 4: 2}, 1: {3: 1, 4: 2}}
@@ -74,17 +74,29 @@ def modules_at(module: Any, path: str) -> Iterator[Any]:
             yield from modules_at(child, rest)
 
 
-def apply(streams: Streams, rule: Any, name: str, x: Any) -> Any:
+def apply(streams: Streams, config: Any, rule: Any, name: str, x: Any) -> Any:
+    """A result has no `name`, unless it is a stream."""
     if x is None or not rule:
         return x
     if isinstance(rule, ContextParallelOutput):
         return streams.gather(x, rule.gather_dim)
+    if isinstance(rule, Patches):
+        length = streams.lengths.get("hidden_states", 0)
+        return _own_patches(streams, config[rule.size], x) if name else x[..., : streams.count_among(length, length)]
     if isinstance(rule, Prefix):
         return streams.count_among(x, streams.lengths[rule.stream])
     if isinstance(rule, Joined):
         return torch.cat([streams.cut(y, -1) for y in x.split([streams.lengths[n] for n in rule.streams], -1)], -1)
     if isinstance(x, list | tuple):
-        return [apply(streams, rule, name, item) for item in x]
+        return [apply(streams, config, rule, name, item) for item in x]
     if not isinstance(x, Tensor) or x.ndim not in rule or (name == "timestep" and x.shape[1] == 1):
         return x
     return streams.shard(name if name.endswith("hidden_states") else None, x, rule[x.ndim])
+
+
+def _own_patches(streams: Streams, size: tuple[int, ...], x: Tensor) -> Tensor:
+    """Of [B, C, frames, height, width], side by side. A convolution needs at least one, even if the rank has none."""
+    for axis, extent in enumerate(size, 2):
+        x = x.unfold(axis, extent, extent)
+    mine = streams.shard("hidden_states", x.flatten(2, 4), 2)
+    return padded(mine, 2, max(mine.shape[2], 1)).movedim(2, 4).flatten(4)

@@ -79,7 +79,7 @@ class Streams:
         sizes = self._sizes(self.main_length())
         if x.shape[axis] != sizes[self.split.rank]:
             raise NotImplementedError("the model's plan gathers something other than its hidden_states")
-        shards = stack(_padded(x, axis, sizes[0]), self.split.group)
+        shards = stack(padded(x, axis, sizes[0]), self.split.group)
         return torch.cat([shards[rank].narrow(axis, 0, size) for rank, size in enumerate(sizes)], axis)
 
     def attend(
@@ -106,10 +106,10 @@ class Streams:
             mask = shown[:, None, None]
         real, bias = read_mask(mask, k)
         if keys[0] < keys[1]:
-            real = _padded(k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real, 1, keys[1])
-        k, v = _padded(k, 1, keys[1]), _padded(v, 1, keys[1])
-        q = _padded(q, 1, (self._range(count) or (count, count))[1])
-        masks = KeyMask(real, None if bias is None else _padded(bias, 1, keys[1])).options(q)
+            real = padded(k.new_ones(k.shape[:2], dtype=torch.bool) if real is None else real, 1, keys[1])
+        k, v = padded(k, 1, keys[1]), padded(v, 1, keys[1])
+        q = padded(q, 1, (self._range(count) or (count, count))[1])
+        masks = KeyMask(real, None if bias is None else padded(bias, 1, keys[1])).options(q)
         sparse = self.sparse if q.shape[1] == k.shape[1] else None
         out = self.split.attention(q, k, v, scale=scale, dropout=dropout, sparse=sparse, **masks)[:, :count]
         return out if shown is None else out * shown[:, :, None, None]
@@ -142,7 +142,7 @@ def _is_padding(mask: Tensor, count: int) -> None:
 _check_is_padding = define_check("check_square_mask", "SymInt count", _is_padding)
 
 
-def _padded(x: Tensor, axis: int, size: int) -> Tensor:
+def padded(x: Tensor, axis: int, size: int) -> Tensor:
     x = x.as_subclass(Tensor) if isinstance(x, _NoTokens) else x
     return x if x.shape[axis] == size else pad(x, (*(0, 0) * (x.ndim - 1 - axis), 0, size - x.shape[axis]))
 

@@ -1,4 +1,4 @@
-"""Plans for the transformers that diffusers gives none, in the form of its `_cp_plan`."""
+"""Plans in the form of diffusers' `_cp_plan`, for the transformers that it gives none or a wasteful one."""
 
 from typing import Any, NamedTuple
 
@@ -17,7 +17,14 @@ class Prefix(NamedTuple):
     stream: str
 
 
+class Patches(NamedTuple):
+    """The argument of a 3-D convolution that embeds the image's patches. A rank embeds only its own."""
+
+    size: str  # its name in the model's config
+
+
 _TOKENS, _RESULT, _GATHER = ContextParallelInput(1, 3), ContextParallelInput(1, 3, True), ContextParallelOutput(1, 3)
+_PATCHES = Patches("patch_size")
 _JOINT = {"hidden_states": _TOKENS, "encoder_hidden_states": _TOKENS}
 _WAN = {
     "rope": dict.fromkeys((0, 1), ContextParallelInput(1, 4, True)),
@@ -47,6 +54,8 @@ PLANS: dict[str, dict[str, Any]] = {
         "context_embedder": {0: _RESULT},
         "proj_out": _GATHER,
     },
+    # diffusers' own plan splits after the embedding, so a rank's memory would not fall with the number of ranks.
+    "WanTransformer3DModel": _WAN | {"blocks.0": {}, "patch_embedding": {"input": _PATCHES, 0: _PATCHES}},
     # The face adapter cuts its tokens into frames, so it gets them all.
     "WanAnimateTransformer3DModel": _WAN | {"face_adapter.*": {"hidden_states": _GATHER, 0: _RESULT}},
     "WanVACETransformer3DModel": _WAN | {"vace_blocks.0": {"hidden_states": _TOKENS, "control_hidden_states": _TOKENS}},
