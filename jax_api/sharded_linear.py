@@ -90,8 +90,7 @@ def _run(op: Op, x: Any, options: Options, mesh: Any, axis_name: AxisName, spec:
     )
     if order == "ring" and x[0].shape[1] % (multiple := where.size(ring) * chunks_per_rank(options.layout)):
         raise validate.wrong_shape(x._fields[0], x[0], f"a multiple of {multiple} long, as to_ring_order makes it")
-    results = _over_mesh(op, options, where, linear_ops.with_checked_ids(x))
-    return results if options.return_state else results[0]
+    return linear_ops.results_of(functools.partial(_over_mesh, op, options, where), x, options)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

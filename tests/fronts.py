@@ -154,7 +154,7 @@ def _jax_ranks(function, calls):
 
     def on_rank(*shards):
         given = dict(zip(slots, (x[0] for x in shards), strict=True))
-        given |= {n: vary_like(jnp.asarray(leaves[n]), jax.lax.axis_index("ring")) for n in empty}
+        given |= {n: vary_like(jnp.zeros_like(leaves[n]), jax.lax.axis_index("ring")) for n in empty}
         args, kwargs = structure.unflatten(given.get(n, leaf) for n, leaf in enumerate(leaves))
         return jax.tree.map(lambda x: x[None], JAX.traced(function, args, {**kwargs, "axis_name": "ring"}))
 

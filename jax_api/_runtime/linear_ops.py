@@ -28,13 +28,27 @@ def run_on_shard(op: Op, x: Any, options: Options, axis_name: AxisName | None) -
 
 def run(op: Op, x: Any, options: Options, axis_name: AxisName | None = None) -> Any:
     x.check(fw := framework_for(x[0]), options, communicator.axis_size(axis_name))
-    out, state = _jitted(
-        _Call(fw, op, options._replace(backend=requested(options.backend, x.backends)), axis_name), with_checked_ids(x)
-    )
-    return (out, state) if options.return_state else out
+    call = _Call(fw, op, options._replace(backend=requested(options.backend, x.backends)), axis_name)
+    return results_of(functools.partial(_jitted, call), x, options)
 
 
-def with_checked_ids(x: Any) -> Any:
+def results_of(compute: Callable[[Any], Any], x: Any, options: Options) -> Any:
+    """`compute` gives the output, and the state if it is wanted. No empty array passes through it, or has a gradient.
+
+    XLA crashes when it compiles for GPUs a `shard_map` that takes one, as that of a backward pass would.
+    """
+    dtype = "float32" if isinstance(x, Recurrence) else x[0].dtype
+    out, state = None, x.initial_state
+    if 0 not in x.out_shape:
+        out, *states = compute(_with_checked_ids(x if 0 not in x.state_shape else x._replace(initial_state=None)))
+        state = states[0] if states and 0 not in x.state_shape else None
+    out = vary_like(jnp.zeros(x.out_shape, x[0].dtype), x[0]) if out is None else out
+    if not options.return_state:
+        return out
+    return out, jnp.zeros(x.state_shape, dtype) if state is None else jnp.asarray(state, dtype)
+
+
+def _with_checked_ids(x: Any) -> Any:
     """JAX would cut NumPy's 64-bit ids without a word."""
     is_wide = isinstance(x.segment_ids, np.ndarray) and x.segment_ids.itemsize == 8
     return x._replace(segment_ids=signed_ids(x.segment_ids)) if is_wide else x

@@ -1,8 +1,11 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding
 
 import xkern.jax as xk
@@ -58,3 +61,29 @@ def test_on_a_mesh_that_splits_the_batch_and_the_heads_too(rng, name, order, kin
     for n, (ours, theirs) in enumerate(zip((*results, *gradients), expected, strict=True)):
         has_tokens = n == 0 or 2 <= n < 2 + count
         np.testing.assert_allclose(ours, ordered(theirs.astype("float32")) if has_tokens else theirs, atol=5e-5)
+
+
+def _inputs_of_shard_maps(jaxpr):
+    for equation in jaxpr.eqns:
+        yield from (x.aval for x in equation.invars if equation.primitive.name == "shard_map")
+        for inner in jaxprs_in_params(equation.params):
+            yield from _inputs_of_shard_maps(inner)
+
+
+@pytest.mark.parametrize(("tokens", "width", "by_user"), [(8, 1, True), (8, 1, False), (0, 4, False)])
+def test_no_shard_map_takes_an_empty_array_on_which_xla_would_crash(rng, tokens, width, by_user):
+    mesh, rows = jax.make_mesh((2,), ("s",), (AxisType.Auto,)), jax.P(None, "s")
+    x, weight, state = normal(rng, (2, tokens, 6)), normal(rng, (6, width)), normal(rng, (2, width - 1, 6))
+
+    def loss(x, weight, state):
+        if by_user:
+            split = functools.partial(xk.parallel_causal_conv, axis_name="s")
+            return jax.shard_map(split, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)(x, weight).sum()
+        out, last = xk.sharded_causal_conv(x, weight, initial_state=state, return_state=True, mesh=mesh, axis_name="s")
+        return out.sum() + last.sum()
+
+    step = jax.jit(jax.grad(loss, (0, 1, 2)))
+    assert all(x.size for x in _inputs_of_shard_maps(step.trace(x, weight, state).jaxpr.jaxpr))
+    expected = np.broadcast_to(weight[:, 0], x.shape), x.sum((0, 1))[:, None] + 0 * weight, np.ones_like(state)
+    for ours, theirs in zip(step(x, weight, state), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -41,7 +41,8 @@ def forward(pieces: Pieces, x: Convolution) -> tuple[Array, Array, Saved]:
         (mine,) = pieces.comm.start(route, [by_rank.reshape((pieces.comm.size, *mine.shape[1:]))])(None)
     halos = fw.dense(xp.moveaxis(mine[0, :-1], 0, 1)).reshape((pieces.batch * pieces.own, *x.state_shape[1:]))
     out, _ = convolver(fw, x._replace(x=pieces.split(x.x), initial_state=halos), numbers, pieces.options).forward()
-    return fw.dense(pieces.join(out)), fw.copy(fw.cast(mine[0, -1], dtype)), (numbers, fw.copy(halos), ends)
+    saved = numbers, None if 0 in halos.shape else fw.copy(halos), ends  # an empty array would crash XLA
+    return fw.dense(pieces.join(out)), fw.copy(fw.cast(mine[0, -1], dtype)), saved
 
 
 def backward(pieces: Pieces, x: Convolution, saved: Saved, grad: Array, state_grad: Array | None) -> Gradients:
@@ -89,7 +90,8 @@ def _saved(pieces: Pieces, x: Convolution) -> list[tuple[tuple[int, ...], str] |
         return [None] * 3
     batch = pieces.batch * pieces.own
     ends = pieces.batch, pieces.count, 2, 2
-    return [((batch, pieces.length), "int32"), ((batch, *x.state_shape[1:]), "float32"), (ends, "int32")]
+    halos = None if 0 in x.state_shape else ((batch, *x.state_shape[1:]), "float32")
+    return [((batch, pieces.length), "int32"), halos, (ends, "int32")]
 
 
 CONVOLUTION = Op("convolution", Convolution, forward, backward, _saved)
