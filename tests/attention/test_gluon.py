@@ -7,6 +7,8 @@ import jax
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jax_api._runtime.gluon
 import xkern.jax
@@ -111,11 +113,11 @@ def test_every_tile_overflows_the_reference_before(front, rng, dtype):
     check_attention(front, rng, (q, k, v), backend="gluon")
 
 
-def forward_plan(rows=8192, keys=8192, dim=64, batch=1, **features):
-    q, k = (dense_spec((batch, length, 32, dim), "bfloat16") for length in (rows, keys))
-    problem = problems.chosen("gluon", dim=dim, heads=32).problem._replace(**features)
-    shapes = Shapes(q, k, k, None, Band(rows, keys, 1 - rows, keys - 1))
-    return gluon_plans.forward(Task(MainKernel.FORWARD, "bfloat16"), problem, shapes)
+def planned(kernel=MainKernel.FORWARD, rows=8192, keys=8192, dim=64, batch=1, heads=(32, 32), **features):
+    q, k = (dense_spec((batch, n, count, dim), "bfloat16") for n, count in zip((rows, keys), heads, strict=True))
+    problem = problems.chosen("gluon", dim=dim, heads=heads[0]).problem._replace(kv_heads=heads[1], **features)
+    plan = gluon_plans.forward if kernel is MainKernel.FORWARD else gluon_plans.backward
+    return plan(Task(kernel, "bfloat16"), problem, Shapes(q, k, k, None, Band(rows, keys, 1 - rows, keys - 1)))
 
 
 @pytest.mark.parametrize(
@@ -130,8 +132,49 @@ def forward_plan(rows=8192, keys=8192, dim=64, batch=1, **features):
     ],
 )
 def test_only_large_plain_blocks_with_heads_of_64_get_four_warpgroups(change):
-    plans = forward_plan(), forward_plan(**change)
+    plans = planned(), planned(**change)
     assert [(x.arguments["cfg"].groups, x.registers) for x in plans] == [(4, 96), (2, 168)]
+
+
+@given(
+    st.sampled_from([MainKernel.FORWARD, MainKernel.KEY_GRAD]), st.integers(1, 6), st.integers(1, 2**17),
+    st.integers(1, 12), st.sampled_from([1, 2, 4, 7, 8, 12]), st.booleans(),
+)  # fmt: skip
+@settings(max_examples=200)
+def test_the_heads_that_run_side_by_side_divide_the_jobs(kernel, batch, length, kv_heads, group, packed):
+    """Otherwise some jobs would run twice, and others never."""
+    uses, heads = frozenset({"q_ids"} if packed else ()), (kv_heads * group, kv_heads)
+    found = planned(kernel, length, length, batch=batch, heads=heads, uses=uses).arguments
+    assert found["job_count"] % (found["swizzle"] * -(-length // found["cfg"].block_m)) == 0
+
+
+@pytest.mark.parametrize(("length", "heads", "splits"), [(2**16, (4, 1), 4), (2**17, (4, 1), 2), (2**15, (28, 4), 1)])
+def test_documents_split_a_group_of_heads_while_their_terms_are_small(length, heads, splits):
+    plan = planned(MainKernel.KEY_GRAD, length, length, 128, heads=heads, uses=frozenset({"q_ids"}))
+    assert plan.arguments["splits"] == splits and sum(4 * np.prod(x.shape) for x in plan.outputs[3:5]) <= 2**28
+
+
+@hopper
+def test_four_heads_share_a_job(front, rng):
+    for lengths in ((779, 779), (61, 903), (903, 591)):
+        qkv = many_jobs(rng, "bfloat16", *lengths, kv_heads=2, dim=64)
+        for mask in ({}, {"causal": True}, {"window": (127, 0)}):
+            check_attention(front, rng, qkv, sinks=np.linspace(-1, 3, 16, dtype=np.float32), backend="gluon", **mask)
+
+
+@hopper
+@pytest.mark.parametrize(("dim", "v_dim"), [(72, 72), (96, 112)])
+def test_products_skip_a_heads_padding(front, rng, dim, v_dim):
+    check_attention(front, rng, many_jobs(rng, "bfloat16", 777, dim=dim, v_dim=v_dim), causal=True, backend="gluon")
+
+
+@hopper
+@pytest.mark.parametrize("short", [0, 2**20], ids=["zeroed", "stored first"])
+def test_the_sums_for_dq_start_either_way(rng, short, monkeypatch):
+    """The first 600 queries see no key, so no job writes their sums."""
+    monkeypatch.setattr(gluon_plans, "_SHORT_WALK", short)
+    for lengths in ((1500, 1500), (1500, 900)):
+        check_attention(TORCH, rng, many_jobs(rng, "bfloat16", *lengths), causal=True, backend="gluon")
 
 
 @hopper

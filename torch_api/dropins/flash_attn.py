@@ -90,13 +90,15 @@ def flash_attn_varlen_func(
         q_rows, k_rows = _rows(q_ids, cu_seqlens_q, ends, size), _rows(k_ids, cu_seqlens_k, ends, size)
         q, k, v = (_spread(x, rows, size + 1, 0) for x, rows in ((q, q_rows), (k, k_rows), (v, k_rows)))
         q_ids, k_ids = _spread(q_ids, q_rows, size + 1, -1), _spread(k_ids, k_rows, size + 1, -1)
-    keywords |= {"segment_ids": (q_ids[None], k_ids[None]), "return_lse": True}
+    ids = q_ids.unsqueeze(0) if q_ids is k_ids else (q_ids[None], k_ids[None])  # one array is summed up once
+    q, k, v = q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0)
+    keywords |= {"segment_ids": ids, "return_lse": True}
     if slopes is None:
-        out, lse = attention(q[None], k[None], v[None], **keywords)
+        out, lse = attention(q, k, v, **keywords)
     else:
         middles = ends - cu_seqlens_k.diff() // 2
         q_bias, key_bias = (slopes[x] * (TORCH.arange(len(x), x) - middles[x])[:, None] for x in (q_ids, k_ids))
-        out, lse = alibi.on_both_sides(q[None], k[None], v[None], q_bias[None], key_bias[None], keywords)
+        out, lse = alibi.on_both_sides(q, k, v, q_bias[None], key_bias[None], keywords)
     out = out.squeeze(0) if q_rows is None else out.squeeze(0).index_select(0, q_rows)
     if not return_attn_probs:
         return out

@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     uses: frozenset[str]  # the operands and options that a backend must support
     context: Context
     heads: int
-    # The count by which kernels and tiles are chosen, so that a head gets the same bits on any number of ranks.
+    # The count by which kernels and tiles are chosen, so that a whole group of heads gets the same bits on any rank.
     whole_heads: int
     kv_heads: int
     dim: int
@@ -49,6 +49,11 @@ class Problem(NamedTuple):
     @property
     def widest(self) -> int:
         return max(self.dim, self.v_dim)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether tile lists say what the kernels visit."""
+        return "q_ids" in self.uses or "mask" in self.uses or self.block_size > 0
 
     @property
     def drop_threshold(self) -> int:

@@ -13,10 +13,15 @@ INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 _SELECT_BELOW = tl.constexpr("{ .reg .pred p; setp.lt.u32 p, $1, $2; selp.f32 $0, $3, $4, p; }")
-_PAIR_WHERE_EQUAL = tl.constexpr(
-    "{ .reg .pred p, q; setp.ne.s32 p, $2, $4; setp.ne.s32 q, $3, $5; mov.b32 $0, $1; "
-    "@p and.b32 $0, $0, 0xffff0000; @q and.b32 $0, $0, 0xffff; }"
-)
+
+
+@triton.constexpr_function
+def zero_pair_if(comparison):
+    """PTX that zeroes each of two packed 16-bit values where its two int32 compare so."""
+    return (
+        f"{{ .reg .pred p, q; setp.{comparison}.s32 p, $2, $4; setp.{comparison}.s32 q, $3, $5; mov.b32 $0, $1; "
+        "@p and.b32 $0, $0, 0xffff0000; @q and.b32 $0, $0, 0xffff; }"
+    )
 
 
 @tl.core.builtin
@@ -115,7 +120,7 @@ def where_equal(a, b, x):
     if INTERPRETING or x.dtype == tl.float32:
         result = tl.where(a == b, x, tl.zeros_like(x))
     else:
-        result = tl.inline_asm_elementwise(_PAIR_WHERE_EQUAL, "=r,r,r,r,r,r", [x, a, b], x.dtype, True, 2)
+        result = tl.inline_asm_elementwise(zero_pair_if("ne"), "=r,r,r,r,r,r", [x, a, b], x.dtype, True, 2)
     return result
 
 

@@ -42,6 +42,7 @@ class GluonTile(NamedTuple):
     registers: int = 232  # for each thread of the consumer warpgroups; the producer has what they leave
     l2_mebibytes: int = 32
     early: int = 0  # keys of a forward step whose weights are computed under the product before
+    stack: int = 1  # heads that share their keys, and a forward job
 
 
 class MainKernel(enum.Enum):
@@ -139,6 +140,10 @@ GLUON_FORWARD = {
 }
 # With heads of 64 a softmax outlasts its products, so large blocks without extra work get four warpgroups.
 GLUON_LARGE_FORWARD = {64: GluonTile(256, 64, 3, outer_stages=2, registers=112, early=8)}
+# Four heads of one group do as well at any length, and their 64 queries waste less on the edges.
+GLUON_STACKED_FORWARD = {64: GLUON_LARGE_FORWARD[64]._replace(block_m=64, stack=4)}
+# For a producer that reads ids, or products that skip some channels.
+GLUON_DEEP_FORWARD = {128: GLUON_FORWARD[128]._replace(stages=3, outer_stages=1)}
 GLUON_BACKWARD = {
     64: GluonTile(128, 128, 2, registers=240),
     128: GluonTile(128, 64, 3, registers=240),

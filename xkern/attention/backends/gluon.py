@@ -39,30 +39,36 @@ class GluonBackend(TritonBackend):
         return super().prepare(result._replace(grad=grad if self.fw.starts_aligned(grad) else self.fw.copy(grad)))
 
     def plan_backward(self, band: Band, block: Operands) -> Backward:
-        add = self.plan_sums(band, block, False, False)
-
-        def run(block: Operands, prepared: Prepared) -> Gradients:
-            grads = add(block, prepared, {})
-            return grads | {"q": self.finish_query_sum(grads["q"], block, prepared, self.result_dtype)}
-
-        return run
+        return self._plan_gradients(band, block, False, False, is_whole=True)
 
     def plan_sums(self, band: Band, block: Operands, has_queries: bool, has_keys: bool) -> Backward:
-        start = self.plan_main(Task(MainKernel.KEY_GRAD, self.result_dtype, has_keys), band, block)
+        return self._plan_gradients(band, block, has_queries, has_keys, is_whole=False)
+
+    def _plan_gradients(
+        self, band: Band, block: Operands, has_queries: bool, has_keys: bool, is_whole: bool
+    ) -> Backward:
+        """No other block adds to a whole one's sums for dQ, so they need not start as zeros."""
+        fresh = is_whole and gluon_plans.starts_fresh(self.problem, band)
+        start = self.plan_main(Task(MainKernel.KEY_GRAD, self.result_dtype, has_keys, fresh=fresh), band, block)
         for_queries = None
         if not gluon_plans.adds_queries(self.problem):
             for_queries = self.plan_main(Task(MainKernel.QUERY_GRAD, self.result_dtype, has_queries), band, block)
 
-        def run(block: Operands, prepared: Prepared, earlier: Gradients) -> Gradients:
-            q_sum = None if for_queries else earlier["q"] if has_queries else self.zero_gradient("q", block.q)
+        def run(block: Operands, prepared: Prepared, earlier: Gradients | None = None) -> Gradients:
+            earlier = earlier or {}
+            q_sum = None
+            if not (for_queries or fresh):
+                q_sum = earlier["q"] if has_queries else self.zero_gradient("q", block.q)
             outputs = start(block, *prepared, q_sum, earlier.get("k"), earlier.get("v"))
-            q_sum, k_grad, v_grad, k_terms, v_terms, bias_terms, _ = outputs
+            q_sum, k_grad, v_grad, k_terms, v_terms, bias_terms, counters = outputs
             if k_terms.ndim > 1:
                 add_keys = self.launcher(plan_stacked, k_terms.shape, self.result_dtype)
                 add_values = self.launcher(plan_stacked, v_terms.shape, self.result_dtype)
                 (k_grad,), (v_grad,) = add_keys([k_terms]), add_values([v_terms])
             if for_queries:
                 q_sum, _ = for_queries(block, *prepared, earlier.get("q"))
+            elif is_whole:
+                q_sum = self._rows_of(q_sum, block, prepared, self.result_dtype, counters if fresh else None)
             return {"q": q_sum, "k": k_grad, "v": v_grad} | self.key_bias_grad(block, bias_terms, earlier)
 
         return run
@@ -75,8 +81,12 @@ class GluonBackend(TritonBackend):
     def finish_query_sum(self, total: Array, block: Operands, prepared: Prepared, dtype: str) -> Array:
         if not gluon_plans.adds_queries(self.problem):
             return super().finish_query_sum(total, block, prepared, dtype)
-        launch = self.launcher(gluon_plans.query_grad, block.q.shape, self.problem.v_dim, dtype, self.problem.scale)
-        return launch([total, prepared[1], block.scale_array])[0]
+        return self._rows_of(total, block, prepared, dtype, None)
+
+    def _rows_of(self, sums: Array, block: Operands, prepared: Prepared, dtype: str, counters: Array | None) -> Array:
+        sizes = block.q.shape, self.problem.v_dim
+        launch = self.launcher(gluon_plans.query_grad, *sizes, dtype, self.problem.scale, counters is not None)
+        return launch([sums, prepared[1], block.scale_array, counters])[0]
 
     def plan_main(self, task: Task, band: Band, block: Operands) -> Start:
         if task.kernel is MainKernel.QUERY_GRAD:

@@ -1,6 +1,7 @@
 """Launch plans for the Gluon kernels."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from xkern.attention.backends import pair_plans, plans
 from xkern.attention.backends.plans import Shapes, Task, WalkConfig
+from xkern.attention.block import Band
 from xkern.attention.problem import Problem
 from xkern.launch import tiles
 from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, cdiv, dense_spec, live_strides
@@ -15,6 +17,8 @@ from xkern.launch.plan import ArraySpec, Descriptor, Launch, Output, cdiv, dense
 _REGISTERS = 512  # that one thread of each warpgroup has together
 _MOST_REGISTERS = 240
 _MANY_ROWS, _LONG_WALK = 2**18, 4096  # the queries of all heads, and the keys that one sees
+_LONG_DOCUMENT, _MOST_SPLIT_JOBS = 8192, 2048  # those jobs' terms take 256 MiB
+_SHORT_WALK = 1024  # the queries that see one key
 _SQUARE = (16, 256)  # how TMA sees 64 queries and 64 channels of the sums for dQ
 _WIDEST_WITH_QUERIES = 128
 # Multiprocessors. The programs never leave theirs, so a transfer that starts after them would have to wait.
@@ -29,6 +33,7 @@ class HopperConfig(WalkConfig):
     registers: int
     producer_registers: int
     early: int
+    stack: int
     parts: int  # of a head of q or k
     straddles: bool  # whether a tile covers several blocks of the block mask
     dropped: bool
@@ -36,6 +41,7 @@ class HopperConfig(WalkConfig):
     sinks: bool
     wants_queries: bool
     ordered: bool
+    fresh: bool
 
     def __hash__(self) -> int:
         return self.digest
@@ -51,8 +57,12 @@ def widths(dim: int, v_dim: int) -> tuple[int, int]:
 
 def adds_queries(problem: Problem) -> bool:
     """Whether the backward kernel sums dQ. Wide heads leave no registers, and tile lists give its terms no order."""
-    is_listed = "q_ids" in problem.uses or "mask" in problem.uses or problem.block_size > 0
-    return problem.widest <= _WIDEST_WITH_QUERIES and not (problem.deterministic and is_listed)
+    return problem.widest <= _WIDEST_WITH_QUERIES and not (problem.deterministic and problem.is_listed)
+
+
+def starts_fresh(problem: Problem, band: Band) -> bool:
+    """Whether storing the first terms of dQ beats zeroing the sums. On long walks, many jobs would wait for those."""
+    return problem.deterministic or min(band.rows, band.high - band.low + 1) <= _SHORT_WALK
 
 
 def _multiprocessors(problem: Problem) -> int:
@@ -64,11 +74,17 @@ def _tile(problem: Problem, by_keys: bool, is_large: bool) -> tiles.GluonTile:
     tile = (tiles.GLUON_BACKWARD if by_keys else tiles.GLUON_FORWARD)[width]
     if by_keys and width == 128 and problem.dropout:
         return tile._replace(stages=2)  # the draws would not fit beside a third
-    if problem.bias_heads or problem.uses & {"q_ids", "mask", "dropout"}:
+    if problem.bias_heads or problem.uses & {"mask", "dropout"}:
         return tile._replace(registers=_MOST_REGISTERS)
-    if by_keys or problem.block_size or problem.softcap is not None or not is_large:
+    if not by_keys and ("q_ids" in problem.uses or problem.dim <= 96):
+        tile = tiles.GLUON_DEEP_FORWARD.get(width, tile)
+    if "q_ids" in problem.uses:
+        return tile._replace(registers=_MOST_REGISTERS)
+    if by_keys or problem.block_size or problem.softcap is not None:
         return tile
-    return tiles.GLUON_LARGE_FORWARD.get(width, tile)
+    if (stacked := tiles.GLUON_STACKED_FORWARD.get(width)) and problem.heads // problem.kv_heads % stacked.stack == 0:
+        return stacked
+    return tiles.GLUON_LARGE_FORWARD.get(width, tile) if is_large else tile
 
 
 def _starting_registers(groups: int) -> int:
@@ -81,7 +97,7 @@ def _variant(task: Task, problem: Problem, is_large: bool, mask_unit: int) -> tu
     """The tile, and the fixed arguments."""
     by_keys = task.kernel is tiles.MainKernel.KEY_GRAD
     tile, wants_queries = _tile(problem, by_keys, is_large), by_keys and adds_queries(problem)
-    groups = 2 if by_keys else tile.block_m // 64
+    groups = 2 if by_keys else tile.block_m // 64 * tile.stack
     config = HopperConfig(
         **plans.walk_fields(problem),
         **{name: x for name, x in tile._asdict().items() if name != "l2_mebibytes"},
@@ -91,6 +107,7 @@ def _variant(task: Task, problem: Problem, is_large: bool, mask_unit: int) -> tu
         sinks=task.sinks,
         wants_queries=wants_queries,
         ordered=wants_queries and problem.deterministic,
+        fresh=wants_queries and task.fresh,
         by_keys=by_keys,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -106,10 +123,16 @@ def _variant(task: Task, problem: Problem, is_large: bool, mask_unit: int) -> tu
 
 
 def _splits(problem: Problem, config: HopperConfig, shapes: Shapes) -> int:
-    """The fewest jobs for each group of heads that fill the GPU. Unequal walks need twice as many."""
+    """The fewest jobs for each group of heads that fill the GPU. Unequal walks need twice as many.
+
+    One long document's job could outlast all others, so packed rows take as many as the memory for their terms allows.
+    """
     group, wanted = config.heads // config.kv_heads, 0.9 * _multiprocessors(problem) * (1 + shapes.band.cuts)
     count = plans.job_count(config, shapes)
-    return next((n for n in range(1, group) if group % n == 0 and n * count >= wanted), group)
+    divisors = [n for n in range(1, group + 1) if group % n == 0]
+    if config.segmented and shapes.band.rows >= _LONG_DOCUMENT:
+        wanted = max(wanted, *(n * count for n in divisors if n * count <= _MOST_SPLIT_JOBS), 0)
+    return next((n for n in divisors if n * count >= wanted), group)
 
 
 def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
@@ -120,13 +143,15 @@ def _arguments(task: Task, problem: Problem, shapes: Shapes) -> dict[str, Any]:
     tile, fixed = _variant(task, problem, is_large, pair_plans.unit(mask, 16))
     config = fixed["cfg"]
     splits = _splits(problem, config, shapes) if config.by_keys else 1
-    count = plans.job_count(config, shapes) * splits
+    count = plans.job_count(config, shapes) * splits // config.stack
+    walk = plans.walk_arguments(config, shapes, tile.l2_mebibytes if band.cuts or config.segmented else 0)
     return {
         **fixed,
-        **plans.walk_arguments(config, shapes, tile.l2_mebibytes if band.cuts else 0),
+        **walk,
         **plans.mask_strides(config, shapes),
         **(pair_plans.word_strides(config, shapes, mask) if mask else {}),
         **({"splits": splits} if config.by_keys else {}),
+        "swizzle": math.lcm(walk["swizzle"], config.stack) * splits // config.stack,
         "job_count": count,
         "queued": int(count > _multiprocessors(problem) or config.ordered),
     }
@@ -183,14 +208,15 @@ def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
     (q, k, v), band = shapes[:3], shapes.band
     arguments, sums = _arguments(task, problem, shapes), query_sums_shape(q.shape, v.shape[3])
     config, splits = arguments["cfg"], arguments["splits"]
+    states = (config.ordered or config.fresh) * sums[0] // _SQUARE[0]
     outputs = (
-        Output(sums, "float32", reuses="earlier_q") if config.wants_queries else None,
+        Output(sums, "float32", reuses=None if config.fresh else "earlier_q") if config.wants_queries else None,
         # Neither pair is absent, since that would be another compilation.
         *(Output(x.shape if splits == 1 else (1,), task.result_dtype) for x in (k, v)),
         *(Output((1,) if splits == 1 else (x.shape[0], splits, *x.shape[1:]), "float32") for x in (k, v)),
         Output((*k.shape[:2], q.shape[2]), "float32") if config.biased else None,
-        # The queue's counter, and each square's count of the terms that it has taken.
-        Output((1 + config.ordered * sums[0] // _SQUARE[0],), "int32", zeroed=bool(arguments["queued"])),
+        # The queue's counter, and each square's state.
+        Output((1 + states,), "int32", zeroed=bool(arguments["queued"] or states)),
     )
     descriptors = _descriptors(shapes, config.block_n, config.block_m)
     grad = dense_spec((*q.shape[:3], v.shape[3]), q.dtype)
@@ -200,7 +226,7 @@ def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
     return _launch("backward", problem, arguments, outputs, descriptors)
 
 
-def query_grad(shape: tuple[int, ...], v_dim: int, dtype: str, scale: float | None) -> Launch:
+def query_grad(shape: tuple[int, ...], v_dim: int, dtype: str, scale: float | None, fresh: bool) -> Launch:
     batch, size, heads, dim = shape
     arguments = {
         "size": size,
@@ -210,6 +236,7 @@ def query_grad(shape: tuple[int, ...], v_dim: int, dtype: str, scale: float | No
         "DIM": dim,
         "WIDTH": widths(dim, v_dim)[0],
         "SCALE_IN_MEMORY": scale is None,
+        "FRESH": fresh,
     }
     programs = batch * heads * cdiv(size, 64)
     return Launch("attention.hopper.query_sums.finish", programs, arguments, (Output(shape, dtype),), warps=8)

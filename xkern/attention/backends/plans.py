@@ -12,6 +12,7 @@ from xkern.launch import tiles
 from xkern.launch.plan import ITEM_SIZE, ArraySpec, Launch, Output, cdiv, live_strides, next_power_of_2
 
 PADDING = 256  # of the row terms and the bias: a multiple of every tile
+_SIDE_BY_SIDE = 8  # key heads, for packed documents
 _LARGEST_QUICK_SOFTCAP = 256  # the quick tanh is off by 1e-7, and the softcap multiplies that
 
 
@@ -24,6 +25,7 @@ class Task(NamedTuple):
     sinks: bool = False
     wants_keys: bool = True
     wants_values: bool = True
+    fresh: bool = False  # whether the Gluon kernel's sums for dQ start unwritten
 
 
 class Shapes(NamedTuple):
@@ -74,16 +76,15 @@ class WalkConfig:
 
 def walk_fields(problem: Problem, pack: int = 1) -> dict[str, Any]:
     """The fields of a `WalkConfig` that follow from the call's options."""
-    segmented = "q_ids" in problem.uses
     return {
         "bias_heads": problem.bias_heads or 1,
-        "segmented": segmented,
+        "segmented": "q_ids" in problem.uses,
         "positions": "positions" in problem.uses,
         "lookback": problem.lookback,
         "selected": problem.selected,
         "pack": pack,
         "block_size": problem.block_size,
-        "listed": segmented or problem.block_size > 0 or "mask" in problem.uses,
+        "listed": problem.is_listed,
         "biased": problem.bias_heads > 0,
         "capped": problem.softcap is not None,
         "exact_tanh": problem.dtype == "float32" or (problem.softcap or 0) > _LARGEST_QUICK_SOFTCAP,
@@ -156,7 +157,9 @@ def _swizzle(config: WalkConfig, shapes: Shapes, l2_mebibytes: int) -> int:
     outer, inner = (shapes.k, shapes.q) if config.by_keys else (shapes.q, shapes.k)
     (batch, _, heads, _), (_, size, inner_heads, dim) = outer.shape, inner.shape
     bytes_per_head = size * (dim + shapes.v.shape[3]) * ITEM_SIZE[inner.dtype] * inner_heads // heads
-    count = min(max(l2_mebibytes * 2**20 // max(bytes_per_head, 1), 1), batch * heads)
+    # Any document may be the longest. With one head at a time, the last head's could start when all else has ended.
+    least = _SIDE_BY_SIDE * heads // config.kv_heads if config.segmented and not config.positions else 1
+    count = min(max(l2_mebibytes * 2**20 // max(bytes_per_head, 1), least), batch * heads)
     while batch * heads % count:
         count -= 1
     return count

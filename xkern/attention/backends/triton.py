@@ -161,7 +161,8 @@ class TritonBackend(Backend):
             outer, inner = (k_ids, q_ids) if config.by_keys else (q_ids, k_ids)
             states, words = summarize([block.mask]) if summarize else (None, None)
             masks = self.mask_bytes(block), states
-            return launch((ranges(outer, config.block_m), ranges(inner, config.block_n), *masks))[0], words
+            ours, is_same = ranges(outer, config.block_m), outer is inner and config.block_m == config.block_n
+            return launch((ours, ours if is_same else ranges(inner, config.block_n), *masks))[0], words
 
         return run
 

@@ -88,7 +88,7 @@ def configure(task: Task, problem: Problem, geometry: Geometry, tile: tiles.Atte
     masks_any_tile = geometry.bias_unit or problem.page_size or (geometry.mask_unit and problem.selected)
     return KernelConfig(
         **geometry._asdict(),
-        **{name: x for name, x in task._asdict().items() if name not in ("kernel", "result_dtype")},
+        **{name: x for name, x in task._asdict().items() if name not in ("kernel", "result_dtype", "fresh")},
         **plans.walk_fields(problem, pack),
         kv_heads=problem.kv_heads,
         dim=problem.dim,

@@ -6,6 +6,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
+from xkern.kernels.numerics import zero_pair_if
+
 _ANY_ABOVE = gl.constexpr(
     "{ .reg .pred above; setp.gt.f32 above, $4, $8; setp.gt.or.f32 above, $5, $8, above; "
     "setp.gt.or.f32 above, $6, $8, above; setp.gt.or.f32 above, $7, $8, above;"
@@ -14,10 +16,6 @@ _SELECT_BY_BIT = gl.constexpr(
     "{ .reg .pred p; .reg .b32 n; and.b32 n, $1, $2; setp.ne.b32 p, n, 0; selp.f32 $0, $3, $4, p; }"
 )
 _ZERO_BELOW = gl.constexpr("{ .reg .pred p; setp.lt.s32 p, $2, $3; selp.f32 $0, 0f00000000, $1, p; }")
-_ZERO_PAIR_BELOW = gl.constexpr(
-    "{ .reg .pred p, q; setp.lt.s32 p, $2, $4; setp.lt.s32 q, $3, $5; mov.b32 $0, $1; "
-    "@p and.b32 $0, $0, 0xffff0000; @q and.b32 $0, $0, 0xffff; }"
-)
 _ADD_FOUR = gl.constexpr(
     "{ .reg .pred p; setp.ge.s32 p, $12, 0; @p red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11}; }"
 )
@@ -25,9 +23,10 @@ _VOTE = gl.constexpr("vote.sync.any.pred above, above, 0xffffffff; selp.b32 $0, 
 # With Triton's own atomics, ptxas no longer sees that warps stay converged, and stops using uniform registers.
 _FIRST_LANE = "{ .reg .pred first; .reg .b32 n; mov.b32 n, %laneid; setp.eq.b32 first, n, 0;"
 _FETCH_AND_COUNT = gl.constexpr(
-    _FIRST_LANE + "@first atom.relaxed.gpu.global.inc.u32 n, [$1], 0x7fffffff; shfl.sync.idx.b32 $0, n, 0, 31, -1; }"
+    _FIRST_LANE + "@first atom.relaxed.gpu.global.inc.u32 n, [$1], 0xfffffffe; shfl.sync.idx.b32 $0, n, 0, 31, -1; }"
 )
 _COUNT = gl.constexpr(_FIRST_LANE + "@first red.release.gpu.global.inc.u32 [$1], 0x7fffffff; }")
+_NEGATE = gl.constexpr(_FIRST_LANE + "@first red.release.gpu.global.or.b32 [$1], 0x80000000; }")
 _READ = gl.constexpr("{ .reg .b32 n; ld.acquire.gpu.global.b32 n, [$1]; shfl.sync.idx.b32 $0, n, 0, 31, -1; }")
 
 
@@ -86,13 +85,19 @@ def opaque_pairs(values):
 
 @gluon.jit
 def fetch_and_count(counter):
-    """Once for a warp, as are the next two."""
+    """Once for a warp, as are the next three."""
     return gl.inline_asm_elementwise(_FETCH_AND_COUNT, "=r,l", [counter], gl.int32, False, 1)
 
 
 @gluon.jit
 def count_and_release(counter):
     gl.inline_asm_elementwise(_COUNT, "=r,l", [counter], gl.int32, False, 1)
+
+
+@gluon.jit
+def negate_and_release(counter):
+    """It sets the sign bit."""
+    gl.inline_asm_elementwise(_NEGATE, "=r,l", [counter], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -133,7 +138,7 @@ def zero_below(values, numbers, limit):
         kept = gl.inline_asm_elementwise(_ZERO_BELOW, "=f,f,r,r", [values, numbers, limit], gl.float32, True, 1)
     else:
         kept = gl.inline_asm_elementwise(
-            _ZERO_PAIR_BELOW, "=r,r,r,r,r,r", [values, numbers, limit], values.dtype, True, 2
+            zero_pair_if("lt"), "=r,r,r,r,r,r", [values, numbers, limit], values.dtype, True, 2
         )
     return kept
 

@@ -113,20 +113,59 @@ def fill_and_clear(pipe, slot, sources, others, unwanted, spare_barrier):
         mbarrier.invalidate(spare_barrier)
 
 
+@gluon.constexpr_function
+def _spans(dim, width):
+    """Powers of two that cover a head's channels and little padding: the part, the first channel and the size."""
+    spans, first, end = [], 0, -(-dim // 16) * 16
+    while first < end:
+        size = min(width, 1 << (end - first).bit_length() - 1)
+        spans.append((*divmod(first, width), size))
+        first += size
+    return spans
+
+
+@gluon.constexpr_function
+def span_count(dim, width):
+    return len(_spans(dim, width))
+
+
+@gluon.constexpr_function
+def _span(dim, width, index, field):
+    return _spans(dim, width)[index][field]
+
+
 @gluon.jit
-def start_row_products(outer, outer_slot, FIRST: gl.constexpr, inner, inner_slot):
-    """Each of 64 outer rows from FIRST on, times each inner row. It makes one group of products for each part."""
+def _channels(parts, slot, DIM: gl.constexpr, SPAN: gl.constexpr):
+    WIDTH: gl.constexpr = parts[0].shape[4]
+    tile = matrix(parts[_span(DIM, WIDTH, SPAN, 0)], slot)
+    SIZE: gl.constexpr = _span(DIM, WIDTH, SPAN, 2)
+    return tile if SIZE == WIDTH else tile.slice(_span(DIM, WIDTH, SPAN, 1), SIZE, 1)
+
+
+@gluon.jit
+def start_row_products(outer, outer_slot, FIRST: gl.constexpr, inner, inner_slot, DIM: gl.constexpr = 0):
+    """Each of 64 outer rows from FIRST on, times each inner row. It makes `span_count` groups of products.
+
+    Channels from DIM on are zeros, and most are skipped. Without it, a head is one whole part.
+    """
+    USED: gl.constexpr = DIM if DIM else inner[0].shape[4]
     coming = zero_product(inner[0].shape[2])
-    for part in gl.static_range(len(outer)):
-        left, right = matrix(outer[part], outer_slot).slice(FIRST, 64), matrix(inner[part], inner_slot)
-        coming = warpgroup_mma(left, right.permute([1, 0]), coming, use_acc=part > 0, is_async=True)
+    for span in gl.static_range(span_count(USED, inner[0].shape[4])):
+        left = _channels(outer, outer_slot, USED, span).slice(FIRST, 64)
+        right = _channels(inner, inner_slot, USED, span)
+        coming = warpgroup_mma(left, right.permute([1, 0]), coming, use_acc=span > 0, is_async=True)
     return coming
 
 
 @gluon.jit
+def as_left(values, COLUMNS: gl.constexpr, DTYPE: gl.constexpr = gl.bfloat16):
+    """Ready to multiply that many columns from the left, in registers."""
+    return gl.convert_layout(values.to(DTYPE), gl.DotOperandLayout(0, product_layout(COLUMNS), 2))
+
+
+@gluon.jit
 def as_factors(values, part):
-    """Ready to multiply a part from the left, in registers."""
-    return gl.convert_layout(values.to(part.dtype), gl.DotOperandLayout(0, product_layout(part.shape[4]), 2))
+    return as_left(values, part.shape[4], part.dtype)
 
 
 @gluon.jit

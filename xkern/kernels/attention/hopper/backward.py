@@ -187,7 +187,7 @@ def backward(
     q_sums, k_grad, v_grad, k_parts, v_parts, bias_grad, counters,
     cfg: gl.constexpr,
 ):  # fmt: skip
-    """With `cfg.wants_queries`, this adds to `q_sums`, which is the memory of any `earlier_q`.
+    """With `cfg.wants_queries`, this adds to `q_sums`, which is the memory of `earlier_q` unless `cfg.fresh`.
 
     With `cfg.continued`, dK and dV include the fp32 `earlier_k` and `earlier_v`. If several jobs split a group of
     heads, they write fp32 terms [B, splits, k_size, Hkv, D] to `k_parts` and `v_parts` in their place.
@@ -208,14 +208,14 @@ def backward(
     sides = edges.Sides(edges.Side(k_ids, k_size), edges.Side(q_ids, q_size))
     queue, listing = jobs.Queue(counters, job_count, queued), jobs.Lists(lists, list_b, list_h, list_width)
     if cfg.wants_queries:
-        mailbox, staging, turns = shared.mailbox, shared.exchange.staging, counters + 1
+        mailbox, staging, states = shared.mailbox, shared.exchange.staging, counters + 1
         gl.warp_specialize(
             [
                 (_consume, (shared, results, sides, listing, band, scaling, 0, cfg)),
                 (_consume, (shared, results, sides, listing, band, scaling, 1, cfg)),
                 (_produce, (shared, inputs, sides, listing, swizzle, splits, queue, band, cfg)),
-                (query_sums.add_up, (mailbox, staging[0], q_sums, turns, q_size, listing, band, 0, cfg)),
-                (query_sums.add_up, (mailbox, staging[1], q_sums, turns, q_size, listing, band, 1, cfg)),
+                (query_sums.add_up, (mailbox, staging[0], q_sums, states, q_size, listing, band, 0, cfg)),
+                (query_sums.add_up, (mailbox, staging[1], q_sums, states, q_size, listing, band, 1, cfg)),
             ],
             [4, 1, 1, 1],
             [cfg.registers, cfg.producer_registers, cfg.producer_registers, cfg.producer_registers],

@@ -12,7 +12,7 @@ from xkern.kernels.attention.scores import capped, score_grads, weights_again
 from xkern.kernels.hopper import pipes, tiles
 from xkern.kernels.hopper.instructions import give_turn, take_turn
 from xkern.kernels.hopper.pipes import acquire, claim, only_slot, publish, release, slot_of
-from xkern.kernels.hopper.tiles import as_factors, matrix, start_row_products
+from xkern.kernels.hopper.tiles import as_factors, matrix, span_count, start_row_products
 
 
 class Kept(NamedTuple):
@@ -98,6 +98,12 @@ def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
 
 
 @gluon.jit
+def _stage_query_grad(q_grad, shared, count, first, GROUP: gl.constexpr):
+    if GROUP == 1 or count != first:
+        query_sums.stage(shared.exchange.staging[GROUP], count + GROUP - 1, q_grad)
+
+
+@gluon.jit
 def _start_key_grads(factors, shared, slot, k_sums):
     growing = ()
     for part in gl.static_range(len(k_sums)):
@@ -110,7 +116,8 @@ def _factors(coming_scores, coming_grads, bias_sum, shared, count, kept, GROUP: 
     """The weights and dS, from the two products that have been started."""
     slot = slot_of(count, cfg.stages)
     words = _mask_words(shared, slot, GROUP, cfg)
-    scores = capped(warpgroup_mma_wait(1, deps=[coming_scores]), kept.scaling, cfg)
+    LATER: gl.constexpr = span_count(cfg.v_dim, shared.v[0].shape[4])
+    scores = capped(warpgroup_mma_wait(LATER, deps=[coming_scores]), kept.scaling, cfg)
     weights = _weights(scores, words, shared, slot, kept, GROUP, cfg)
     if cfg.dropped:
         weight_grads = warpgroup_mma_wait(0, deps=[coming_grads]) * shared.pairs.boost
@@ -144,21 +151,25 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
     if cfg.wants_queries:
         coming = _start_query_grad(shared, count + GROUP - 1, GROUP, cfg)
     v_growing = warpgroup_mma(factors[0], matrix(shared.grad[0], slot), v_sum, is_async=True)
+    if cfg.wants_queries and not LAST:
+        _stage_query_grad(warpgroup_mma_wait(1, deps=[coming]), shared, count, first, GROUP)
     k_growing = _start_key_grads(factors[1], shared, slot, k_sums)
-    if cfg.wants_queries:
-        # With a partial wait in the last turn, ptxas serializes every product.
-        q_grad = warpgroup_mma_wait(0 if LAST else 2, deps=[coming])
     if LAST:
+        if cfg.wants_queries:  # with a partial wait in the last turn, ptxas serializes every product
+            q_grad = warpgroup_mma_wait(0, deps=[coming])
         give_turn(1 - GROUP)
-    if cfg.wants_queries and (GROUP == 1 or count != first):
-        query_sums.hand_over(shared.exchange.staging[GROUP], count + GROUP - 1, q_grad)
+        if cfg.wants_queries:
+            _stage_query_grad(q_grad, shared, count, first, GROUP)
     if not LAST:
         following = acquire(shared.pipe, count + 1)
-        coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, following)
-    finished = warpgroup_mma_wait(0 if LAST else cfg.parts, deps=k_growing + (v_growing, factors[0], factors[1]))
+        coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, following, cfg.dim)
+    LATER: gl.constexpr = 0 if LAST else span_count(cfg.dim, shared.k[0].shape[4])
+    finished = warpgroup_mma_wait(LATER, deps=k_growing + (v_growing, factors[0], factors[1]))
     if not LAST:
-        coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, following)
+        coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, following, cfg.v_dim)
         give_turn(1 - GROUP)
+    if cfg.wants_queries and (GROUP == 1 or count != first):  # after the turn, since its fence would leave a gap
+        query_sums.announce(shared.exchange.staging[GROUP])
     release(shared.pipe, slot)
     if not LAST:
         factors, bias_sum = _factors(coming_scores, coming_grads, bias_sum, shared, count + 1, kept, GROUP, cfg)
@@ -169,8 +180,8 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
 def walk(sums, shared, count, steps, first, kept, GROUP: gl.constexpr, cfg: gl.constexpr):
     """Adds at least one step to the sums for dK, dV and the bias. `first` is the count at which the job began."""
     slot, only = acquire(shared.pipe, count), only_slot(count)
-    coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot)
-    coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, slot)
+    coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, slot, cfg.dim)
+    coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, slot, cfg.v_dim)
     factors, bias_sum = _factors(coming_scores, coming_grads, sums[2], shared, count, kept, GROUP, cfg)
     sums = (sums[0], sums[1], bias_sum)
     for step in range(steps - 1):
@@ -184,13 +195,14 @@ def catch_up(shared, count, first, cfg: gl.constexpr):
     take_turn(0)
     if cfg.wants_queries and count != first:
         q_grad = warpgroup_mma_wait(0, deps=[_start_query_grad(shared, count - 1, 0, cfg)])
-        query_sums.hand_over(shared.exchange.staging[0], count - 1, q_grad)
+        query_sums.stage(shared.exchange.staging[0], count - 1, q_grad)
+        query_sums.announce(shared.exchange.staging[0])
 
 
 @gluon.jit
 def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
     slot = acquire(shared.pipe, count)
-    coming = start_row_products(shared.k, only_slot(count), 0, shared.q, slot)
+    coming = start_row_products(shared.k, only_slot(count), 0, shared.q, slot, cfg.dim)
     words, handed = _mask_words(shared, slot, 0, cfg), claim(shared.exchange.pipe, count)
     scores = capped(warpgroup_mma_wait(0, deps=[coming]), kept.scaling, cfg)
     shared.exchange.tiles.index(handed).store(scores)
@@ -206,7 +218,7 @@ def value_step(v_sum, shared, count, kept, cfg: gl.constexpr):
 @gluon.jit
 def key_step(k_sums, bias_sum, shared, count, kept, cfg: gl.constexpr):
     slot = acquire(shared.pipe, count)
-    coming = start_row_products(shared.v, only_slot(count), 0, shared.grad, slot)
+    coming = start_row_products(shared.v, only_slot(count), 0, shared.grad, slot, cfg.v_dim)
     words, handed = _mask_words(shared, slot, 1, cfg), acquire(shared.exchange.pipe, count)
     scores = shared.exchange.tiles.index(handed).load(tiles.product_layout(64))
     release(shared.exchange.pipe, handed)

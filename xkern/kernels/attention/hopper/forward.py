@@ -44,13 +44,37 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
+def _nearest_first(walk, index, cfg: gl.constexpr):
+    """The edges descend, so that under a window each row finds its reference in the first tile, on its diagonal."""
+    if cfg.block_m <= cfg.block_n:
+        index = gl.where(index < walk.edge_count, walk.edge_count - 1 - index, index)
+    return tile_start(walk, index, True, cfg)
+
+
+@gluon.jit
+def _queries(shared, MEMBER: gl.constexpr, cfg: gl.constexpr):
+    return shared.q[MEMBER * cfg.parts : (MEMBER + 1) * cfg.parts]
+
+
+@gluon.jit
+def _load_queries(shared, count, q, job, cfg: gl.constexpr):
+    sources = ()
+    for member in gl.static_range(cfg.stack):
+        at = job.batch, job.tile * cfg.block_m, job.head + member, 0
+        sources += (tiles.Source(q, _queries(shared, member, cfg), at),)
+    tiles.fill(shared.q_pipe, claim(shared.q_pipe, count), sources)
+
+
+@gluon.jit
 def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, cfg: gl.constexpr):
+    # Narrow heads' jobs are brief, so this asks for the next one while the last values wait for their slot.
+    ASKS_EARLY: gl.constexpr = cfg.dim <= 64 and not cfg.listed
     posted, count = pipes.first_count(), pipes.first_count()
     ticket = jobs.next_ticket(queue, gl.program_id(0))
     while ticket < queue.size:
-        batch, head, tile = locate(
-            ticket, gl.cdiv(opaque(sides.outer.size), cfg.block_m), cfg.heads, opaque(swizzle), True
-        )
+        outer_tiles = gl.cdiv(opaque(sides.outer.size), cfg.block_m)
+        batch, stack, tile = locate(ticket, outer_tiles, cfg.heads // cfg.stack, opaque(swizzle), True)
+        head = stack * cfg.stack
         kv_head = head // (cfg.heads // cfg.kv_heads)
         walk = jobs.walk_of(lists, batch, head, tile, band, cfg)
         steps = walk.edge_count + walk.full_count
@@ -58,9 +82,9 @@ def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, c
         jobs.post(shared.mailbox, posted, job)
         # Queries without keys get one edge tile past the end, which spares the warpgroups a case.
         past_end = gl.cdiv(band.inner_length, cfg.block_n) * cfg.block_n
-        following = gl.where(steps > 0, tile_start(walk, 0, True, cfg), past_end)
+        following = gl.where(steps > 0, _nearest_first(walk, 0, cfg), past_end)
         for index in range(job.size):
-            start, following = following, tile_start(walk, index + 1, True, cfg)
+            start, following = following, _nearest_first(walk, index + 1, cfg)
             is_edge, flag_slot = (index < walk.edge_count) | (steps == 0), slot_of(count, _FLAG_SLOTS)
             flags, padding = edges.inspect(is_edge, sides.inner, job, start, masks, band, cfg)
             pipes.put(shared.flags.index(flag_slot), flags)
@@ -72,8 +96,9 @@ def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, c
             at = batch, start, kv_head, 0
             tiles.fill(shared.k_pipe, claim(shared.k_pipe, count), (tiles.Source(k, shared.k, at),))
             if index == 0:
-                slot = claim(shared.q_pipe, posted)
-                tiles.fill(shared.q_pipe, slot, (tiles.Source(q, shared.q, (batch, tile * cfg.block_m, head, 0)),))
+                _load_queries(shared, posted, q, job, cfg)
+            if ASKS_EARLY and index == job.size - 1:
+                ticket = jobs.next_ticket(queue, queue.size)
             slot, sources = claim(shared.v_pipe, count), (tiles.Source(v, shared.v, at),)
             if cfg.segmented:
                 tiles.fill_and_clear(shared.v_pipe, slot, sources, (), padding, shared.spare_barrier)
@@ -81,7 +106,8 @@ def _produce(shared, q, k, v, bias, masks, sides, lists, swizzle, queue, band, c
                 tiles.fill(shared.v_pipe, slot, sources)
             count += 1
         posted += 1
-        ticket = jobs.next_ticket(queue, queue.size)
+        if not ASKS_EARLY:
+            ticket = jobs.next_ticket(queue, queue.size)
     jobs.post_end(shared.mailbox, posted)
 
 
@@ -143,12 +169,12 @@ def _by_row(column, like):
 @gluon.jit
 def _attend(shared, q_slot, count, steps, outer, draws, band, scaling, GROUP: gl.constexpr, cfg: gl.constexpr):
     """Each turn starts the scores of one tile, and the product of the weights before with their values."""
-    values = shared.v[0]
+    values, queries = shared.v[0], _queries(shared, GROUP % cfg.stack, cfg)
     LARGEST: gl.constexpr = _LARGEST_FP16_WEIGHT if values.dtype == gl.float16 else _LARGEST_WEIGHT
     k_slot = acquire(shared.k_pipe, count)
     words = _mask_words(shared, count, GROUP, cfg)
     take_turn(GROUP)
-    coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
+    coming = tiles.start_row_products(queries, q_slot, GROUP // cfg.stack * 64, shared.k, k_slot, cfg.dim)
     give_turn((GROUP + 1) % cfg.groups)
     flags = _flags(shared, count)
     products = warpgroup_mma_wait(0, deps=[coming])
@@ -163,7 +189,7 @@ def _attend(shared, q_slot, count, steps, outer, draws, band, scaling, GROUP: gl
         k_slot = acquire(shared.k_pipe, count + step)
         words = _mask_words(shared, count + step, GROUP, cfg)
         take_turn(GROUP)
-        coming = tiles.start_row_products(shared.q, q_slot, GROUP * 64, shared.k, k_slot)
+        coming = tiles.start_row_products(queries, q_slot, GROUP // cfg.stack * 64, shared.k, k_slot, cfg.dim)
         v_slot = acquire(shared.v_pipe, count + step - 1)
         growing = warpgroup_mma(factors, tiles.matrix(values, v_slot), acc, is_async=True)
         give_turn((GROUP + 1) % cfg.groups)
@@ -217,7 +243,7 @@ def _consume(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
         give_turn(0)
     while jobs.has_arrived(shared.mailbox, received):
         batch, head, tile, steps = jobs.read(shared.mailbox, received)
-        start = tile * cfg.block_m + GROUP * 64
+        start, head = tile * cfg.block_m + GROUP // cfg.stack * 64, head + GROUP % cfg.stack
         row = start + gl.arange(0, 64, tiles.rows_of(cfg.block_n))
         draws = pairs.draws_at(shared.pairs, batch, head, row, q_size, True, cfg)
         q_slot, outer = acquire(shared.q_pipe, received), (sides, batch, start)
@@ -249,11 +275,11 @@ def forward(
     out, lse, counter,
     cfg: gl.constexpr,
 ):  # fmt: skip
-    """A job is `cfg.block_m` queries of one head. The arrays mean what they do for the plain kernel."""
+    """A job is `cfg.block_m` queries of `cfg.stack` heads. The arrays mean what they do for the plain kernel."""
     shared = Shared(
         jobs.make_mailbox(cfg.groups), pipes.make_pipe(cfg.outer_stages, cfg.groups),
         pipes.make_pipe(cfg.stages, cfg.groups), pipes.make_pipe(cfg.stages, cfg.groups),
-        tiles.buffers(q, cfg.outer_stages, cfg.parts), tiles.buffers(k, cfg.stages, cfg.parts),
+        tiles.buffers(q, cfg.outer_stages, cfg.stack * cfg.parts), tiles.buffers(k, cfg.stages, cfg.parts),
         tiles.buffers(v, cfg.stages, 1),
         pipes.vectors(gl.int32, _FLAG_SLOTS, 1), pipes.vectors(gl.float32, _FLAG_SLOTS, cfg.block_n),
         gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()), pairs.make_staged(_FLAG_SLOTS, cfg),

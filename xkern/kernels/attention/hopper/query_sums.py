@@ -2,6 +2,7 @@
 
 The sums are squares of 64 queries and 64 channels, in the order of a product's registers, which has no bank conflicts.
 With `cfg.ordered`, a square takes its terms in the order of the keys, so that it repeats bit for bit.
+With `cfg.fresh`, nothing has zeroed the sums, and a square's first term is stored. Its state then stops being 0.
 """
 
 from typing import Any, NamedTuple
@@ -18,8 +19,11 @@ from xkern.kernels.hopper import pipes
 from xkern.kernels.hopper.instructions import (
     await_additions,
     count_and_release,
+    fetch_and_count,
+    negate_and_release,
     read_and_acquire,
     tma_add,
+    tma_store,
 )
 from xkern.kernels.numerics import INF, load_wide, store_narrow
 
@@ -35,11 +39,15 @@ def make_staging(sums):
 
 
 @gluon.jit
-def hand_over(staging, count, terms):
-    slot = pipes.claim(staging.pipe, count)
+def stage(staging, count, terms):
+    pipes.claim(staging.pipe, count)
     staging.square.store(terms.reshape([4, 2, 8, 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([16, 256]))
+
+
+@gluon.jit
+def announce(staging):
     fence_async_shared()
-    pipes.publish(staging.pipe, slot)
+    pipes.publish(staging.pipe, 0)
 
 
 @triton.jit
@@ -49,7 +57,44 @@ def _first_square(batch, head, start, size, HEADS: tl.constexpr, WIDTH: tl.const
 
 
 @gluon.jit
-def add_up(mailbox, staging, sums, turns, q_size, lists, band, GROUP: gl.constexpr, cfg: gl.constexpr):
+def _send(staging, sums, square, is_first):
+    if is_first:
+        tma_store(sums, [square * 16, 0], staging.square)
+    else:
+        tma_add(sums, [square * 16, 0], staging.square)
+    tma.store_wait(0)
+    pipes.release(staging.pipe, 0)
+
+
+@gluon.jit
+def _add_in_turn(staging, count, sums, square, state, turn, cfg: gl.constexpr):
+    """The state counts the terms that the square has taken."""
+    while read_and_acquire(state) != turn:
+        pass
+    pipes.acquire(staging.pipe, count)
+    _send(staging, sums, square, turn == 0 if cfg.fresh else False)
+    await_additions()
+    count_and_release(state)
+
+
+@gluon.jit
+def _store_or_add(staging, count, sums, square, state):
+    """Whoever counts the state up first stores. It has its terms by then, so the others' wait is short."""
+    is_written, is_first = read_and_acquire(state) < 0, gl.to_tensor(False)
+    pipes.acquire(staging.pipe, count)
+    if not is_written:
+        is_first = fetch_and_count(state) == 0
+        if not is_first:
+            while read_and_acquire(state) >= 0:
+                pass
+    _send(staging, sums, square, is_first)
+    if is_first:
+        await_additions()
+        negate_and_release(state)
+
+
+@gluon.jit
+def add_up(mailbox, staging, sums, states, q_size, lists, band, GROUP: gl.constexpr, cfg: gl.constexpr):
     received, count = pipes.first_count(), pipes.first_count()
     while jobs.has_arrived(mailbox, received):
         job = jobs.read(mailbox, received)
@@ -60,15 +105,12 @@ def add_up(mailbox, staging, sums, turns, q_size, lists, band, GROUP: gl.constex
                 square = _first_square(job.batch, head, start, q_size, cfg.heads, 8192 // cfg.block_n) + GROUP
                 if cfg.ordered:
                     turn = earlier_visitors(job.tile, start, band, cfg)
-                    while read_and_acquire(turns + square) != turn:
-                        pass
-                slot = pipes.acquire(staging.pipe, count)
-                tma_add(sums, [square * 16, 0], staging.square)
-                tma.store_wait(0)
-                pipes.release(staging.pipe, slot)
-                if cfg.ordered:
-                    await_additions()
-                    count_and_release(turns + square)
+                    _add_in_turn(staging, count, sums, square, states + square, turn, cfg)
+                elif cfg.fresh:
+                    _store_or_add(staging, count, sums, square, states + square)
+                else:
+                    pipes.acquire(staging.pipe, count)
+                    _send(staging, sums, square, False)
                 count += 1
         received = jobs.close(mailbox, received)
     await_additions()
@@ -76,18 +118,21 @@ def add_up(mailbox, staging, sums, turns, q_size, lists, band, GROUP: gl.constex
 
 @triton.jit
 def finish(
-    sums, terms, scale_array,
+    sums, terms, scale_array, counters,
     size, padded_size, scale,
     q_grad,
-    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE_IN_MEMORY: tl.constexpr,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SCALE_IN_MEMORY: tl.constexpr, FRESH: tl.constexpr,
 ):  # fmt: skip
     """One program turns the squares of 64 queries into rows of dQ [B, size, HEADS, DIM]. This is plain Triton."""
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(size, 64)
     batch, head, start = program // HEADS // tiles, program % HEADS, program // HEADS % tiles * 64
-    squares = tl.load(sums + _first_square(batch, head, start, size, HEADS, WIDTH) * 4096 + tl.arange(0, 64 * WIDTH))
+    first = _first_square(batch, head, start, size, HEADS, WIDTH)
+    squares = tl.load(sums + first * 4096 + tl.arange(0, 64 * WIDTH))
     squares *= load_wide(scale_array, None) if SCALE_IN_MEMORY else scale
     rows = squares.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
     row, column = start + tl.arange(0, 64)[:, None], tl.arange(0, WIDTH)[None, :]
     sees_keys = tl.load(terms + (batch * HEADS + head) * 2 * padded_size + row) != -INF
+    if FRESH:
+        sees_keys &= tl.load(counters + 1 + first) != 0
     at = q_grad + ((batch * size + row) * HEADS + head) * DIM + column
     store_narrow(at, tl.where(sees_keys, rows, 0.0), (row < size) & (column < DIM))

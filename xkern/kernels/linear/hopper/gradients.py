@@ -22,7 +22,6 @@ from xkern.kernels.linear.decay import decay_between
 from xkern.kernels.linear.hopper import loads
 
 _TERMS = gl.constexpr(6)
-_LEFT = gl.constexpr(gl.DotOperandLayout(0, tiles.product_layout(64), 2))
 
 
 class Arrays(NamedTuple):
@@ -292,7 +291,7 @@ def _for_keys(shared, k_grad, sums, size, jobs, cfg: gl.constexpr):
                 rows = matrix(buffers.v_grad[0], slot)
                 rows = rows.load(tiles.product_layout(rows.shape[1])).to(gl.float32)
                 into = gl.convert_layout(_by_row(shared, slot, K_IN), tiles.rows_of(rows.shape[1]))
-                left = gl.convert_layout((rows * -into[:, None]).to(gl.bfloat16), _LEFT)
+                left = tiles.as_left(rows * -into[:, None], 64)
                 totals = _added(_start_adding(totals, left, buffers.states, state_slot))
             release(shared.state_pipe, state_slot)
             release(shared.row_pipe, slot)

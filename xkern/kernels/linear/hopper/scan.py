@@ -133,11 +133,6 @@ def _decayed(state, buffers, slot, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _left(values, COLUMNS: gl.constexpr):
-    return gl.convert_layout(values.to(gl.bfloat16), gl.DotOperandLayout(0, tiles.product_layout(COLUMNS), 2))
-
-
-@gluon.jit
 def _start_with_rows(left, buffer, slot):
     """With each token's row of a tile."""
     return warpgroup_mma(
@@ -170,7 +165,7 @@ def _walk_forward(
     rows, start = tiles.zero_product(64).to(gl.bfloat16), walk.size
     for number in range(walk.start, walk.end):
         rounded = state.to(gl.bfloat16)
-        left, slot = _left(rounded, 64), pipes.acquire(pipe, (number - walk.start).to(gl.uint32))
+        left, slot = tiles.as_left(rounded, 64), pipes.acquire(pipe, (number - walk.start).to(gl.uint32))
         if cfg.delta:
             coming = _start_with_rows(left, buffers.k_in, slot)
         if OUTPUT:
@@ -182,7 +177,7 @@ def _walk_forward(
             u = matrix(buffers.v[0], slot).permute([1, 0]).load(tiles.product_layout(64)).to(gl.float32)
         if cfg.delta:
             factor = _factor(buffers, slot, K_IN, cfg)
-            residual = _left(gl.fma(warpgroup_mma_wait(1 if OUTPUT else 0, deps=[coming]), -factor, u), 64)
+            residual = tiles.as_left(gl.fma(warpgroup_mma_wait(1 if OUTPUT else 0, deps=[coming]), -factor, u), 64)
             coming = _start_with_rows(residual, buffers.t, slot)
         factor = _factor(buffers, slot, K_OUT, cfg)
         if cfg.delta and OUTPUT:
@@ -191,11 +186,11 @@ def _walk_forward(
             u, residual = warpgroup_mma_wait(0, deps=[coming, residual])
         elif OUTPUT:
             out, left = warpgroup_mma_wait(0, deps=[coming_out, left])
-        written = _left(u * factor, cfg.key_width)
+        written = tiles.as_left(u * factor, cfg.key_width)
         growing = warpgroup_mma(written, matrix(buffers.k_out[0], slot), state, is_async=True)
         rows, start = u.to(gl.bfloat16), number * cfg.chunk
         if OUTPUT:
-            updates, out = _left(rows, 64), out * _factor(buffers, slot, Q_IN, cfg)
+            updates, out = tiles.as_left(rows, 64), out * _factor(buffers, slot, Q_IN, cfg)
             coming_out = warpgroup_mma(updates, matrix(buffers.p[0], slot).permute([1, 0]), out, is_async=True)
             state, out, written, updates = warpgroup_mma_wait(0, deps=[growing, coming_out, written, updates])
             rows = out.to(gl.bfloat16)
@@ -216,7 +211,7 @@ def _walk_back(
     rows, start = tiles.zero_product(64).to(gl.bfloat16), walk.size
     for turn in range(walk.end - walk.start):
         number, rounded = walk.end - 1 - turn, state.to(gl.bfloat16)
-        left, slot = _left(rounded, 64), pipes.acquire(pipe, gl.cast(turn, gl.uint32))
+        left, slot = tiles.as_left(rounded, 64), pipes.acquire(pipe, gl.cast(turn, gl.uint32))
         grads = matrix(buffers.v[0], slot).permute([1, 0])
         if cfg.delta or KEEPS:
             coming = _start_with_rows(left, buffers.k_out, slot)
@@ -225,12 +220,12 @@ def _walk_back(
             _send(results, staging, rows, start, rounded, number, walk, True)
         state = _decayed(state, buffers, slot, cfg)
         read = grads.load(tiles.product_layout(64)).to(gl.float32) * _factor(buffers, slot, Q_IN, cfg)
-        read = _left(read, cfg.key_width)
+        read = tiles.as_left(read, cfg.key_width)
         if cfg.delta or KEEPS:
             u, own, left = warpgroup_mma_wait(0, deps=[coming, own, left])
             rows, start = gl.fma(u, _factor(buffers, slot, K_OUT, cfg), own).to(gl.bfloat16), number * cfg.chunk
         if cfg.delta:
-            u_grad = _left(rows, 64)
+            u_grad = tiles.as_left(rows, 64)
             coming = warpgroup_mma(
                 u_grad, matrix(buffers.t[0], slot), tiles.zero_product(64), use_acc=False, is_async=True
             )
@@ -238,7 +233,7 @@ def _walk_back(
         if cfg.delta:
             factor = _factor(buffers, slot, K_IN, cfg)
             u, u_grad = warpgroup_mma_wait(1, deps=[coming, u_grad])
-            erased, rows = _left(u * -factor, cfg.key_width), u.to(gl.bfloat16)
+            erased, rows = tiles.as_left(u * -factor, cfg.key_width), u.to(gl.bfloat16)
             growing = warpgroup_mma(erased, matrix(buffers.k_in[0], slot), growing, is_async=True)
             state, read, erased = warpgroup_mma_wait(0, deps=[growing, read, erased])
         else:
