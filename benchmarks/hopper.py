@@ -27,11 +27,11 @@ _IN_A_RING = Context(beside_transfers=True)
 
 def rows() -> Iterator[Row]:
     for causal in (False, True):
-        yield from (dense(length, causal, 1.05 if causal else 1.08) for length in (4096, 16384, 65536))
+        yield from (dense(length, causal, 1.12, 1.07) for length in (4096, 16384, 65536))
         yield dense(16384, causal, None, deterministic=True)
     yield from (documents(), window(), sparse())
     for sizes in ({"heads": 32, "dim": 64}, {"heads": 8, "dim": 256}, {"dim": 192}, {"heads": 32, "kv_heads": 8}):
-        yield dense(16384, True, 1.0, peers=(FLASH_4, CUDNN), **sizes)
+        yield dense(16384, True, 1.05 if sizes == {"dim": 192} else 1.0, peers=(FLASH_4, CUDNN), **sizes)
     yield dense(16384, True, 1.0, peers=(FLASH_4, CUDNN), dtype=torch.float16)
     yield from (real(layer, dtype) for layer in capture.LAYERS for dtype in (torch.bfloat16, torch.float16))
 
@@ -53,6 +53,7 @@ def dense(
     length: int,
     causal: bool,
     forward: float | None,
+    backward: float = 1.0,
     heads: int = 16,
     kv_heads: int | None = None,
     dim: int = 128,
@@ -75,7 +76,7 @@ def dense(
     }
     name = f"{length}x{heads}x{dim}" + "".join(remark for remark, holds in remarks.items() if holds)
     against = " and ".join(peers)
-    targets = ({"forward": (against, forward)} if forward else {}) | {"backward": (against, 1.0)}
+    targets = ({"forward": (against, forward)} if forward else {}) | {"backward": (against, backward)}
     inputs = lambda: [random(1, length, *shape, dtype=dtype) for shape in shapes]  # noqa: E731
     return _row(name, inputs, candidates, length**2 / (1 + causal) * heads * (dim + v_dim), targets)
 

@@ -25,7 +25,7 @@ _KINDS = {
     "addcmul": ("flat", "tiled"),
 }
 _BURST_SECONDS = 0.5  # for each candidate, unless one burst takes longer
-_SLOW_SECONDS = 0.06  # a call that takes longer varies little
+_SLOW_SECONDS, _SLOW_ON_HOST_SECONDS = 0.06, 0.4  # a call that takes longer varies little
 _FLUSH_BYTES = 2**27
 # JAX's results go straight back to the driver. It wipes them in the background, which would slow the next candidate.
 _WIPE_RATE = 100e9
@@ -58,8 +58,9 @@ def measure(row: Row) -> list[dict[str, Any]]:
         thunks = {name: passes[phase] for name, passes in bound.items()}
         started = time.perf_counter()
         _finished(next(iter(thunks.values()))())
-        is_slow = time.perf_counter() - started > _SLOW_SECONDS
-        rounds = 3 if is_slow else 5 if row.calls and len(thunks) > 8 else 9
+        first = time.perf_counter() - started
+        is_steady = first > (_SLOW_ON_HOST_SECONDS if row.calls else _SLOW_SECONDS)
+        rounds = 3 if is_steady else 5 if row.calls and len(thunks) > 8 else 9
         samples = _host_times(thunks, row.calls, rounds) if row.calls else _device_times(thunks, rounds)
         times: dict[str, list[float]] = {}
         slowest = {}

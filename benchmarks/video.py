@@ -111,7 +111,7 @@ def _step(prepare: Callable[..., Any], *first: Any, compiles: bool = False, **fi
 
 def _row(section: str, name: str, make: Any, candidates: Any, reference: Any, target: float, calls: int = 1) -> Row:
     passes = {"forward": (0, (BEST_PEER, target))}
-    return Row(section, name, make, candidates, reference, passes, calls=calls, tolerance=0.03, heavy=True)
+    return Row(section, name, make, candidates, reference, passes, calls=calls, tolerance=0.03, heavy=calls == 1)
 
 
 def rows(

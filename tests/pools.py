@@ -1,5 +1,6 @@
 """Long-lived rank processes, to which tests hand functions."""
 
+import ctypes
 import faulthandler
 import multiprocessing.connection
 import os
@@ -13,6 +14,7 @@ from xkern.check import processes
 SIZES = {"torch": 4, "jax": 2}
 ANSWER_SECONDS = 150 if GPU else 400
 GROUPS = {}  # inside a PyTorch rank: size -> the group of that many first ranks
+_BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 _shared = {}
 
 
@@ -23,6 +25,8 @@ def _serve(kind, rank, size, port, folder, timeout, pipe):
 
         from torch_api._check import join
 
+        if GPU:  # a rank that waits for another sleeps, and so leaves its core to the compilers
+            ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxSetFlags_v2(0, _BLOCKING_SYNC)
         join(rank, size, port, folder, timeout)
         GROUPS.update({count: dist.new_group(range(count)) for count in range(1, size)})
         GROUPS[size] = dist.group.WORLD
