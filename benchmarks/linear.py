@@ -3,6 +3,7 @@
 python -m benchmarks.linear   the time of a first call of the gated delta rule, both passes, with nothing compiled
 """
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -22,15 +23,17 @@ from xkern.linear.spec import Options, Recurrence
 from xkern.parallel import handover
 from xkern.parallel.pieces import Pieces
 
-SECTION, SPLIT = "Linear attention", "Linear attention over ranks"
+SECTION, AGAINST_FLA, SPLIT = "Linear attention", "Against FLA", "Linear attention over ranks"
 _DELTA = {"FlashQLA": "flash_qla.chunk_gated_delta_rule", "FLA": "fla.ops.gated_delta_rule.chunk_gated_delta_rule"}
 
 
 def rows(length: int = 32768) -> Iterator[Row]:
-    yield delta_rule("usual decay", length, (16, 32), 1 / 16)
-    yield delta_rule("very weak decay", length, (16, 32), 1 / 160_000)
-    yield delta_rule("few heads", 2 * length, (2, 4), 1 / 16, with_fla=False)
+    decays = {"usual decay": 1 / 16, "very weak decay": 1 / 160_000}
+    yield from (delta_rule(what, length, (16, 32), strength) for what, strength in decays.items())
+    yield delta_rule("few heads", 2 * length, (2, 4), 1 / 16)
     yield from (by_channel(length), mamba_2(length), convolution(length), one_token())
+    for what, strength in decays.items():
+        yield dataclasses.replace(delta_rule(what, length, (16, 32), strength, "FLA", 1.5), section=AGAINST_FLA)
 
 
 def _peer(path: str, *arrays: Any, **options: Any) -> torch.Tensor:
@@ -57,20 +60,21 @@ def _against(name: str, inputs: Any, candidates: Any, peer: str, target: float) 
     )
 
 
-def _delta_candidates(peers: dict[str, str]) -> Any:
-    return ours(lambda front, *x: front.gated_delta_rule(*x, normalize_qk=True)) | {
-        name: in_torch(functools.partial(_peer, path, use_qk_l2norm_in_kernel=True)) for name, path in peers.items()
-    }
+def _delta_candidates(peer: str, path: str) -> Any:
+    theirs = in_torch(functools.partial(_peer, path, use_qk_l2norm_in_kernel=True))
+    return ours(lambda front, *x: front.gated_delta_rule(*x, normalize_qk=True)) | {peer: theirs}
 
 
-def delta_rule(what: str, length: int, heads: tuple[int, int], strength: float, with_fla: bool = True) -> Row:
-    peers = {name: path for name, path in _DELTA.items() if with_fla or name != "FLA"}
+def delta_rule(
+    what: str, length: int, heads: tuple[int, int], strength: float, peer: str = "FlashQLA", target: float = 1.0
+) -> Row:
     name = f"gated delta rule, {length} tokens, {heads[0]} and {heads[1]} heads of 128, {what}"
-    return _against(name, lambda: _gated(1, length, heads, strength), _delta_candidates(peers), "FlashQLA", 1.0)
+    candidates = _delta_candidates(peer, _DELTA[peer])
+    return _against(name, lambda: _gated(1, length, heads, strength), candidates, peer, target)
 
 
 def by_channel(length: int) -> Row:
-    name, candidates = f"a decay for each channel, {length}x32x128", _delta_candidates({"FLA": "fla.ops.kda.chunk_kda"})
+    name, candidates = f"a decay for each channel, {length}x32x128", _delta_candidates("FLA", "fla.ops.kda.chunk_kda")
     return _against(name, lambda: _gated(1, length, (32, 32), 1 / 16, 128), candidates, "FLA", 1.2)
 
 

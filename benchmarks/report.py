@@ -16,6 +16,7 @@ UNMEASURED = "No figures are stored for this table yet. `make bench` fills it in
 _YARDSTICKS = ("fill",)
 _FLASH_4, _RANK, _SMALL = "Against FlashAttention-4", "One rank of 8", "Host time of a small call"
 _LINEAR, _DELTA = "Linear attention", "gated delta rule, 32768 tokens, 16 and 32 heads of 128"
+_SECOND_TARGETS = {("plain Ulysses", "the same, in documents"): 1.3}
 # The short tables: a section of the results, a row's name in it, and what to call that row.
 _SUMMARIES = {
     "headlines": [
@@ -110,8 +111,11 @@ class Result:
         known = self.ms | dict.fromkeys(("copy", "matmul"), self.ceiling_ms)
         known["the best peer"] = self.peers.get(self.best_peer, 0.0)
         speeds = self.speeds(min(known[name] for name in against.split(" and ")))
-        cells = (f"{x:.2f}" if x >= wanted else f"**{x:.2f}**" for x in speeds)
-        return f"{wanted:g} of {against}", " / ".join(cells)
+        return f"{wanted:g} of {against}", _marked(speeds, wanted)
+
+
+def _marked(speeds: Iterable[float], target: float) -> str:
+    return " / ".join(f"{x:.2f}" if x >= target else f"**{x:.2f}**" for x in speeds)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -153,7 +157,7 @@ def _backends(results: Sequence[Result]) -> str:
     for x in results:
         best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[f"{OURS[1]}, cudnn"])]
         speeds = (ms / x.ms[f"{name}, auto"] for name, ms in zip(OURS, best, strict=True))
-        auto = " / ".join(f"{speed:.2f}" if speed >= 0.97 else f"**{speed:.2f}**" for speed in speeds)
+        auto = _marked(speeds, 0.97)
         rows.append([x.name, *(_time(x.ms[name]) for name in (f"{OURS[0]}, auto", OURS[0], *peers)), auto])
     return table(["work", '`"auto"`', "Triton", *peers, '`"auto"` against the best of those'], rows)
 
@@ -173,10 +177,10 @@ def _kernels(results: Sequence[Result], kinds: Sequence[str], with_peers: bool) 
 
 
 def _against(results: Sequence[Result], peer: str) -> str:
-    def speeds(x: Result) -> str:
-        return " / ".join(f"{speed:.2f}" if speed > 1 else f"**{speed:.2f}**" for speed in x.speeds(x.ms[peer]))
-
-    return table(["work", peer, "xkern's speed against it"], [[x.name, _time(x.ms[peer]), speeds(x)] for x in results])
+    """A second peer of these rows."""
+    targets = {x: _SECOND_TARGETS.get((peer, x.name), 1) for x in results}
+    rows = [[x.name, _time(x.ms[peer]), goal, _marked(x.speeds(x.ms[peer]), goal)] for x, goal in targets.items()]
+    return table(["work", peer, "target", "measured"], rows)
 
 
 def _jax_against_torch(results: Sequence[Result]) -> str:
