@@ -15,7 +15,7 @@ demo: .venv/frameworks
 	$(BIN)/xkern check
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 13 --dist loadgroup -m "not $(if $(GPU),alone,slow)"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist loadgroup -m "not $(if $(GPU),alone,slow)"
 	$(if $(GPU),$(BIN)/python -m pytest -q -m alone)
 
 # Compiles every kernel for Hopper, and runs the trainings, the examples and the largest meshes. It needs no GPU.

@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests import fronts, pools
@@ -57,6 +58,13 @@ def poisoned_outputs():
 def unbound():
     """A test may replace what an earlier one's calls were bound to."""
     forget_all()
+
+
+@pytest.fixture(autouse=True)
+def memory_given_back():
+    """The test processes and their ranks share one GPU."""
+    yield
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture
