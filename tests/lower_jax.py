@@ -43,7 +43,7 @@ for function, arguments, differentiable in (*calls(xkern.jax, jnp.zeros, ["hif8"
 jax.jit(lambda: swaps(on_gpu, jnp.zeros)).trace().lower(lowering_platforms=("cuda",))
 
 if arch == 90 and jax_api._runtime.gluon.obstacle(arch) is None:
-    compile_plan, q = xkern.launch.compiler.compile_plan, jnp.zeros((1, 1024, 8, 128), "bfloat16")
+    compile_plan, q = xkern.launch.compiler.compile_plan, jnp.zeros((1, 2048, 8, 128), "bfloat16")
 
     def compile_and_dump(plan, *rest):
         kernel = compile_plan(plan, *rest)
