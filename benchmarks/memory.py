@@ -18,6 +18,8 @@ def extra_bytes(function: Callable[[], object]) -> int:
     """The most that a call allocates. A first call plans too, so it counts beside a later one."""
     peaks = []
     for _ in range(2):
+        # Autograd's thread may still hold the last call's gradients. It drops them before it takes another task.
+        torch.ones((), device="cuda", requires_grad=True).exp().backward()
         gc.collect()  # compiling leaves cycles that hold the caller's tensors
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
