@@ -15,6 +15,7 @@ OURS = ("xkern, PyTorch", "xkern, JAX")
 UNMEASURED = "No figures are stored for this table yet. `make bench` fills it in."
 _YARDSTICKS = ("fill",)
 _FLASH_4, _RANK, _SMALL = "Against FlashAttention-4", "One rank of 8", "Host time of a small call"
+_EVERYDAY = "Everyday shapes"
 _LINEAR, _DELTA = "Linear attention", "gated delta rule, 32768 tokens, 16 and 32 heads of 128"
 _SECOND_TARGETS = {("plain Ulysses", "the same, in documents"): 1.3}
 # The short tables: a section of the results, a row's name in it, and what to call that row.
@@ -31,6 +32,15 @@ _SUMMARIES = {
         (_FLASH_4, "4096x16x128 causal, backward", "backward"),
         (_FLASH_4, "16384x32x64 causal, forward", "heads of 64"),
         (_FLASH_4, "16384x32x64 causal, backward", "backward"),
+    ],
+    "everyday": [
+        (_EVERYDAY, f"{shape}, {phase}", label if phase == "forward" else phase)
+        for shape, label in (
+            ("1x32768x32x128 causal, 8 key heads, documents of about 400", "documents of about 400 tokens"),
+            ("1x32768x64x64 causal, 8 key heads, window 128", "a window of 128"),
+            ("8x4096x16x72", "heads of 72"),
+        )
+        for phase in ("forward", "backward")
     ],
     "many GPUs": [
         (_RANK, "9450x40x128 (Wan)", "Wan"),
@@ -59,14 +69,21 @@ _SUMMARIES = {
         (_LINEAR, "a decay for each channel, 32768x32x128, forward", "with a decay for each channel"),
         (_LINEAR, "a decay for each channel, 32768x32x128, backward", "backward"),
     ],
-    "top-k and video": [
+    "linear, FLA": [
+        ("Against FLA", f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
+        ("Against FLA", f"{_DELTA}, usual decay, backward", "backward"),
+    ],
+    "top-k": [
         (
             "Top-k attention",
             "DeepSeek V3.2's attention, 65536 tokens, forward + backward",
             "DeepSeek V3.2's attention at 65,536 tokens, both passes",
         ),
+    ],
+    "video": [
         ("Video", "two layers of Wan 14B at 720p, after `enable_kernels`", "two layers of Wan at 720p"),
         ("Video over ranks", "two layers of Wan 14B at 720p, a rank of 8", "the same, on a rank of 8"),
+        ("Video over ranks", "six blocks of Flux at a megapixel, a rank of 4, compiled", "Flux, compiled, a rank of 4"),
     ],
     "small ops": [
         ("Memory-bound ops", "merge 16384x40x128, fp32 + bf16", "LSE merge"),
@@ -261,8 +278,10 @@ def generated(report: Report) -> dict[str, str]:
     parts["JAX against PyTorch"] = _jax_against_torch(results)
     if drawn := sections.get("Random shapes"):
         speeds = [speed for x in drawn for speed in x.speeds(x.peers[x.best_peer])]
-        summary = f"Against the best peer, the median speed is {median(speeds):.2f}, and the worst {min(speeds):.2f}."
-        parts["Random shapes"] = f"{summary}\n\n{parts['Random shapes']}"
+        parts["random shapes, in brief"] = (
+            f"On {len(drawn) // 2} random shapes of real models, the median speed against the best peer is "
+            f"{median(speeds):.2f}, and the worst {min(speeds):.2f}. The targets are 1.08 and 0.95."
+        )
     if dense := sections.get("Dense attention"):
         parts["backends"] = _backends(dense)
     for x in sections.get("Beside NCCL", ()):
