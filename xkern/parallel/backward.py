@@ -34,6 +34,8 @@ def _over_keys(shards: Shards, exchange: Exchange, result: ResultAndGrad) -> Gra
         is_rounded = is_final and not shards.call.fp32_keys
         return _sum(shards, like, None, terms, shards.fw.dtype(like) if is_rounded else "float32")
 
+    if len(shards.schedule.q_chunks) > 1:  # or XLA would keep the output's chunks from the forward pass, beside it
+        result = result._replace(out=shards.comm.together(result.out))
     prepared = [shards.backend.prepare(_cut(shards, result, chunk)) for chunk in shards.schedule.q_chunks]
     q_grads = [Accumulator(functools.partial(_sum, shards, x["q"]), _WAITING_GRADIENTS) for x in shards.queries]
     names = [name for name in shards.keys[0] if ROLES[name].differentiable]
