@@ -10,11 +10,11 @@ from xkern.check.processes import free_port
 ROOT = Path(__file__).parent.parent
 
 
-def python(*arguments, launcher=(), status=0, **variables):
+def python(*arguments, launcher=(), status=0, seconds=280, **variables):
     """Returns what it printed. Unless `variables` asks for it, Triton's interpreter is off."""
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | variables
     command = [*launcher, sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=seconds)
     assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
 

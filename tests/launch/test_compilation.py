@@ -97,9 +97,11 @@ def test_the_gluon_kernels_compile_with_the_newest_triton(case):
 
 
 @pytest.mark.parametrize("arch", [pytest.param(90, marks=pytest.mark.sweep), 120])
+@pytest.mark.timeout(700)  # one process compiles every kernel, and jax-triton has no cache on disk
 def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
         pytest.fail("lowering needs the jax-cuda13-plugin wheel, which `make test` installs")
     # JAX has no transposed views for the tiled addcmul to read, and XLA fuses its draws.
     torch_only = {"addcmul.tiled", "attention.dropout.draw"}
-    assert set(without_interpreter("tests.lower_jax", str(arch))) - FOR_GLUON == launched_kernels() - torch_only
+    lowered = without_interpreter("tests.lower_jax", str(arch), seconds=600)
+    assert set(lowered) - FOR_GLUON == launched_kernels() - torch_only
