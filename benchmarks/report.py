@@ -1,4 +1,4 @@
-"""Turns the stored results into the docs' tables and plot."""
+"""Turns the stored results into the docs' tables."""
 
 import contextlib
 import re
@@ -7,132 +7,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import features, models
+from benchmarks import features, models, plots
 from benchmarks.results import CEILINGS, LONG_CONTEXT, Report, load, rate, with_other_gpu
+from benchmarks.speeds import OURS, Result, marked
+from benchmarks.summaries import SUMMARIES
 
 ROOT = Path(__file__).parent.parent
-OURS = ("xkern, PyTorch", "xkern, JAX")
 UNMEASURED = "No figures are stored for this table yet. `make bench` fills it in."
-_YARDSTICKS = ("fill",)
-_FLASH_4, _RANK, _SMALL = "Against FlashAttention-4", "One rank of 8", "Host time of a small call"
-_EVERYDAY = "Everyday shapes"
-_LINEAR, _DELTA = "Linear attention", "gated delta rule, 32768 tokens, 16 and 32 heads of 128"
 _SECOND_TARGETS = {("plain Ulysses", "the same, in documents"): 1.3}
-# The short tables: a section of the results, a row's name in it, and what to call that row.
-_SUMMARIES = {
-    "headlines": [
-        (_FLASH_4, "16384x16x128 causal, forward", "causal attention, 16,384 tokens"),
-        (_FLASH_4, "16384x16x128 causal, backward", "its backward pass"),
-        (_RANK, "9450x40x128 (Wan)", "one rank of 8 on 75,600 tokens, sending to itself"),
-    ],
-    "attention": [
-        (_FLASH_4, "65536x16x128, forward", "65,536 tokens"),
-        (_FLASH_4, "65536x16x128, backward", "backward"),
-        (_FLASH_4, "4096x16x128 causal, forward", "4,096 causal tokens"),
-        (_FLASH_4, "4096x16x128 causal, backward", "backward"),
-        (_FLASH_4, "16384x32x64 causal, forward", "heads of 64"),
-        (_FLASH_4, "16384x32x64 causal, backward", "backward"),
-    ],
-    "everyday": [
-        (_EVERYDAY, f"{shape}, {phase}", label if phase == "forward" else phase)
-        for shape, label in (
-            ("1x32768x32x128 causal, 8 key heads, documents of about 400", "documents of about 400 tokens"),
-            ("1x32768x64x64 causal, 8 key heads, window 128", "a window of 128"),
-            ("8x4096x16x72", "heads of 72"),
-        )
-        for phase in ("forward", "backward")
-    ],
-    "many GPUs": [
-        (_RANK, "9450x40x128 (Wan)", "Wan"),
-        (_RANK, "1024x24x128 (Flux)", "Flux"),
-        (_RANK, "8192x32x128, 8 key heads, causal, forward + backward", "a causal training step"),
-        (_RANK, "the same, in documents", "the same, in packed documents"),
-    ],
-    "decoding and sparsity": [
-        ("Decoding", "1 x 131072 keys", "decoding, 131,072 keys"),
-        (_FLASH_4, "32768x16x128 causal, 20% of blocks, forward", "a fifth of the blocks"),
-        ("NOSA", "prefill, 65536 tokens", "NOSA's prefill"),
-    ],
-    "options": [
-        ("One GPU", "8192x16x128, dropout 0.1, forward", "dropout, 8,192 tokens"),
-        ("One GPU", "8192x16x128, dropout 0.1, backward", "backward"),
-        ("One GPU", "8192x16x128, a random mask, forward", "a dense mask"),
-        ("One GPU", "8192x16x128, a random mask, backward", "backward"),
-        ("One GPU", "8192x16x128, a bias for each head, with its gradient, backward", "a dense bias, backward"),
-        ("One GPU", "decoding, 32 x 8192 keys in pages of 16", "decoding from pages of 16"),
-    ],
-    "linear": [
-        (_LINEAR, f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
-        (_LINEAR, f"{_DELTA}, usual decay, backward", "backward"),
-        (_LINEAR, f"{_DELTA}, very weak decay, forward", "with a very weak decay"),
-        (_LINEAR, f"{_DELTA}, very weak decay, backward", "backward"),
-        (_LINEAR, "a decay for each channel, 32768x32x128, forward", "with a decay for each channel"),
-        (_LINEAR, "a decay for each channel, 32768x32x128, backward", "backward"),
-    ],
-    "linear, FLA": [
-        ("Against FLA", f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
-        ("Against FLA", f"{_DELTA}, usual decay, backward", "backward"),
-    ],
-    "top-k": [
-        (
-            "Top-k attention",
-            "DeepSeek V3.2's attention, 65536 tokens, forward + backward",
-            "DeepSeek V3.2's attention at 65,536 tokens, both passes",
-        ),
-    ],
-    "video": [
-        ("Video", "two layers of Wan 14B at 720p, after `enable_kernels`", "two layers of Wan at 720p"),
-        ("Video over ranks", "two layers of Wan 14B at 720p, a rank of 8", "the same, on a rank of 8"),
-        ("Video over ranks", "six blocks of Flux at a megapixel, a rank of 4, compiled", "Flux, compiled, a rank of 4"),
-    ],
-    "small ops": [
-        ("Memory-bound ops", "merge 16384x40x128, fp32 + bf16", "LSE merge"),
-        ("Memory-bound ops", "addcmul 32768x5120, half-width slices", "addcmul on slices"),
-        ("Memory-bound ops", "mean_pool 131072x8x128", "mean pooling"),
-        ("Memory-bound ops", "quantize 2^28, int8", "int8 quantization"),
-    ],
-    "the host": [
-        (_SMALL, "attention that records gradients", "a small attention call"),
-        (_SMALL, "attention, forward and backward", "with its backward pass"),
-        ("An enabled Llama-1B on one rank", "a step of 2,048 tokens", "a Llama-1B step of 2,048 tokens"),
-    ],
-}
-
-
-def _in_bursts(stored: dict[str, Any]) -> dict[str, Any]:
-    times = {name: [ms] for name, ms in stored["burst_ms"].items()}
-    return {key: x for key, x in stored.items() if key != "burst_ms"} | {"median_q1_q3_ms": times}
-
-
-class Result:
-    def __init__(self, stored: dict[str, Any]) -> None:
-        self.section, self.name, self.work, self.target = (stored[k] for k in ("section", "name", "work", "target"))
-        self.ms: dict[str, float] = {name: times[0] for name, times in stored["median_q1_q3_ms"].items()}
-        self.ours = [self.ms[name] for name in OURS if name in self.ms]
-        self.peers = {k: ms for k, ms in self.ms.items() if not k.startswith("xkern") and k not in _YARDSTICKS}
-        self.best_peer = min(self.peers, key=self.peers.__getitem__, default="")  # some rows have only a ceiling
-        self.ceiling_ms = stored["ceiling_ms"]
-        self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
-        self.gpu: str | None = stored.get("gpu")  # if it is not that of the other rows
-        self.by_device = stored["clock"] == "device"
-        self.burst = Result(_in_bursts(stored)) if "burst_ms" in stored else None
-
-    def speeds(self, other_ms: float) -> list[float]:
-        return [other_ms / ms for ms in self.ours]
-
-    def verdict(self) -> tuple[str, str]:
-        """The target, and the measured speeds with those that miss it in bold."""
-        if self.target is None:
-            return "", ""
-        against, wanted = self.target
-        known = self.ms | dict.fromkeys(("copy", "matmul"), self.ceiling_ms)
-        known["the best peer"] = self.peers.get(self.best_peer, 0.0)
-        speeds = self.speeds(min(known[name] for name in against.split(" and ")))
-        return f"{wanted:g} of {against}", _marked(speeds, wanted)
-
-
-def _marked(speeds: Iterable[float], target: float) -> str:
-    return " / ".join(f"{x:.2f}" if x >= target else f"**{x:.2f}**" for x in speeds)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -174,7 +56,7 @@ def _backends(results: Sequence[Result]) -> str:
     for x in results:
         best = [min(x.ms[OURS[0]], x.ms[peers[0]], x.ms[peers[1]]), min(x.ms[OURS[1]], x.ms[f"{OURS[1]}, cudnn"])]
         speeds = (ms / x.ms[f"{name}, auto"] for name, ms in zip(OURS, best, strict=True))
-        auto = _marked(speeds, 0.97)
+        auto = marked(speeds, 0.97)
         rows.append([x.name, *(_time(x.ms[name]) for name in (f"{OURS[0]}, auto", OURS[0], *peers)), auto])
     return table(["work", '`"auto"`', "Triton", *peers, '`"auto"` against the best of those'], rows)
 
@@ -196,7 +78,7 @@ def _kernels(results: Sequence[Result], kinds: Sequence[str], with_peers: bool) 
 def _against(results: Sequence[Result], peer: str) -> str:
     """A second peer of these rows."""
     targets = {x: _SECOND_TARGETS.get((peer, x.name), 1) for x in results}
-    rows = [[x.name, _time(x.ms[peer]), goal, _marked(x.speeds(x.ms[peer]), goal)] for x, goal in targets.items()]
+    rows = [[x.name, _time(x.ms[peer]), goal, marked(x.speeds(x.ms[peer]), goal)] for x, goal in targets.items()]
     return table(["work", peer, "target", "measured"], rows)
 
 
@@ -269,7 +151,7 @@ def generated(report: Report) -> dict[str, str]:
     parts |= {name: _on_its_gpu(rows[0], parts[name]) for name, rows in sections.items()}
     parts["machine"] = "\n\nWhere a table says so: ".join(_machine(x) for x in (report, report["other"]) if x)
     named = {(x.section, x.name): x for x in results}
-    for name, rows in _SUMMARIES.items():
+    for name, rows in SUMMARIES.items():
         if found := [(label, x) for *key, label in rows if (x := named.get((key[0], key[1])))]:
             parts[name] = _summary(f"bf16, one {report['gpu']}" if name == "headlines" else "work", found)
             parts[name] = _on_its_gpu(found[0][1], parts[name])
@@ -350,64 +232,7 @@ def rewrite_docs(report: Report) -> None:
     parts = generated(report)
     for page in pages():
         page.write_text(filled(page.read_text(), parts))
-    models.plot_strategies(ROOT / "docs" / "splitting.png")
-    _plot([x for x in _results(report) if x.ceiling_ms and x.peers], report["gpu"])
-    _plot_attention(_results(report), report["gpu"])
-
-
-def _plot_attention(results: Sequence[Result], gpu: str) -> None:
-    """Each bar is a ratio within one row, so both of its times come from one run."""
-    from matplotlib.figure import Figure
-
-    figure, plain = (
-        Figure(figsize=(9, 3.2), layout="constrained"),
-        r"(\d{4,})x16x128( causal)?(?:, (forward|backward))?",
-    )
-    peers = {
-        "FlashAttention-4": ("Against FlashAttention-4", OURS[0]),
-        "cuDNN": ("Dense attention", f"{OURS[0]}, auto"),
-    }
-    rows = {
-        peer: [x for x in results if x.section == section and re.fullmatch(plain, x.name)]
-        for peer, (section, _) in peers.items()
-    }
-    panels = figure.subplots(1, 2, sharey=True, width_ratios=[max(len(x), 1) for x in rows.values()])
-    for axes, (peer, (_, ours)) in zip(panels, peers.items(), strict=True):
-        for backward, color in ((False, "C0"), (True, "C1")):
-            mine = [x for x in rows[peer] if x.name.endswith("backward") == backward]
-            mine.sort(key=lambda x: ("causal" in x.name, x.work))
-            labels = [
-                f"{int(x.name.partition('x')[0]) // 1024}K\n{'causal' if 'causal' in x.name else 'full'}"
-                + " " * backward
-                for x in mine
-            ]
-            bars = axes.bar(
-                labels, [x.ms[peer] / x.ms[ours] for x in mine], color=color, label=("forward", "backward")[backward]
-            )
-            axes.bar_label(bars, fmt="%.2f", fontsize=7)
-        axes.axhline(1, color="black", linewidth=0.8)
-        axes.set(title=f"speed against {peer}", ylim=(0, 1.6))
-        axes.tick_params(labelsize=7)
-    panels[0].legend(ncols=2, loc="upper left")
-    figure.suptitle(f"16 heads of 128 in bf16, from PyTorch, on one {gpu}", fontsize=9)
-    figure.savefig(ROOT / "docs" / "attention.png", dpi=100)
-
-
-def _plot(results: Sequence[Result], gpu: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 0.17 * len(results) + 1), layout="constrained")
-    axes = figure.subplots()
-    for index, (name, marker) in enumerate(zip(OURS, "ox", strict=True)):
-        axes.plot(
-            [x.speeds(x.peers[x.best_peer])[index] for x in results], range(len(results)), marker, label=name, ms=5
-        )
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", ylim=(len(results), -1), xlabel=f"speed against the best peer, {gpu}")
-    ticks = [0.25, 0.5, 1, 2, 4]
-    axes.set_xticks(ticks, labels=list(map(str, ticks)))
-    axes.minorticks_off()
-    axes.set_yticks(range(len(results)), labels=[x.name for x in results], fontsize=7)
-    axes.grid(alpha=0.25)
-    axes.legend(loc="lower right")
-    figure.savefig(ROOT / "docs" / "performance.png", dpi=100)
+    results, gpu, docs = _results(report), report["gpu"], ROOT / "docs"
+    models.plot_strategies(docs / "splitting.png")
+    plots.every_row([x for x in results if x.ceiling_ms and x.peers], gpu, docs / "performance.png")
+    plots.against_peers(results, gpu, docs / "attention.png")
