@@ -40,6 +40,7 @@ def every_option():
 # Bands and batch sizes are no variants.
 TUNED = {
     "128": {},
+    "64": {"dim": 64},
     "64, in groups of 4": {"dim": 64, "kv_heads": 2},
     "80, long": {"dim": 80, "size": 2048},
     "64, large, on 3 ranks": {"dim": 64, "size": 2**15, "sinks": array(8), "group": EchoCommunicator(1, 3)},

@@ -71,19 +71,20 @@ def test_a_call_is_recomputed_after_one_with_another_number_of_tokens(torch_rank
 
 def _tokens_of_a_block(_rank, size, name):
     model, inputs = tiny_diffusers.build(name)
-    stock, lengths = model(**inputs).sample, []
+    stock, lengths = model(**inputs).sample, set()
     xk.SequenceParallel(pools.GROUPS[size], strategy="ring").enable(model)
     xk.SequenceParallel(pools.GROUPS[size], strategy="ring").enable(model)
     model = copy.deepcopy(model)
     model.fuse_qkv_projections()
-    model.norm_out.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    model(**inputs)  # a hook would see the first call's probe too
+    model.norm_out.register_forward_pre_hook(lambda _, args: lengths.add(args[0].shape[1]))
     torch.testing.assert_close(model(**inputs).sample, stock, atol=1e-4, rtol=1e-4)
-    return lengths[-1]  # the probe's runs come first
+    return lengths
 
 
 @pytest.mark.parametrize("name", [WAN, FLUX])
 def test_enabled_twice_and_then_a_fused_copy(torch_ranks, name):
-    assert torch_ranks.run(2, _tokens_of_a_block, name) == [18, 17]
+    assert torch_ranks.run(2, _tokens_of_a_block, name) == [{18}, {17}]
 
 
 def _with_an_ip_adapter(_rank, size, tokens):
