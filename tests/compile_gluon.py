@@ -42,6 +42,7 @@ TUNED = {
     "128": {},
     "64": {"dim": 64},
     "64, in groups of 4": {"dim": 64, "kv_heads": 2},
+    "72": {"dim": 72},
     "80, long": {"dim": 80, "size": 2048},
     "64, large, on 3 ranks": {"dim": 64, "size": 2**15, "sinks": array(8), "group": EchoCommunicator(1, 3)},
     "192": {"dim": 192},
@@ -54,6 +55,7 @@ TUNED = {
     "a cache": {"positions": array(1, SIZE, dtype=torch.int32)},
 }
 CASES = TUNED | {
+    "72, with sinks, on 3 ranks": {"dim": 72, "sinks": array(8), "group": EchoCommunicator(1, 3)},
     "every option, 40": every_option() | {"dim": 40},
     "every option, 128, ordered": every_option() | {"deterministic": True},
     "every option but dropout, 128": every_option() | {"dropout": 0.0},  # which takes the most shared memory
@@ -112,6 +114,7 @@ def compile_only(plan, inputs):
                 waits >= products,
                 "linear" not in plan.kernel and "topk" not in plan.kernel,
             )
+            report["columns"] = sorted({int(n) for _, text in lines for n in re.findall(r"HGMMA\.64x(\d+)", text)})
             report["spills"] = is_dense and spills_in_product_loops(lines)
             rescales = plan.kernel.startswith("attention") and plan.kernel.endswith("forward")
             report["deadlocks"] = rescales and barriers_in_rescaling(lines)

@@ -163,9 +163,16 @@ def test_four_heads_share_a_job(front, rng):
 
 
 @hopper
-@pytest.mark.parametrize(("dim", "v_dim"), [(72, 72), (96, 112)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(72, 72), (88, 40), (96, 112)])
 def test_products_skip_a_heads_padding(front, rng, dim, v_dim):
     check_attention(front, rng, many_jobs(rng, "bfloat16", 777, dim=dim, v_dim=v_dim), causal=True, backend="gluon")
+
+
+@hopper
+def test_narrowed_products_rescale_and_take_their_turns(rng):
+    q, k, v = make_qkv(rng, "float16", 903, 591, heads=4, kv_heads=2, dim=72)
+    q[..., 0], k[..., 0] = 16, (np.arange(591) // 64 * 50)[:, None]  # each tile overflows the reference before
+    check_attention(TORCH, rng, (q, k, v), deterministic=True, backend="gluon")
 
 
 @hopper

@@ -78,6 +78,7 @@ def check_gluon(case, **environment):
     for report in reports:
         assert report["shared"] <= SHARED_MEMORY[90], report
         assert not report.get("serialized") and not report.get("deadlocks"), report
+        assert not case.startswith("72") or max(report.get("columns", [72])) == 72, report
     return reports
 
 
@@ -88,10 +89,11 @@ def test_the_gluon_kernels_compile_and_the_tuned_ones_keep_their_registers(case)
     for report in reports if case in compile_gluon.TUNED else ():
         # Beside 128 queries' scores, the backward pass of the narrowest heads keeps a few addresses in memory.
         allowed = 8 if case.startswith("64") and "backward" in report["kernel"] else 0
+        allowed += 24 * (case == "72" and "forward" in report["kernel"])  # in the loops of four warpgroups together
         assert report.get("spills", 0) <= allowed, report
 
 
-@pytest.mark.parametrize("case", ["128", "every option, 192", "other ops"])
+@pytest.mark.parametrize("case", ["128", "72", "every option, 192", "other ops"])
 def test_the_gluon_kernels_compile_with_the_newest_triton(case):
     check_gluon(case)
 

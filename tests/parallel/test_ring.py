@@ -172,7 +172,7 @@ def test_error_does_not_grow_with_the_ring(attender, rng, one, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [40, 64, 96, 128, 256])
+@pytest.mark.parametrize("dim", [40, 64, 72, 96, 128, 256])
 @pytest.mark.parametrize("name", ["triton", GLUON])
 def test_head_sizes(ranked, rng, name, dim):
     size = 4 if ranked is TORCH else 2

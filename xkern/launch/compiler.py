@@ -1,13 +1,16 @@
 """Compiles a launch plan for a given GPU. Needs Triton, but no GPU."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import get_cache_manager
 
+from xkern.launch.narrowing import narrowed
 from xkern.launch.plan import ITEM_SIZE, Launch
 from xkern.launch.signature import TRITON_TYPES, arguments_of, scalar_dtype, signature_of
 
@@ -32,7 +35,7 @@ def compile_plan(plan: Launch, pointers: Sequence[Pointer], arch: int, device: i
     options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": False}
     options |= {"maxnreg": plan.registers, "ptx_version": _GLUON_PTX} if plan.gluon else {}
     constants = tuple(given.constants.items())
-    return compile_variant(given.kernel, parameters, constants, tuple(options.items()), arch, device)
+    return compile_variant(given.kernel, parameters, constants, tuple(options.items()), plan.channels, arch, device)
 
 
 def shared_layout(dtype: str, block: tuple[int, ...]) -> Any:
@@ -52,6 +55,7 @@ def compile_variant(
     parameters: tuple[Pointer | str, ...],
     constants: tuple[tuple[str, Any], ...],
     options: tuple[tuple[str, Any], ...],
+    channels: int,
     arch: int,
     _device: int,  # a compiled kernel is loaded onto one device
 ) -> Any:
@@ -60,7 +64,13 @@ def compile_variant(
     aligned = [index for index, p in enumerate(parameters) if isinstance(p, Pointer) and p.aligned]
     hints = {(index,): [["tt.divisibility", 16]] for index in aligned}
     source = _source_type(kernel)(kernel, signature, dict(constants), hints)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=dict(options))
+    build = functools.partial(triton.compile, source, target=GPUTarget("cuda", arch, 32))
+    compiled = build(options=dict(options))
+    if not channels:
+        return compiled
+    ptx = narrowed(compiled.asm["ptx"], channels)
+    path = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest()).put(ptx, "narrowed.ptx")
+    return build(options=dict(options, ir_override=path))
 
 
 def _source_type(kernel: Any) -> Any:

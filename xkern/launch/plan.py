@@ -64,6 +64,7 @@ class Launch:
     stages: int = 1
     gluon: bool = False
     registers: int = 0  # that each thread of a Gluon kernel starts with, before its warpgroups share them out
+    channels: int = 0  # if not 0, a Gluon kernel's products skip the padding past this many
     descriptors: Mapping[str, Descriptor] = field(default_factory=dict)  # for a Gluon kernel's parameters, by name
 
 

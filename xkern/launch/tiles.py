@@ -142,6 +142,8 @@ GLUON_FORWARD = {
 GLUON_LARGE_FORWARD = {64: GluonTile(256, 64, 3, outer_stages=2, registers=112, early=8)}
 # Four heads of one group do as well at any length, and their 64 queries waste less on the edges.
 GLUON_STACKED_FORWARD = {64: GLUON_LARGE_FORWARD[64]._replace(block_m=64, stack=4)}
+# Rows of 144 bytes load slowly. Four warpgroups share each load, and fit their registers if the sums are 72 wide.
+GLUON_FORWARD_OF_72 = GLUON_LARGE_FORWARD[64]._replace(outer_stages=1)
 # For a producer that reads ids, or products that skip some channels.
 GLUON_DEEP_FORWARD = {128: GLUON_FORWARD[128]._replace(stages=3, outer_stages=1)}
 GLUON_BACKWARD = {

@@ -42,6 +42,7 @@ class HopperConfig(WalkConfig):
     wants_queries: bool
     ordered: bool
     fresh: bool
+    half_square: bool  # whether the second square of dQ has only 32 channels
 
     def __hash__(self) -> int:
         return self.digest
@@ -82,6 +83,8 @@ def _tile(problem: Problem, by_keys: bool, is_large: bool) -> tiles.GluonTile:
         return tile._replace(registers=_MOST_REGISTERS)
     if by_keys or problem.block_size or problem.softcap is not None:
         return tile
+    if problem.widest == 72:
+        return tiles.GLUON_FORWARD_OF_72
     if (stacked := tiles.GLUON_STACKED_FORWARD.get(width)) and problem.heads // problem.kv_heads % stacked.stack == 0:
         return stacked
     return tiles.GLUON_LARGE_FORWARD.get(width, tile) if is_large else tile
@@ -108,6 +111,7 @@ def _variant(task: Task, problem: Problem, is_large: bool, mask_unit: int) -> tu
         wants_queries=wants_queries,
         ordered=wants_queries and problem.deterministic,
         fresh=wants_queries and task.fresh,
+        half_square=wants_queries and 64 < problem.widest <= 96,
         by_keys=by_keys,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
@@ -180,8 +184,12 @@ def _launch(
     descriptors: dict[str, Descriptor],
 ) -> Launch:
     kernel, programs = f"attention.hopper.{name}.{name}", min(arguments["job_count"], _multiprocessors(problem))
-    registers = _starting_registers(arguments["cfg"].groups)
-    return Launch(kernel, programs, arguments, outputs, gluon=True, registers=registers, descriptors=descriptors)
+    config = arguments["cfg"]
+    registers = _starting_registers(config.groups)
+    # Elsewhere narrower products gain nothing, and they take a second compilation.
+    channels = problem.widest * (config.half_square or (config.groups == 4 and problem.widest == 72))
+    options: Any = {"registers": registers, "channels": channels, "descriptors": descriptors}
+    return Launch(kernel, programs, arguments, outputs, gluon=True, **options)
 
 
 def forward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
@@ -222,7 +230,8 @@ def backward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
     grad = dense_spec((*q.shape[:3], v.shape[3]), q.dtype)
     descriptors["grad"] = _rows(grad, band.rows, config.block_n, widths(q.shape[3], v.shape[3])[1])
     if config.wants_queries:
-        descriptors["q_sums"] = Descriptor(sums, (sums[1], 1), _SQUARE)
+        block = (_SQUARE[0] // 2, _SQUARE[1]) if config.half_square else _SQUARE
+        descriptors["q_sums"] = Descriptor(sums, (sums[1], 1), block)
     return _launch("backward", problem, arguments, outputs, descriptors)
 
 

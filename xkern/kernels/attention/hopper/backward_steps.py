@@ -44,7 +44,8 @@ class Scores(NamedTuple):
 def make_exchange(q, q_sums, cfg: gl.constexpr):
     if cfg.wants_queries:
         both = gl.allocate_shared_memory(q.dtype, [2, 128, cfg.block_n], gl.NVMMASharedLayout(128, 16))
-        exchange = ScoreGrads(both, (query_sums.make_staging(q_sums), query_sums.make_staging(q_sums)))
+        staging = query_sums.make_staging(q_sums, 64), query_sums.make_staging(q_sums, 32 if cfg.half_square else 64)
+        exchange = ScoreGrads(both, staging)
     elif cfg.block_m == 64:
         scores = gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
         exchange = Scores(scores, pipes.make_pipe(2, 1))
@@ -91,10 +92,10 @@ def _start_query_grad(shared, count, GROUP: gl.constexpr, cfg: gl.constexpr):
     """A warpgroup's half of a step's dQ, over all 128 keys: half of the channels, or half of the queries."""
     both, keys = shared.exchange.tiles.index(slot_of(count, 2)), matrix(shared.k[0], only_slot(count))
     if cfg.block_n == 64:
-        left, right = both.permute([1, 0]), keys.slice(GROUP * 64, 64, 1)
+        left, right = both.permute([1, 0]), keys.slice(GROUP * 64, 32 if GROUP and cfg.half_square else 64, 1)
     else:
         left, right = both.slice(GROUP * 64, 64, 1).permute([1, 0]), keys
-    return warpgroup_mma(left, right, tiles.zero_product(64), use_acc=False, is_async=True)
+    return warpgroup_mma(left, right, tiles.zero_product(right.shape[1]), use_acc=False, is_async=True)
 
 
 @gluon.jit
@@ -165,12 +166,17 @@ def _turn(sums, factors, shared, count, first, kept, GROUP: gl.constexpr, LAST: 
         coming_scores = start_row_products(shared.k, only, GROUP * 64, shared.q, following, cfg.dim)
     LATER: gl.constexpr = 0 if LAST else span_count(cfg.dim, shared.k[0].shape[4])
     finished = warpgroup_mma_wait(LATER, deps=k_growing + (v_growing, factors[0], factors[1]))
+    # With two stages of short steps, the next load would come late.
+    RELEASES_EARLY: gl.constexpr = cfg.stages == 2 and cfg.block_n == 64
+    if RELEASES_EARLY:
+        release(shared.pipe, slot)
     if not LAST:
         coming_grads = start_row_products(shared.v, only, GROUP * 64, shared.grad, following, cfg.v_dim)
         give_turn(1 - GROUP)
     if cfg.wants_queries and (GROUP == 1 or count != first):  # after the turn, since its fence would leave a gap
         query_sums.announce(shared.exchange.staging[GROUP])
-    release(shared.pipe, slot)
+    if not RELEASES_EARLY:
+        release(shared.pipe, slot)
     if not LAST:
         factors, bias_sum = _factors(coming_scores, coming_grads, bias_sum, shared, count + 1, kept, GROUP, cfg)
     return (finished[: cfg.parts], finished[cfg.parts], bias_sum), factors

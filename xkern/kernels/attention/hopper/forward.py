@@ -259,6 +259,8 @@ def _consume(shared, arrays, sides, band, scaling, GROUP: gl.constexpr, cfg: gl.
         if cfg.sinks:
             share, row_lse = with_sink(row_lse, load_wide(sinks + head, None))
             acc *= share[:, None]
+        if cfg.groups == 4 and acc.shape[1] > 64:  # or the store's shuffles would keep the padding in registers
+            acc = gl.where((gl.arange(0, 128, tiles.columns_of(128)) & ~6)[None, :] < cfg.v_dim, acc, 0.0)
         tiles.store_rows(out, batch, head, start, q_size, 0, acc, cfg.heads, cfg.v_dim)
         gl.store(lse + lse_at + row, row_lse, row < q_size)
         received, count = jobs.close(shared.mailbox, received), count + steps

@@ -1,6 +1,7 @@
 """dQ is a sum over all jobs. Each warpgroup has a warp that adds its terms to fp32 sums in global memory, by TMA.
 
 The sums are squares of 64 queries and 64 channels, in the order of a product's registers, which has no bank conflicts.
+Sending them limits the pass, so with `cfg.half_square` the second square leaves out its last 32 channels.
 With `cfg.ordered`, a square takes its terms in the order of the keys, so that it repeats bit for bit.
 With `cfg.fresh`, nothing has zeroed the sums, and a square's first term is stored. Its state then stops being 0.
 """
@@ -22,6 +23,7 @@ from xkern.kernels.hopper.instructions import (
     fetch_and_count,
     negate_and_release,
     read_and_acquire,
+    reinterpret,
     tma_add,
     tma_store,
 )
@@ -34,14 +36,15 @@ class Staging(NamedTuple):
 
 
 @gluon.jit
-def make_staging(sums):
-    return Staging(pipes.make_pipe(1, 1), gl.allocate_shared_memory(gl.float32, sums.block_type.shape, sums.layout))
+def make_staging(sums, CHANNELS: gl.constexpr):
+    return Staging(pipes.make_pipe(1, 1), gl.allocate_shared_memory(gl.float32, [CHANNELS // 4, 256], sums.layout))
 
 
 @gluon.jit
 def stage(staging, count, terms):
     pipes.claim(staging.pipe, count)
-    staging.square.store(terms.reshape([4, 2, 8, 8, 4, 2]).permute([3, 0, 2, 4, 1, 5]).reshape([16, 256]))
+    in_order = terms.reshape([4, 2, 8, terms.shape[1] // 8, 4, 2]).permute([3, 0, 2, 4, 1, 5])
+    staging.square.store(in_order.reshape(staging.square.shape))
 
 
 @gluon.jit
@@ -58,10 +61,14 @@ def _first_square(batch, head, start, size, HEADS: tl.constexpr, WIDTH: tl.const
 
 @gluon.jit
 def _send(staging, sums, square, is_first):
-    if is_first:
-        tma_store(sums, [square * 16, 0], staging.square)
-    else:
-        tma_add(sums, [square * 16, 0], staging.square)
+    ROWS: gl.constexpr = sums.block_shape[0]
+    BLOCKS: gl.constexpr = staging.square.shape[0] // ROWS
+    blocks = reinterpret(staging.square, gl.float32, [BLOCKS, ROWS, 256], sums.layout)
+    for block in gl.static_range(BLOCKS):
+        if is_first:
+            tma_store(sums, [square * 16 + block * ROWS, 0], blocks.index(block))
+        else:
+            tma_add(sums, [square * 16 + block * ROWS, 0], blocks.index(block))
     tma.store_wait(0)
     pipes.release(staging.pipe, 0)
 
@@ -127,7 +134,8 @@ def finish(
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(size, 64)
     batch, head, start = program // HEADS // tiles, program % HEADS, program // HEADS % tiles * 64
     first = _first_square(batch, head, start, size, HEADS, WIDTH)
-    squares = tl.load(sums + first * 4096 + tl.arange(0, 64 * WIDTH))
+    place = tl.arange(0, 64 * WIDTH)
+    squares = tl.load(sums + first * 4096 + place, place < 64 * DIM)
     squares *= load_wide(scale_array, None) if SCALE_IN_MEMORY else scale
     rows = squares.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(64, WIDTH)
     row, column = start + tl.arange(0, 64)[:, None], tl.arange(0, WIDTH)[None, :]
