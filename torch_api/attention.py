@@ -199,7 +199,7 @@ def run(
     elif is_direct(operands, ignoring_gradients=True):
         return eager_attention.attend(operands, spec, group, arguments["return_lse"])
     else:
-        out, lse = attention_ops.attend(operands, spec, group)
+        out, lse = attention_ops.attend(operands, spec, group, arguments["return_lse"])
     return (out, lse) if arguments["return_lse"] else out
 
 

@@ -17,6 +17,7 @@ PRIVATE_NAMES = {
     f"{CALLS}the_sign_of_a_custom_function": "_is_fwd_grad_enabled _checkpoint_without_reentrant_generator _impl",
     f"{CALLS}the_signs_of_tracing": """_are_functorch_transforms_active _current_level _is_any_autocast_enabled
         _is_tracing _len_torch_dispatch_stack _python_dispatch""",
+    "torch_api/test_torch_ranks.py::test_only_a_compiled": "_is_exporting_flag",
     f"{CALLS}the_compilers_guards": "TensorGuards",
     f"{CALLS}a_mode_can_step_aside": "_get_current_dispatch_mode _pop_mode_temporarily",
     "parallel/test_overlap.py::test_what_hides_behind_one_kernel": "_start_coalescing _end_coalescing",

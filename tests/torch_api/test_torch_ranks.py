@@ -105,6 +105,25 @@ def test_every_strategy_compiled_and_checkpointed(torch_ranks, strategy):
         assert_ring(results, 0)
 
 
+def _traced_without_gradients(rank, size):
+    class Attend(torch.nn.Module):
+        def forward(self, q, k, v):
+            return xk.parallel_attention(q, k, v, group=pools.GROUPS[size], causal=True, strategy="ulysses")
+
+    (qkv, grad), model = my_shards(0, rank, size), Attend()
+    plain = tuple(x.detach() for x in qkv)
+    torch.compiler.reset()
+    out = (torch.compile(model, fullgraph=True, backend="aot_eager") if rank else model)(*plain)
+    exported = [torch.export.export(model, plain, strict=strict).module() for strict in (False, True)]
+    return [[to_numpy(out), *both_ways(program, qkv, grad)[1:]] for program in exported]
+
+
+def test_only_a_compiled_call_without_gradients_leaves_out_the_lse(torch_ranks):
+    """So it sends what an eager rank does. An exported program may still be differentiated."""
+    for results in zip(*torch_ranks.run(2, _traced_without_gradients), strict=True):
+        assert_ring(results, 0)
+
+
 def _saved_bytes(rank, size):
     qkv, saved = my_shards(0, rank, size)[0], []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_api._runtime import attention_plans, communicator
+from torch_api._runtime import attention_plans, communicator, compat
 from torch_api._runtime.attention_plans import SIZES, resized, settings
 from torch_api._runtime.binding import bound
 from torch_api._runtime.framework import TORCH
@@ -41,10 +41,13 @@ def _parameter(name: str) -> str:
     return f"{_SCHEMA_TYPES[field.type]} {name}"
 
 
-def attend(operands: Operands, spec: Spec, group: str | None) -> tuple[Tensor, Tensor]:
+def attend(operands: Operands, spec: Spec, group: str | None, return_lse: bool) -> tuple[Tensor, Tensor]:
     if group is None:
         return _attention(*flat(operands, spec, group))
-    return _ring(*flat(operands, spec, group), needs_grad(*operands.differentiable().values()))
+    requires_grad = needs_grad(*operands.differentiable().values())
+    # Any other trace may be differentiated later, and would then need the LSE.
+    is_guarded = torch.compiler.is_dynamo_compiling() and not (compat.is_exporting() or compat.transforms_active())
+    return _ring(*flat(operands, spec, group), requires_grad, return_lse or requires_grad or not is_guarded)
 
 
 def resume(operands: Operands, spec: Spec, group: str | None, known: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -81,7 +84,7 @@ def bound_flat(bind: Callable[..., Bound], before: Sequence[str], arrays: Sequen
     return bound(bind, arrays, SIZES, settings, records_gradients=True)(fresh)
 
 
-def _bind_forward(comm: Communicator, requires_grad: bool, **given: Any) -> Bound:
+def _bind_forward(comm: Communicator, requires_grad: bool, wants_lse: bool, **given: Any) -> Bound:
     example, bound_spec = parse(given)
     selector = attention.bind(TORCH, example, bound_spec)
 
@@ -89,8 +92,10 @@ def _bind_forward(comm: Communicator, requires_grad: bool, **given: Any) -> Boun
         call = comm, Operands(*arrays), resized(bound_spec, sizes)
         # An eager rank would keep its swapped operands, and send other messages.
         is_apart = requires_grad and attention.can_keep(TORCH, *call)
-        run = attention_plans.forward(selector, *call, True, requires_grad=requires_grad, is_traced=is_apart)
-        return lambda *arrays: tuple(run(Operands(*arrays)))
+        run = attention_plans.forward(selector, *call, wants_lse, requires_grad=requires_grad, is_traced=is_apart)
+        if wants_lse:
+            return lambda *x: tuple(run(Operands(*x)))
+        return lambda *x: (run(Operands(*x)).out, x[0].new_empty(0, dtype=torch.float32))
 
     return plan
 
@@ -106,17 +111,20 @@ def _bind_backward(comm: Communicator, switched_off: str, **given: Any) -> Bound
     return plan
 
 
-_forward = bound_flat(_bind_forward, ["requires_grad"])
+_forward = bound_flat(_bind_forward, ["requires_grad", "wants_lse"])
 _backward = bound_flat(_bind_backward, [*ResultAndGrad._fields, "switched_off"], ResultAndGrad._fields)
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _forward(communicator.find(arguments[len(ROLES)]), any(arguments[len(NAMES) :]), *arguments[: len(NAMES)])
+    flags = arguments[len(NAMES) :] or (False, True)
+    return _forward(communicator.find(arguments[len(ROLES)]), *flags, *arguments[: len(NAMES)])
 
 
-def _fake(q: Tensor, _k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    batch, length, heads, _dim = q.shape
-    return q.new_empty((batch, length, heads, v.shape[3])), q.new_empty((batch, heads, length), dtype=torch.float32)
+def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+    (q, _, v), (_, wants_lse) = arguments[:3], arguments[len(NAMES) :] or (False, True)
+    batch, length, heads, _ = q.shape
+    lse = q.new_empty((batch, heads, length) if wants_lse else 0, dtype=torch.float32)
+    return q.new_empty((batch, length, heads, v.shape[3])), lse
 
 
 def _compute_gradients(kept: list[Tensor], kept_names: str, *arguments: Any) -> list[Tensor]:
@@ -146,7 +154,7 @@ def _gradients(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[
     result = ResultAndGrad(out, lse, torch.zeros_like(out) if grad is None else grad, lse_grad)
     spec = dataclasses.replace(ctx.spec, constant_bias=saved[_BIAS] is not None and not ctx.needs_input_grad[_BIAS])
     grads = gradients(result, Operands(*saved), spec, ctx.group, ctx.switched_off, {})
-    return tuple(map(grads.get, (*NAMES, "requires_grad")[: len(ctx.needs_input_grad)]))
+    return tuple(map(grads.get, (*NAMES, "requires_grad", "wants_lse")[: len(ctx.needs_input_grad)]))
 
 
 def _define(name: str, extra: str, ordered: bool) -> tuple[Any, Any]:
@@ -162,5 +170,5 @@ def _define(name: str, extra: str, ordered: bool) -> tuple[Any, Any]:
 
 # Two ops, so that compilers stay free to drop or recompute attention on one rank.
 _attention, _attention_gradients = _define("attention", "", ordered=False)
-_ring, _ring_gradients = _define("ring_attention", ", bool requires_grad", ordered=True)
+_ring, _ring_gradients = _define("ring_attention", ", bool requires_grad, bool wants_lse", ordered=True)
 _resume = eager_function("resumed_attention", lambda *given: tuple(x.detach() for x in given[-1]), _save, _gradients)

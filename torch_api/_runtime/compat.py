@@ -157,6 +157,11 @@ def version(x: torch.Tensor) -> int:
     return x._version
 
 
+def is_exporting() -> bool:
+    """Under PyTorch 2.11's `torch.compile`, the public function always says yes."""
+    return torch.compiler._is_exporting_flag
+
+
 def keep_in_order(op: Any) -> None:
     """Stops compilers from dropping, merging or reordering the calls of a custom op."""
     op.register_effect(EffectType.ORDERED)
