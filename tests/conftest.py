@@ -28,6 +28,8 @@ mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", lamb
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    if GPU:  # or the last slow test would run with all other cores idle
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

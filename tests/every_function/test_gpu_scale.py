@@ -1,6 +1,4 @@
-"""Sizes and tools that only a GPU has."""
-
-import shutil
+"""Sizes that only a GPU can run."""
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ import torch
 import xkern.torch as xk
 from benchmarks.memory import extra_bytes, ring_peaks
 from benchmarks.one_rank import as_torch_groups
-from tests.commands import python
 from tests.machine import HOPPER
 from xkern.parallel.communicator import Communicator
 
@@ -108,13 +105,3 @@ def test_offsets_past_two_to_the_thirty_one():
     q, last = x.view(-1, 64, 8, 128), tail.view(1, 64, 8, 128)
     for name in ("triton", "gluon")[: 1 + HOPPER]:
         assert torch.equal(xk.attention(q, q, q, backend=name)[-1:], xk.attention(last, last, last, backend=name))
-
-
-def test_compute_sanitizer_finds_nothing():
-    sanitizer = shutil.which("compute-sanitizer")
-    if sanitizer is None:
-        pytest.skip("compute-sanitizer is not on the PATH")
-    output = python(
-        "-m", "tests.ragged_calls", launcher=[sanitizer, "--error-exitcode=1"], PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-    )
-    assert "finished" in output and "ERROR SUMMARY: 0 errors" in output

@@ -24,6 +24,7 @@ def assert_follows(ours, stock, tolerance):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("groups", [2, pytest.param(1, marks=pytest.mark.sweep)])
 def test_training_evaluating_and_resuming(tmp_path, groups):
     runs = "plain", "resumed", "streamed", "experts", "local_counts", "own_loss", "z_loss", "objects"

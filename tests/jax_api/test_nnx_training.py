@@ -38,6 +38,7 @@ def _next_step(*_):
     return next(steps)
 
 
+@pytest.mark.timeout(600)  # JAX takes 100 s to miss a process
 def test_two_processes_give_them_too_and_an_error_once_one_has_died(alone):
     pool = pools.Pool("jax", 2)
     try:
