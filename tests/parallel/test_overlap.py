@@ -31,18 +31,28 @@ def _trace_with_a_late_peer(rank, size, kernel):
     """The transfer cannot end before the peer joins it, so only a block that does not wait for it ends first."""
     q = torch.randn(1, 256, 2, 32, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 
-    def step(delay):
-        time.sleep(delay)
-        out = xkern.torch.ring_attention(q, q, q, group=pools.GROUPS[size], backend=kernel)
-        torch.cuda.synchronize()
-        time.sleep(delay)
-        out.backward(out.detach())
-        torch.cuda.synchronize()
+    group = pools.GROUPS[size]
 
-    step(0)
+    def in_turn(name, call):
+        """The peer starts once rank 0 has launched all its kernels, however busy the machine is."""
+        store, key = group.get_group_store(), f"{kernel}'s {name} is launched"
+        if rank:
+            store.wait([key])
+            time.sleep(1)
+        result = call()
+        store.set(key, "")
+        torch.cuda.synchronize()
+        return result
+
+    def step(run):
+        out = run("forward", lambda: xkern.torch.ring_attention(q, q, q, group=group, backend=kernel))
+        run("backward", lambda: out.backward(out.detach()))
+
+    for _ in range(3):  # until the calls are a pattern, each rank's host waits for the other's
+        step(lambda _, call: call())
+    torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        torch.distributed.barrier(pools.GROUPS[size])
-        step(rank * 1.0)
+        step(in_turn)
     moments = []
     for event in trace.profiler.kineto_results.events():
         if "SendRecv" in event.name():
