@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks import features, models, plots
-from benchmarks.results import CEILINGS, LONG_CONTEXT, Report, load, rate, with_other_gpu
+from benchmarks.results import CEILINGS, LONG_CONTEXT, Report, load, rate
 from benchmarks.speeds import OURS, Result, marked
 from benchmarks.summaries import SUMMARIES
 
@@ -137,24 +137,18 @@ def _machine(report: Report) -> str:
     return f"One {report['gpu']}; {versions}. Its measured ceilings are {ceilings}."
 
 
-def _on_its_gpu(first: Result, text: str) -> str:
-    return f"On one {first.gpu}:\n\n{text}" if first.gpu else text
-
-
 def generated(report: Report) -> dict[str, str]:
     """The text that goes between `<!-- name -->` and `<!-- end -->`, by name. A part needs stored rows."""
-    results = _results(report := with_other_gpu(report))
+    results = _results(report)
     by_name, sections = {x.name: x for x in reversed(results)}, {}  # of namesakes, the first is `"auto"`
     for x in results:
         sections.setdefault(x.section, []).append(x)
     parts = {name: (_break_even if name == "Break-even" else _section)(rows) for name, rows in sections.items()}
-    parts |= {name: _on_its_gpu(rows[0], parts[name]) for name, rows in sections.items()}
-    parts["machine"] = "\n\nWhere a table says so: ".join(_machine(x) for x in (report, report["other"]) if x)
+    parts["machine"] = _machine(report)
     named = {(x.section, x.name): x for x in results}
     for name, rows in SUMMARIES.items():
         if found := [(label, x) for *key, label in rows if (x := named.get((key[0], key[1])))]:
             parts[name] = _summary(f"bf16, one {report['gpu']}" if name == "headlines" else "work", found)
-            parts[name] = _on_its_gpu(found[0][1], parts[name])
     verdicts = [x.verdict()[1] for x in results if x.target]
     parts["targets"] = f"Of {len(verdicts)} measured targets, {sum('**' in x for x in verdicts)} are missed."
     parts["JAX against PyTorch"] = _jax_against_torch(results)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 STORED = Path(__file__).parent / "results.json"
-OTHER_GPU = STORED.with_name("other_gpu.json")  # written with --out; it gives the docs the sections that STORED lacks
 LONG_CONTEXT = STORED.with_name("long_context.json")
 CEILINGS = "Ceilings"
 Report = dict[str, Any]
@@ -35,13 +34,6 @@ def save(report: Report, path: Path) -> None:
 def updated(earlier: Report, later: Report) -> Report:
     rows = {(row["section"], row["name"]): row for row in (*earlier["rows"], *later["rows"])}
     return earlier | later | {"rows": list(rows.values())}
-
-
-def with_other_gpu(report: Report) -> Report:
-    """The rows that it adds name their GPU."""
-    other, sections = load(OTHER_GPU), {row["section"] for row in report["rows"]}
-    added = [row | {"gpu": other["gpu"]} for row in other["rows"] if row["section"] not in sections]
-    return other | report | {"rows": report["rows"] + added, "other": other if added else None}
 
 
 def rate(ceiling: dict[str, Any]) -> float:

@@ -21,7 +21,6 @@ class Result:
         self.best_peer = min(self.peers, key=self.peers.__getitem__, default="")  # some rows have only a ceiling
         self.ceiling_ms = stored["ceiling_ms"]
         self.kernels_ms: dict[str, dict[str, float]] = stored.get("kernels_ms", {})
-        self.gpu: str | None = stored.get("gpu")  # if it is not that of the other rows
         self.by_device = stored["clock"] == "device"
         self.burst = Result(_in_bursts(stored)) if "burst_ms" in stored else None
 

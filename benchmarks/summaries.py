@@ -47,16 +47,14 @@ SUMMARIES = {
         ("One GPU", "decoding, 32 x 8192 keys in pages of 16", "decoding from pages of 16"),
     ],
     "linear": [
-        (_LINEAR, f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
+        ("Against FLA", f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
+        ("Against FLA", f"{_DELTA}, usual decay, backward", "backward"),
+        (_LINEAR, f"{_DELTA}, usual decay, forward", "the same"),
         (_LINEAR, f"{_DELTA}, usual decay, backward", "backward"),
         (_LINEAR, f"{_DELTA}, very weak decay, forward", "with a very weak decay"),
         (_LINEAR, f"{_DELTA}, very weak decay, backward", "backward"),
         (_LINEAR, "a decay for each channel, 32768x32x128, forward", "with a decay for each channel"),
         (_LINEAR, "a decay for each channel, 32768x32x128, backward", "backward"),
-    ],
-    "linear, FLA": [
-        ("Against FLA", f"{_DELTA}, usual decay, forward", "gated delta rule, 32,768 tokens"),
-        ("Against FLA", f"{_DELTA}, usual decay, backward", "backward"),
     ],
     "top-k": [
         (

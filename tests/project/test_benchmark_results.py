@@ -52,12 +52,3 @@ def test_a_row_may_have_a_ceiling_and_no_peer():
     row = RENEWED | {"median_q1_q3_ms": {report.OURS[0]: [4.0]}, "ceiling_ms": 2.0, "target": ["matmul", 0.7]}
     row |= {"section": "alone", "name": "alone"}
     assert "| 0.7 of matmul | **0.50** |" in report.generated(MACHINE | {"rows": [*STORED["rows"][:2], row]})["alone"]
-
-
-def test_another_gpu_fills_only_the_sections_that_are_missing_and_is_named(tmp_path, monkeypatch):
-    rows = [*STORED["rows"][:2], RENEWED, RENEWED | {"section": "extra", "name": "extra"}]
-    results.save(MACHINE | {"gpu": "another", "rows": rows}, tmp_path / "other.json")
-    monkeypatch.setattr(results, "OTHER_GPU", tmp_path / "other.json")
-    parts = report.generated(STORED)
-    assert parts["extra"].startswith("On one another:") and "One another;" in parts["machine"]
-    assert "another" not in parts[RENEWED["section"]] and parts[RENEWED["section"]].count(RENEWED["name"]) == 1
