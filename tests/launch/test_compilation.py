@@ -98,7 +98,8 @@ def test_the_gluon_kernels_compile_with_the_newest_triton(case):
     check_gluon(case)
 
 
-@pytest.mark.parametrize("arch", [pytest.param(90, marks=pytest.mark.sweep), 120])
+@pytest.mark.sweep  # `make test-newer-jax` does this for Hopper
+@pytest.mark.parametrize("arch", [90, 120])
 @pytest.mark.timeout(700)  # one process compiles every kernel, and jax-triton has no cache on disk
 def test_jaxlibs_assembler_takes_what_jax_lowers(arch):
     if importlib.util.find_spec("jax_cuda13_plugin") is None:
