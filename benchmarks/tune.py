@@ -82,7 +82,7 @@ def dequantize_sum(name: str) -> Thunk:
 
 
 def _streaming(*elements: int) -> list[StreamingTile]:
-    return [StreamingTile(count, warps) for count in elements for warps in (4, 8) if 4 <= count // (32 * warps) <= 128]
+    return [StreamingTile(n, warps) for n in elements for warps in (1, 2, 4, 8) if 4 <= n // (32 * warps) <= 64]
 
 
 def _attention(*candidates: tuple[Any, ...]) -> list[AttentionTile]:
@@ -140,7 +140,7 @@ for _name, _key in (
 ):
     WORKLOADS[f"quantize {_name}"] = (
         f"quantize_{_key}",
-        _streaming(2048, 4096, 8192),
+        _streaming(1024, 2048, 4096, 8192),
         lambda name=_name: functools.partial(xk.quantize, random(2**28), name),
     )
     WORKLOADS[f"dequantize {_name}"] = (
@@ -165,9 +165,9 @@ for _kernel in MainKernel:
 _setup = functools.partial(attention_kernel, MainKernel.FORWARD, 128, True, biased=True)
 WORKLOADS["biased forward"] = ((MainKernel.FORWARD, Case.BIASED, 128), _ATTENTION[128], _setup)
 WORKLOADS["decode"] = (
-    "decode",
+    "indirect",
     _attention(
-        (64, 64, 4, 3), (64, 64, 4, 4), (64, 64, 4, 5), (64, 128, 4, 3), (64, 32, 4, 5), (64, 32, 2, 5), (64, 64, 2, 3)
+        (64, 64, 4, 2), (64, 64, 4, 3), (64, 64, 4, 5), (64, 128, 4, 3), (64, 32, 4, 5), (64, 32, 2, 5), (64, 64, 2, 3)
     ),
     lambda: functools.partial(xk.cached_attention, *decoding.cache([131072], 131072)),
 )

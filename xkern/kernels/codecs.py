@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from xkern import formats
-from xkern.kernels.numerics import as_bits, as_float
+from xkern.kernels.numerics import as_bits, as_float, in_mantissas
 
 INTEGER = tl.constexpr(formats.INTEGER)
 HIFLOAT = tl.constexpr(formats.HIFLOAT)
@@ -29,13 +29,14 @@ def _encode_minifloat(x, fmt: tl.constexpr):
 
 @triton.jit
 def _decode_minifloat(code, fmt: tl.constexpr):
-    magnitude = (code & ((1 << (fmt.bits - 1)) - 1)) << (23 - fmt.mantissa_bits)
-    sign = (code << (32 - fmt.bits)) & -(2**31)
-    value = as_float(magnitude | sign) * 2.0 ** (127 - fmt.bias)
+    # The second shift moves the code's fields onto fp32's, and leaves copies of the sign between them.
+    fields: tl.constexpr = ((1 << (fmt.bits - 1)) - 1) << (23 - fmt.mantissa_bits)
+    bits = ((code << (32 - fmt.bits)) >> (9 - fmt.bits + fmt.mantissa_bits)) & (fields - 2**31)
+    value = as_float(bits) * 2.0 ** (127 - fmt.bias)
     if fmt.bits == 8:
         beyond = tl.abs(value) > fmt.largest
-        is_inf = (magnitude & 0x7FFFFF) == 0
-        value = tl.where(beyond, as_float(tl.where(is_inf, INF_BITS, NAN_BITS) | sign), value)
+        is_inf = (bits & 0x7FFFFF) == 0
+        value = tl.where(beyond, as_float(tl.where(is_inf, INF_BITS, NAN_BITS) | (bits & -(2**31))), value)
     return value
 
 
@@ -100,10 +101,11 @@ def encode(x, fmt: tl.constexpr, NATIVE: tl.constexpr):
 def decode(byte, table, HIGH: tl.constexpr, fmt: tl.constexpr, NATIVE: tl.constexpr):
     """The fp32 value of each byte, or of its low or HIGH half. `table` is `hifloat_values()`."""
     code = byte.to(tl.int32) >> (4 if HIGH else 0)
-    if fmt.kind == INTEGER:
-        # Integer-to-float conversion is slow; writing the code into a mantissa is not.
-        half: tl.constexpr = 1 << (fmt.bits - 1)
-        value = as_float((code & (2 * half - 1)) ^ (0x4B000000 | half)) - (2.0**23 + half)
+    # Integer-to-float conversion is slow; writing the code into a mantissa is not.
+    if fmt.kind == INTEGER and fmt.bits == 8:
+        value = in_mantissas(byte) - (2.0**23 + 128)
+    elif fmt.kind == INTEGER:
+        value = as_float((code & 15) ^ 0x4B000008) - (2.0**23 + 8)
     elif fmt.kind == HIFLOAT:
         value = _look_up(table, code)
     elif NATIVE:

@@ -148,3 +148,34 @@ def divide_by_shared(x, divisor):
         # The signs are arranged so that minus zero survives.
         quotient = tl.fma(tl.fma(estimate, divisor, x * -1.0), reciprocal * -1.0, estimate)
     return quotient
+
+
+@triton.constexpr_function
+def _spread_bytes():
+    picks = "".join(f"prmt.b32 ${n}, x, 0x4B000000, 0x744{n}; " for n in range(4))
+    return f"{{ .reg .b32 x; xor.b32 x, $4, 0x80808080; {picks}}}"
+
+
+@triton.jit
+def in_mantissas(byte):
+    """2^23 + 128 + the int8 that each byte holds. Left to itself, LLVM takes two instructions for each."""
+    if INTERPRETING:
+        bits = byte.to(tl.int32) ^ 0x4B000080
+    else:
+        bits = tl.inline_asm_elementwise(_spread_bytes(), "=r,=r,=r,=r,r", [byte], tl.int32, True, 4)
+    return as_float(bits)
+
+
+@triton.jit
+def _larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def peak_bits(x):
+    """Those of each row's largest magnitude, or of a NaN if it has one."""
+    if INTERPRETING:
+        bits = tl.max(as_bits(x) & 0x7FFFFFFF, 1, keep_dims=True)
+    else:
+        bits = as_bits(tl.reduce(tl.abs(x), 1, _larger, keep_dims=True))
+    return bits

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from xkern.kernels.codecs import INF_BITS, NAN_BITS, decode, encode, hifloat_values
-from xkern.kernels.numerics import as_bits, as_float, divide_by_shared, load, load_wide, store_narrow
+from xkern.kernels.numerics import as_bits, as_float, divide_by_shared, load, load_wide, peak_bits, store_narrow
 
 
 @triton.jit
@@ -33,8 +33,7 @@ def _scale_pointer(bytes_, fmt: tl.constexpr):
 @triton.jit
 def _scaled(x, fmt: tl.constexpr, LARGEST_BITS: tl.constexpr, CEIL: tl.constexpr):
     """Each group over its scale, the scale as stored, and whether the group is finite."""
-    # On the bits, the maximum cannot skip a NaN.
-    peak = tl.max(as_bits(x) & 0x7FFFFFFF, 1, keep_dims=True)
+    peak = peak_bits(x)
     finite = peak < INF_BITS
     if fmt.power_of_two:
         exponent = (peak >> 23) - (LARGEST_BITS >> 23) + 127
@@ -54,11 +53,14 @@ def _quantize_tile(
     fmt: tl.constexpr, LARGEST_BITS: tl.constexpr, CEIL: tl.constexpr, NATIVE: tl.constexpr, GROUPS: tl.constexpr,
 ):  # fmt: skip
     x, scale, finite = _scaled(load_wide(source + _grid(GROUPS, fmt.group), element_mask), fmt, LARGEST_BITS, CEIL)
-    code = encode(tl.where(finite, x, 0.0), fmt, NATIVE)
+    code = encode(x, fmt, NATIVE)
     if fmt.bits == 4:
         even, odd = tl.split(tl.reshape(code, [GROUPS, fmt.group // 2, 2]))
         code = (even & 15) | (odd << 4)
-    tl.store(data + _grid(GROUPS, fmt.group * fmt.bits // 8), code.to(tl.uint8), group_mask)
+    # A second store, which hardly ever runs, costs less than a choice for each element.
+    data += _grid(GROUPS, fmt.group * fmt.bits // 8)
+    tl.store(data, code.to(tl.uint8), finite if group_mask is None else finite & group_mask)
+    tl.store(data, 0, ~finite if group_mask is None else ~finite & group_mask)
     tl.store(scales + _grid(GROUPS, 1), scale, group_mask)
 
 

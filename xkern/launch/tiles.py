@@ -83,11 +83,11 @@ STREAMING = {
     "state_step": StreamingTile(4096, 4),
     "nosa_spread": StreamingTile(4096, 4),
     "nosa_choice": StreamingTile(1024, 4),
-    "quantize_8_bits": StreamingTile(4096, 4),
-    "quantize_4_bits": StreamingTile(4096, 4),
+    "quantize_8_bits": StreamingTile(2048, 2),
+    "quantize_4_bits": StreamingTile(1024, 1),
     "quantize_hifloat": StreamingTile(8192, 4),
-    "dequantize_8_bits": StreamingTile(2048, 8),
-    "dequantize_4_bits": StreamingTile(4096, 4),
+    "dequantize_8_bits": StreamingTile(1024, 1),
+    "dequantize_4_bits": StreamingTile(1024, 1),
     "dequantize_hifloat": StreamingTile(4096, 4),
 }
 
@@ -157,8 +157,8 @@ GLUON_BACKWARD = {
 GLUON_SCAN = {False: AttentionTile(64, 64, 4, 3), True: AttentionTile(64, 64, 4, 2)}
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
-# A page's keys wait for its number, so there more programs on a multiprocessor do better than more stages.
-HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "paged": AttentionTile(64, 64, 4, 2)}
+# Keys that wait for their positions or their page's number get no second buffer from a third stage, only more code.
+HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "indirect": AttentionTile(64, 64, 4, 2)}
 # By the step, and whether the queries are few.
 HOPPER_NOSA = {
     ("normalizers", False): AttentionTile(64, 64, 4, 3),
@@ -187,14 +187,14 @@ def attention_tile(kernel: MainKernel, case: Case, arch: int, dtype: str, padded
     return tile
 
 
-def decode_tile(arch: int, dtype: str, padded_dim: int, paged: bool) -> AttentionTile:
+def decode_tile(arch: int, dtype: str, padded_dim: int, paged: bool, positions: bool) -> AttentionTile:
     """`block_m` is the most rows that a tile takes."""
     if arch == 0:
         return AttentionTile(32, 64, 4, 1)
     if dtype == "float32":
         return AttentionTile(16, 32 if padded_dim <= 128 else 16, 4, 2 if padded_dim <= 256 else 1)
     if arch == 90 and padded_dim <= 128:
-        return HOPPER_DECODE["paged" if paged else "decode"]
+        return HOPPER_DECODE["indirect" if paged or (positions and padded_dim == 128) else "decode"]
     size = min(64, 2**13 // padded_dim)
     return AttentionTile(size, size, 4, 2)
 

@@ -68,8 +68,9 @@ class DecodeBackend(TritonBackend):
 
 
 def _tile(problem: Problem) -> tiles.AttentionTile:
+    width = triton_plans.padded_width(problem)
     return tiles.decode_tile(
-        problem.target.arch, problem.dtype, triton_plans.padded_width(problem), problem.page_size > 0
+        problem.target.arch, problem.dtype, width, problem.page_size > 0, "positions" in problem.uses
     )
 
 
