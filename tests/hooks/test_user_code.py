@@ -150,6 +150,24 @@ def test_a_layer_of_ones_own_is_right_or_refused(torch_ranks):
     assert all(torch_ranks.run(2, _with_its_own_layer))
 
 
+def _handing_arguments_on(_rank, size, name):
+    model, ids = build(num_hidden_layers=2), tokens()
+    part = model.get_submodule(name)
+
+    class HandsOn(type(part)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    part.__class__, stock = HandsOn, model(ids).logits.detach()
+    assert_stock(model, {"input_ids": ids, "labels": ids}, size)
+    return errors([model(ids).logits.detach()], [stock])[0]
+
+
+@pytest.mark.parametrize("name", ["", "model", "model.layers.1"])
+def test_a_subclass_that_takes_any_arguments(torch_ranks, name):
+    assert max(torch_ranks.run(2, _handing_arguments_on, name)) < 1e-5
+
+
 def _with_a_loss_of_its_own(_rank, size):
     def of_the_hardest(logits, labels, **_):
         """On a short row it is the plain mean."""

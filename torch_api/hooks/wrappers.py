@@ -67,13 +67,19 @@ def _by_class(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def parameter_names(module: Any) -> tuple[str, ...]:
-    """Those that `forward` takes by position."""
-    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    return tuple(x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD)
+    """Those that `forward` takes by position. Its `*args` stand for the rest of a base class's."""
+    names: tuple[str, ...] = ()
+    for forward in (vars(x)["forward"] for x in type(module).__mro__ if "forward" in vars(x)):
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        rest = [x.name for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD][len(names) :]
+        names += tuple(rest if {*rest}.isdisjoint(names) else ())
+        if not any(x.kind is x.VAR_POSITIONAL for x in parameters):
+            break
+    return names
 
 
 def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {names[n]: x for n, x in enumerate(args)} | kwargs
+    return {names[n] if n < len(names) else f"argument {n}": x for n, x in enumerate(args)} | kwargs
 
 
 def map_tensors(function: Callable[[str, Tensor], Tensor], x: Any, name: str = "") -> Any:

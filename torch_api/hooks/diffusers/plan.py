@@ -151,7 +151,7 @@ class _Plan:
         return self.streams.attend(local, q, k, v, attn_mask, dropout_p, scale).transpose(1, 2)
 
     def _split_arguments(self, rules: Rules, names: tuple[str, ...], _module: Any, args: Any, kwargs: Any) -> Any:
-        given = by_name((*names, *(f"argument {n}" for n in range(len(args) - len(names)))), args, kwargs)
+        given = by_name(names, args, kwargs)
         return as_given({name: self._apply(rules.get(name), name, x) for name, x in given.items()}, len(args))
 
     def _split_results(self, path: str, rules: Rules, _module: Any, _args: Any, results: Any) -> Any:
