@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ import xkern.torch as xk
 from tests import pools
 from tests.hooks.common import CHUNKED, build, checkpointed, enable, gemma_with_an_image, qwen_with_an_image, tokens
 from tests.machine import DEVICE
+from torch_api.hooks.transformers import tokens as step
+from xkern.attention import local
 
 STEPS = {"max_new_tokens": 7, "min_new_tokens": 7, "output_logits": True, "return_dict_in_generate": True}
 
@@ -187,6 +190,20 @@ def _changed_by_hand(rank, size):
         assert model(ids[:, :1], None, None, cache).logits.isnan().all()
         model(ids[:, :1], None, None, cache)
     return True
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_steps_share_a_plan_and_get_dense_positions(rows):
+    model, ids = xk.SequenceParallel().enable(build("llama", "eager")), tokens()[:rows]
+    with torch.no_grad():
+        cache = model(ids).past_key_values
+        model(ids[:, :1], past_key_values=cache)
+        spy = mock.patch.object(step, "parallel_cached_attention", wraps=step.parallel_cached_attention)
+        with spy as attend, mock.patch.object(local, "_select", wraps=local._select) as select:
+            for _ in range(3):
+                model(ids[:, :1], past_key_values=cache)
+    assert attend.called and not select.called
+    assert all(x.is_contiguous() for call in attend.call_args_list for x in call.args[3:])
 
 
 def _steps_without_a_wait(_rank, size, kind, changes):

@@ -55,7 +55,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     mask = attention_mask
     check_arguments(module, mask, others)
-    if hasattr(module, "xkern_topk"):
+    if "xkern_topk" in vars(module):  # a module's `hasattr` is slow to say no
         return topk.attend(module, query, key, value, others, dropout, scaling, softcap, s_aux), None
     if not isinstance(mask, Mask):
         raise NotImplementedError(OWN_MASK)

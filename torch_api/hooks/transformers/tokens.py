@@ -198,8 +198,10 @@ class Step(Tokens):
         keys = positions if mask.real is None else torch.where(mask.real, positions, -1)
         kinds = {layer.window: layer.coming or layer.slots for layer in self.cache.layers if hasattr(layer, "slots")}
         held = {window: slots.tokens for window, slots in kinds.items()}
-        slots = {window: torch.where(x >= 0, keys[:, x], -1).expand(self.rows, -1) for window, x in held.items()}
-        return {"queries": positions[:, self.past :].expand(self.rows, -1), "slots": slots}
+        # Dense, so that no layer copies them, and the steps have the same strides and so share a plan.
+        slots = {window: torch.where(x >= 0, keys[:, x].expand(self.rows, -1), -1) for window, x in held.items()}
+        queries = positions[:, self.past :].expand(self.rows, -1).clone(memory_format=torch.contiguous_format)
+        return {"queries": queries, "slots": slots}
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         if not mask.causal or mask.blocks is not None:
