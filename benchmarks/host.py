@@ -16,6 +16,7 @@ from benchmarks.row import TORCH, Row, in_torch, random
 
 SECTION, BARE, REPEATED = "Host time of a small call", "a bare Triton launch", "a repeated length"
 GLUON = 'attention, `backend="gluon"`'
+_SMALL: Any = {"calls": 300, "turns": 6}
 
 
 @triton.jit
@@ -36,6 +37,11 @@ def _inputs() -> Any:
     return random(64, 128), random(1, 64, 2, 128), random(1, 2, 64, dtype=torch.float32), bounds
 
 
+def _lengths(first: int) -> Iterator[int]:
+    """None comes again while any cache still holds its plan."""
+    return itertools.cycle(range(first, first + 2700))
+
+
 def rows() -> Iterator[Row]:
     calls = {
         "addcmul": lambda x, *_, backend=None: xk.addcmul(x, x, x, backend=backend),
@@ -50,11 +56,11 @@ def rows() -> Iterator[Row]:
         candidates = {TORCH: in_torch(call), BARE: in_torch(_bare, expected=None)}
         reference = in_torch(lambda *inputs, call=call: call(*inputs, backend="portable"))
         passes = {"forward": (0, (BARE, 0.67 if name == GLUON else 1.0))}
-        yield Row(SECTION, name, _inputs, candidates, reference, passes, calls=300)
+        yield Row(SECTION, name, _inputs, candidates, reference, passes, **_SMALL)
     candidates = {TORCH: in_torch(functools.partial(xk.attention, causal=True))}
     candidates[CUDNN] = in_torch(functools.partial(cudnn, True))
     inputs, passes = lambda: [random(1, 1024, 16, 128) for _ in range(3)], {"forward": (0, (CUDNN, 0.97))}
-    yield Row(SECTION, 'attention 1024x16x128 causal, `"auto"`', inputs, candidates, CUDNN, passes, calls=300)
+    yield Row(SECTION, 'attention 1024x16x128 causal, `"auto"`', inputs, candidates, CUDNN, passes, **_SMALL)
     yield from (new_sizes("addcmul", lambda x: xk.addcmul(x, x, x)), new_sizes("quantize", xk.quantize))
     yield from (*small_attention(), new_lengths())
 
@@ -79,13 +85,13 @@ def small_attention() -> Iterator[Row]:
     for name, candidate, target in (
         ("that records gradients", in_torch(lambda _, leaf, _cache: xk.attention(leaf, leaf, leaf)), 1.0),
         ("with a window", in_torch(lambda q, *_: xk.attention(q, q, q, window=(9, 0)), expected=None), 1.67),
-        ("with one more key at each call", growing(itertools.count(64), 64), 1.0),
-        ("of one query, with one more key at each call", growing(itertools.count(4096), 1), 1.0),
+        ("with one more key at each call", growing(_lengths(64), 64), 1.0),
+        ("of one query, with one more key at each call", growing(_lengths(4096), 1), 1.0),
     ):
         passes = {"forward": (0, (SDPA, target))}
-        yield Row(SECTION, f"attention {name}", inputs, {TORCH: candidate, SDPA: peer}, SDPA, passes, calls=300)
+        yield Row(SECTION, f"attention {name}", inputs, {TORCH: candidate, SDPA: peer}, SDPA, passes, **_SMALL)
     both = {name: in_torch(functools.partial(backward, f)) for name, f in ((TORCH, xk.attention), (SDPA, sdpa))}
-    yield Row(SECTION, "attention, forward and backward", inputs, both, SDPA, {"forward": (0, (SDPA, 1.0))}, calls=300)
+    yield Row(SECTION, "attention, forward and backward", inputs, both, SDPA, {"forward": (0, (SDPA, 1.0))}, **_SMALL)
 
 
 def new_sizes(name: str, call: Any) -> Row:
@@ -94,9 +100,9 @@ def new_sizes(name: str, call: Any) -> Row:
     def on_slices(function: Any, lengths: Iterator[int]) -> Any:
         return in_torch(lambda x: function(x[: next(lengths)]), expected=None)
 
-    candidates = {TORCH: on_slices(call, itertools.count(64)), BARE: on_slices(_bare, itertools.count(64))}
+    candidates = {TORCH: on_slices(call, _lengths(64)), BARE: on_slices(_bare, _lengths(64))}
     inputs, passes = lambda: [random(4096, 128)], {"forward": (0, (BARE, 1.0))}
-    return Row(SECTION, f"{name}, a new length at each call", inputs, candidates, BARE, passes, calls=300)
+    return Row(SECTION, f"{name}, a new length at each call", inputs, candidates, BARE, passes, **_SMALL)
 
 
 def new_lengths(middle: int = 8192, spread: int = 128) -> Row:

@@ -90,21 +90,23 @@ def rows() -> Iterator[Row]:
         options |= {"attention_mask": torch.ones_like(ids), "return_dict_in_generate": True, "output_logits": True}
         return model.generate(ids, **options).logits[0]
 
-    for name, work, calls in (
-        ("a step of 2,048 tokens", lambda: functools.partial(train, itertools.repeat(2048)), 2),
-        ("a step of a new length near 2,048", lambda: functools.partial(train, itertools.count(2039)), 2),
-        ("`generate`, 64 tokens after 4,096", lambda: generate, 1),
+    for name, work, turns in (
+        ("a step of 2,048 tokens", lambda: functools.partial(train, itertools.repeat(2048)), 4),
+        ("a step of a new length near 2,048", lambda: functools.partial(train, itertools.count(2030)), 4),
+        ("`generate`, 64 tokens after 4,096", lambda: generate, 3),
     ):
         candidates = {TORCH: _on_flash(work(), 0), STOCK: _on_flash(work(), 1)}
         inputs, passes = functools.partial(_models, "step" in name), {"forward": (0, (STOCK, 1.0))}
-        yield Row(SECTION, name, inputs, candidates, STOCK, passes, calls=calls, tolerance=0.05, heavy=True)
-    for tokens, target in ((2048, 1.0), (32768, 1.12)):
+        yield Row(SECTION, name, inputs, candidates, STOCK, passes, calls=1, turns=turns, tolerance=0.05, heavy=True)
+    for tokens, target, turns in ((2048, 1.0, 4), (32768, 1.12, 1)):
         step = functools.partial(train, itertools.repeat(tokens))
         candidates = {TORCH: in_torch(lambda *x, step=step: step(x[0], x[2]))}
         candidates["stock"] = in_torch(lambda *x, step=step: step(x[1], x[2]))
         name, passes = f"a step of {tokens:,} tokens", {"forward": (0, ("stock", target))}
         inputs = functools.partial(_models, True, xk.enable_kernels, tokens)
-        yield Row(WITH_KERNELS, name, inputs, candidates, "stock", passes, calls=1, tolerance=0.05, heavy=True)
+        yield Row(
+            WITH_KERNELS, name, inputs, candidates, "stock", passes, calls=1, turns=turns, tolerance=0.05, heavy=True
+        )
 
 
 def _models(training: bool, enable: Any = None, tokens: int = 4096) -> tuple[Any, Any, Any]:

@@ -77,8 +77,8 @@ def _row(work: Workload, strategy: str, target: float) -> Row:
     sizes = work.labels(SIZE * work.length).bincount() if work.documents else torch.tensor(SIZE * work.length)
     operations = float((sizes**2).sum()) / SIZE * work.heads * 128 * (7 if work.training else 4)
     section, passes = AUTO if strategy == "auto" else RING, {"forward": (operations, (whole, target))}
-    calls = 20 if work is FLUX else 4 if work.documents else 1
-    return Row(section, work.name, inputs, candidates, whole, passes, "matmul", calls=calls, profiled=True)
+    calls, turns = (20, 6) if work is FLUX else (4, 6) if work.documents else (1, 1)
+    return Row(section, work.name, inputs, candidates, whole, passes, "matmul", calls=calls, turns=turns, profiled=True)
 
 
 def _both_ways(work: Workload, attend: Any, inputs: Sequence[torch.Tensor]) -> Thunks:

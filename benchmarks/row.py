@@ -34,6 +34,9 @@ class Row:
     ceiling: str | None = None
     gradient: Callable[[Sequence[Any]], Any] = lambda _: None
     calls: int = 0  # if not 0, the clock is the host's, over this many calls in a row
+    turns: int = (
+        1  # such rows of calls in each sample. A host changes its pace, and all candidates should feel it alike
+    )
     burst: int = 0  # if not 0, the device times are taken again, over this many calls in a row
     tolerance: float = 0.01
     profiled: bool = False  # whether to store each kind of kernel's time too

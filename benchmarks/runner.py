@@ -60,7 +60,7 @@ def _summary(outcome: Any) -> str:
 
 
 def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connection) -> None:
-    """Worker 0 takes the ceilings and the small calls. The next ones take the rows with bursts, and those with NCCL.
+    """Worker 0 takes the small calls and the ceilings. The next ones take the rows with NCCL, and those with bursts.
 
     The last three take the heavy rows, whose turn comes when the others have given their memory back. The very last
     takes those that need a world of their own.
@@ -104,8 +104,9 @@ def _work(number: int, count: int, words: Sequence[str], gate: Any, pipe: Connec
     heavy = [x for x in chosen if x[1].heavy and x not in split]
     by_host = [x for x in chosen if x[1].calls and x not in with_nccl + heavy + split]
     light = [x for x in chosen if not (x[1].heavy or x[1].calls or x[1].burst)]
-    bursts, others = [x for x in chosen if x[1].burst] + with_nccl, count - 4 - len(bursting)
-    first = [*enumerate(streaming.ceilings(), -2), *by_host] if chosen else []
+    # Once the profiler has run in a process, each launch there takes 2 µs more. So the host's clock comes first.
+    bursts, others = with_nccl + [x for x in chosen if x[1].burst], count - 4 - len(bursting)
+    first = [*by_host, *enumerate(streaming.ceilings(), -2)] if chosen else []
     shares = [bursts[n - 1 :: len(bursting)] for n in bursting] + [light[n::others] for n in range(others)]
     mine = [first, *shares, heavy[::2], heavy[1::2], split][number]
 

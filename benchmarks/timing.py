@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -61,7 +62,7 @@ def measure(row: Row) -> list[dict[str, Any]]:
         first = time.perf_counter() - started
         is_steady = first > (_SLOW_ON_HOST_SECONDS if row.calls else _SLOW_SECONDS)
         rounds = 3 if is_steady else 5 if row.calls and len(thunks) > 8 else 9
-        samples = _host_times(thunks, row.calls, rounds) if row.calls else _device_times(thunks, rounds)
+        samples = _host_times(thunks, row, rounds) if row.calls else _device_times(thunks, rounds)
         times: dict[str, list[float]] = {}
         slowest = {}
         for name, seconds in samples.items():
@@ -115,15 +116,15 @@ def _turns(names: list[str], rounds: int) -> list[str]:
     return [name for _ in range(rounds) for name in shuffler.sample(names, len(names))]
 
 
-def _host_times(thunks: Mapping[str, Callable[[], Any]], calls: int, rounds: int) -> dict[str, list[float]]:
-    samples: dict[str, list[float]] = {name: [] for name in thunks}
-    for name in _turns(list(thunks), rounds):
+def _host_times(thunks: Mapping[str, Callable[[], Any]], row: Row, rounds: int) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in thunks}
+    for name in _turns(list(thunks), rounds * row.turns):
         thunk, started = thunks[name], time.perf_counter()
-        for _ in range(calls):
+        for _ in range(row.calls):
             result = thunk()
         _finished(result)
-        samples[name].append((time.perf_counter() - started) / calls)
-    return samples
+        seconds[name].append((time.perf_counter() - started) / row.calls)
+    return {name: np.reshape(x, (rounds, -1)).mean(1).tolist() for name, x in seconds.items()}
 
 
 def _device_times(thunks: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
