@@ -13,12 +13,15 @@ import torch
 import torch.distributed as dist
 from jax.sharding import PartitionSpec as P
 from torch.utils.flop_counter import FlopCounterMode
+from triton import knobs
 
 import jax_api._runtime.compat
+import xkern.torch as xk
 from tests import pools
 from tests.commands import ROOT
 from tests.machine import DEVICE, GPU
-from torch_api._runtime import compat, launch
+from torch_api._runtime import compat
+from xkern.launch import loaded
 from xkern.launch.compiler import shared_layout
 
 PRIVATE = re.compile(r"\b(?:torch|dist|jax|aten|forward_ad|jax_triton)(?:\.\w+)*(?:\._[a-zA-Z]| import _[a-z])")
@@ -205,9 +208,22 @@ def test_tritons_launcher_reads_our_descriptors_as_its_own(monkeypatch):
     facts = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": block, "fp4_padded": False}
     rest = [None] * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
     theirs = TensorDescriptor(x, list(x.shape), list(x.stride()), list(block), shared_layout("bfloat16", block))
-    ours = launch.TensorDescriptor(x, list(x.shape), list(x.stride()))
+    ours = loaded.TensorDescriptor(x, list(x.shape), list(x.stride()))
     assert driver.make_tensordesc_arg(ours, facts, *rest) == driver.make_tensordesc_arg(theirs, facts, *rest)
     assert fills[0] == fills[1]
+
+
+@pytest.mark.hopper
+def test_descriptors_give_the_same_bits_through_tritons_own_wrappers():
+    def gradients():
+        return torch.autograd.grad(xk.attention(q, q, q, backend="gluon", deterministic=True), q, q)[0]
+
+    q, seen = torch.randn(1, 200, 2, 128, dtype=torch.bfloat16, device=DEVICE, requires_grad=True), []
+    direct = gradients()
+    knobs.runtime.launch_enter_hook.add(seen.append)  # which takes each launch through them
+    wrapped = gradients()
+    knobs.runtime.launch_enter_hook.remove(seen.append)
+    assert torch.equal(direct, wrapped) and {"forward", "backward"} <= {launch.get()["name"] for launch in seen}
 
 
 def test_jaxs_cudnn_primitives():

@@ -21,6 +21,7 @@ from xkern.parallel.communicator import Communicator
 
 NAMES = (*ROLES, "group", *OPTIONS)
 _BIAS = NAMES.index("bias")
+_ALONE = False, True  # `requires_grad` and `wants_lse`, which the op for one rank does not take
 _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     int: "SymInt",
@@ -116,12 +117,12 @@ _backward = bound_flat(_bind_backward, [*ResultAndGrad._fields, "switched_off"],
 
 
 def _compute(*arguments: Any) -> tuple[Tensor, Tensor]:
-    flags = arguments[len(NAMES) :] or (False, True)
+    flags = arguments[len(NAMES) :] or _ALONE
     return _forward(communicator.find(arguments[len(ROLES)]), *flags, *arguments[: len(NAMES)])
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    (q, _, v), (_, wants_lse) = arguments[:3], arguments[len(NAMES) :] or (False, True)
+    (q, _, v), (_, wants_lse) = arguments[:3], arguments[len(NAMES) :] or _ALONE
     batch, length, heads, _ = q.shape
     lse = q.new_empty((batch, heads, length) if wants_lse else 0, dtype=torch.float32)
     return q.new_empty((batch, length, heads, v.shape[3])), lse

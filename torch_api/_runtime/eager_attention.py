@@ -13,7 +13,7 @@ from torch_api._runtime.framework import TORCH
 from torch_api._runtime.library import is_direct, needs_grad
 from xkern.attention.block import ResultAndGrad
 from xkern.attention.select import Selector
-from xkern.attention.spec import ROLES, Operands, Spec
+from xkern.attention.spec import Operands, Spec
 from xkern.launch.plan import Bound, Recent, Run
 from xkern.parallel import attention
 from xkern.parallel.communicator import Communicator
@@ -40,8 +40,7 @@ def bind(example: Operands, bound_spec: Spec, group: str | None, return_lse: boo
         else:
             attention.check_sizes(operands, spec, comm.size)
             if differentiates:
-                passes = _Passes(selector, comm, group, operands, spec, return_lse, *state)
-                return lambda *arrays: _Attention.apply(passes, *arrays)[slice(2) if return_lse else 0]
+                return _Passes(selector, comm, group, operands, spec, return_lse, *state).run
             run = attention_plans.forward(
                 selector, comm, operands, spec, return_lse, requires_grad=False, is_traced=False
             )
@@ -57,14 +56,19 @@ class _Passes:
         self, selector: Selector, comm: Communicator, group: str | None, operands: Operands, spec: Spec,
         return_lse: bool, settings: Hashable, switched_off: tuple[str, ...],
     ) -> None:  # fmt: skip
-        self.selector, self.comm, self.group, self.spec = selector, comm, group, spec
+        self.selector, self.comm, self.group, self.spec, self.return_lse = selector, comm, group, spec, return_lse
         self.settings, self.switched_off, self.backwards = settings, " ".join(switched_off), Recent()
         self.keeps = comm.size > 1 and attention.can_keep(TORCH, comm, operands, spec)
         self.dtype, self.qkv_shapes = operands.q.dtype, [x.shape for x in operands[:3]]
         self.out_shape = (*operands.q.shape[:3], operands.v.shape[3])
+        self.count = max(n + 1 for n, x in enumerate(operands) if x is not None)  # autograd would look at each None
         self.forward = attention_plans.forward(
             selector, comm, operands, spec, return_lse or not self.keeps, requires_grad=True, is_traced=False
         )
+
+    def run(self, *arrays: Tensor) -> Any:
+        results = _apply(self, *arrays[: self.count])
+        return results if self.return_lse else results[0]
 
 
 class _Attention(torch.autograd.Function):
@@ -86,12 +90,12 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         passes, (out, lse, *saved) = ctx.passes, ctx.saved_tensors
         grad = lse.new_zeros(passes.out_shape, dtype=passes.dtype) if grad is None else grad
-        kept = dict(zip(ctx.kept_names, saved[len(ROLES) :], strict=True))
+        kept = dict(zip(ctx.kept_names, saved[passes.count :], strict=True))
         if kept:  # these stand for the arrays whose shape alone is read
             scalar = lse.new_empty((), dtype=passes.dtype)
             saved[:3] = [scalar.expand(shape) for shape in passes.qkv_shapes]
             out = scalar.expand(passes.out_shape) if out is None else out
-        operands, result = Operands(*saved[: len(ROLES)]), ResultAndGrad(out, lse, grad, lse_grad)
+        operands, result = Operands(*saved[: passes.count]), ResultAndGrad(out, lse, grad, lse_grad)
         if is_direct(arrays := (*result, *saved)) and settings(grad) == passes.settings:
             run = passes.backwards.get(layouts := TORCH.layouts(arrays)) or passes.backwards.keep(
                 layouts, attention_plans.backward(passes.selector, passes.comm, operands, passes.spec)
@@ -99,7 +103,10 @@ class _Attention(torch.autograd.Function):
             grads = run(operands, result, kept) if kept else run(operands, result)
         else:
             grads = attention_ops.gradients(result, operands, passes.spec, passes.group, passes.switched_off, kept)
-        return None, *map(grads.get, ROLES)
+        return None, *map(grads.get, Operands._fields[: passes.count])
+
+
+_apply = super(torch.autograd.Function, _Attention).apply  # what `apply` adds to this serves `torch.func` alone
 
 
 def _bind_flat(return_lse: bool, group: str | None, **given: Any) -> Bound:

@@ -85,7 +85,8 @@ class TorchFramework(Framework):
         return x if x.dtype == wanted else x.to(wanted)
 
     def bitcast(self, x: Tensor, dtype: str) -> Tensor:
-        wanted = getattr(torch, dtype)
+        if (wanted := getattr(torch, dtype)) is x.dtype:
+            return x
         if wanted.itemsize == x.element_size():
             return x.view(wanted)
         # A view of another width needs a unit stride and an aligned start, which a fresh copy has.

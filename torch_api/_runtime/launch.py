@@ -1,45 +1,21 @@
 """The one place where PyTorch starts a Triton kernel."""
 
 import dataclasses
-import functools
-import operator
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_api._runtime import compat
 from xkern.launch.plan import Launch, dense_strides
-from xkern.launch.signature import arguments_of, scalar_dtype, signature_of
+from xkern.launch.signature import scalar_dtype, signature_of
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)
 }
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-
-
-class _Loaded(NamedTuple):
-    kernel: Any
-    run: Callable[..., None]
-    unhooked: tuple[Any, ...]  # what `run` takes before the kernel's own arguments
-    constants: tuple[Any, ...]
-    runtime: Any  # Triton's settings
-
-
-class TensorDescriptor(NamedTuple):
-    """The fields that Triton's launcher reads. Its own class would check the same shapes at each call."""
-
-    base: Tensor
-    shape: list[int]
-    strides: list[int]
-    padding: str = "zero"
-    round_f32_to_tf32: bool = False
-
-
-_loaded: dict[Any, dict[Any, _Loaded]] = {}  # by all that a kernel is compiled for, which is never a length
-_loading = threading.Lock()
+_loaded: dict[Any, dict[Any, Any]] = {}  # kernels, by all that they are compiled for, which is never a length
 
 
 def allocator(device: int) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
@@ -52,21 +28,25 @@ def launcher(plan: Launch, inputs: int | None = None) -> Callable[..., list[Any]
 
 
 class Launcher:
-    """Runs a plan on tensors with the dtypes and the device of the first ones. Any after `inputs` are the outputs."""
+    """Runs a plan on tensors like the first ones in presence, dtype and device. Any after `inputs` are the outputs."""
 
-    __slots__ = ("allocate", "descriptors", "device", "forms", "inputs", "loaded", "plan", "scalars")
+    __slots__ = ("allocate", "descriptors", "device", "forms", "given", "inputs", "loaded", "plan", "scalars")
 
     def __init__(self, plan: Launch, inputs: int | None = None) -> None:
         self.plan, self.inputs = plan, inputs
-        self.loaded: dict[Any, _Loaded] | None = None  # by which tensors are unaligned
+        self.loaded: dict[Any, Any] | None = None  # by which tensors are unaligned
 
     def run(self, tensors: Sequence[Any], changes: dict[str, int] | None = None) -> list[Any]:
         by_alignment = self._bind(tensors) if self.loaded is None else self.loaded
         if (device := self.device) >= 0 and device != compat.current_device():
             with torch.cuda.device(device):
                 return self.run(tensors, changes)
-        read: list[Any] = [0 if x is None else x.data_ptr() for x in tensors]  # no kernel touches an absent array
-        unaligned = functools.reduce(operator.or_, read) % 16 and tuple([at % 16 > 0 for at in read])
+        read: list[Any] = [0] * len(tensors)  # no kernel touches an absent array
+        bits = 0
+        for place in self.given:
+            read[place] = address = tensors[place].data_ptr()
+            bits |= address
+        unaligned = bits % 16 and tuple([at % 16 > 0 for at in read])
         outputs: list[Any] = []
         written: list[Any] = []
         for form, zeroed, place in self.forms:
@@ -79,35 +59,30 @@ class Launcher:
             return outputs
         if device < 0:
             plan = dataclasses.replace(self.plan, arguments={**self.plan.arguments, **(changes or {})})
-            _interpret(plan, [*tensors[: len(read)], *outputs], read + written)
+            _interpret(plan, [*tensors[: len(read)], *outputs])
             return outputs
         if (loaded := by_alignment.get(unaligned)) is None:
             loaded = by_alignment[unaligned] = _load(self.plan, [*tensors[: len(read)], *outputs], device)
         for place, shape, strides in self.descriptors:
             if place < len(read):
-                read[place] = TensorDescriptor(tensors[place], shape, strides)
+                read[place] = tensors[place], shape, strides
             else:
-                written[place - len(read)] = TensorDescriptor(outputs[place - len(read)], shape, strides)
-        kernel, start, unhooked, constants, runtime = loaded
+                written[place - len(read)] = outputs[place - len(read)], shape, strides
         scalars = signature_of(self.plan).scalars({**self.plan.arguments, **changes}) if changes else self.scalars
-        before, after, stream = runtime.launch_enter_hook, runtime.launch_exit_hook, compat.current_raw_stream(device)
-        # Only profilers set these hooks, and describing a launch to them takes microseconds.
-        if getattr(before, "calls", before) or getattr(after, "calls", after):
-            kernel[programs, 1, 1](*read, *scalars, *written, *constants, stream=stream)
-        else:
-            start(programs, 1, 1, stream, *unhooked, *read, *scalars, *written, *constants)
+        loaded.start(programs, compat.current_raw_stream(device), read, scalars, written)
         return outputs
 
-    def _bind(self, tensors: Sequence[Any]) -> dict[Any, _Loaded]:
+    def _bind(self, tensors: Sequence[Any]) -> dict[Any, Any]:
         plan, forms, dtypes = self.plan, list[Any](), [None if x is None else x.dtype for x in tensors]
         signature, arguments = signature_of(plan), plan.arguments
         for place, x in enumerate(plan.outputs, self.inputs or 0):
             if self.inputs or x is None or x.reuses:
                 forms.append((None, False, place if self.inputs else x and signature.places[x.reuses or ""]))
             else:
-                forms.append(((tuple(x.shape), dense_strides(x.shape), _DTYPES[x.dtype]), x.zeroed, None))
+                forms.append(((tuple(x.shape), dense_strides(x.shape), _DTYPES[x.bitcast or x.dtype]), x.zeroed, None))
             dtypes.append(x and x.dtype)
-        self.device = (tensors[0] if tensors[0] is not None else _first(tensors)).get_device()
+        self.given = [n for n, x in enumerate(tensors) if x is not None]
+        self.device = tensors[self.given[0]].get_device()
         self.allocate, self.forms, self.scalars = allocator(self.device), forms, signature.scalars(arguments)
         self.descriptors = [(signature.places[name], [*x.shape], [*x.strides]) for name, x in plan.descriptors.items()]
         integers = signature.integers(arguments)
@@ -117,33 +92,24 @@ class Launcher:
         return self.loaded
 
 
-def _first(tensors: Sequence[Tensor | None]) -> Tensor:
-    return next(x for x in tensors if x is not None)
-
-
-def _pointers(tensors: Sequence[Tensor | None]) -> list[tuple[str, bool]]:
+def _pointers(plan: Launch, tensors: Sequence[Tensor | None]) -> list[tuple[str, bool]]:
     """Each one's dtype, and whether it is aligned. An absent one has the first one's dtype, as in JAX."""
-    absent = DTYPE_NAMES[_first(tensors).dtype], True
-    return [absent if x is None else (DTYPE_NAMES[x.dtype], x.data_ptr() % 16 == 0) for x in tensors]
+    names = [None if x is None else DTYPE_NAMES[x.dtype] for x in tensors[: len(tensors) - len(plan.outputs)]]
+    names, first = names + [x and x.dtype for x in plan.outputs], next(filter(None, names))
+    return [(name or first, x is None or x.data_ptr() % 16 == 0) for name, x in zip(names, tensors, strict=True)]
 
 
-def _interpret(plan: Launch, tensors: Sequence[Tensor | None], addresses: list[int]) -> None:
+def _interpret(plan: Launch, tensors: Sequence[Tensor | None]) -> None:
     from xkern.launch.interpreter import interpret
 
-    interpret(plan, [(at, dtype) for at, (dtype, _) in zip(addresses, _pointers(tensors), strict=True)])
+    pointers = zip(tensors, _pointers(plan, tensors), strict=True)
+    interpret(plan, [(0 if x is None else x.data_ptr(), dtype) for x, (dtype, _) in pointers])
 
 
-def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> _Loaded:
-    import triton
-
+def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> Any:
     from xkern.launch.compiler import Pointer, compile_plan
+    from xkern.launch.loaded import LoadedKernel
 
     major, minor = torch.cuda.get_device_capability(device)
-    kernel = compile_plan(plan, [Pointer(*x) for x in _pointers(tensors)], 10 * major + minor, device)
-    with _loading:  # another thread would find `run` set, and `function` not yet
-        run = kernel.run
-    unhooked: tuple[Any, ...] = kernel.function, kernel.packed_metadata, None, None, None
-    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
-        unhooked = unhooked[0], run.launch_cooperative_grid, run.launch_pdl, None, None, *unhooked[1:]
-        run = run.launch  # around which `run` only adds those four, in a tenth of a small call's time
-    return _Loaded(kernel, run, unhooked, tuple(arguments_of(plan).constants.values()), triton.knobs.runtime)
+    pointers = [Pointer(*x) for x in _pointers(plan, tensors)]
+    return LoadedKernel(plan, compile_plan(plan, pointers, 10 * major + minor, device))

@@ -38,6 +38,7 @@ class Output(NamedTuple):
     dtype: str
     zeroed: bool = False  # before the kernel starts
     reuses: str | None = None  # the input whose memory it takes over, and which nothing may read afterwards
+    bitcast: str | None = None  # the dtype that it is about to be viewed as, which a launcher may give it at once
 
 
 class Descriptor(NamedTuple):

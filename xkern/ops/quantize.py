@@ -114,7 +114,7 @@ def dequantize(fw: Framework, data: Array, scales: Array, fmt: Format, dtype: st
 
 def _quantizer(fw: Framework, shape: tuple[int, ...], fmt: Format, ceil: bool, arch: int | None) -> Run:
     count, (data_shape, scale_shape) = math.prod(shape), quantized_shapes(tuple(shape), fmt)
-    outputs = (Output(data_shape, "uint8"), Output(scale_shape, fmt.scale_dtype))
+    outputs = (Output(data_shape, "uint8", bitcast=fmt.dtype), Output(scale_shape, fmt.scale_dtype))
     launch = None if arch is None else fw.launcher(_plan_quantize(Pieces(count, 1, count), fmt, ceil, arch, outputs))
 
     def run(x: Array) -> tuple[Array, Array]:

@@ -187,9 +187,17 @@ def _launch(
     config = arguments["cfg"]
     registers = _starting_registers(config.groups)
     # Elsewhere narrower products gain nothing, and they take a second compilation.
-    channels = problem.widest * (config.half_square or (config.groups == 4 and problem.widest == 72))
-    options: Any = {"registers": registers, "channels": channels, "descriptors": descriptors}
-    return Launch(kernel, programs, arguments, outputs, gluon=True, **options)
+    channels = problem.widest if config.half_square or (config.groups == 4 and problem.widest == 72) else 0
+    return Launch(
+        kernel,
+        programs,
+        arguments,
+        outputs,
+        gluon=True,
+        registers=registers,
+        channels=channels,
+        descriptors=descriptors,
+    )
 
 
 def forward(task: Task, problem: Problem, shapes: Shapes) -> Launch:
