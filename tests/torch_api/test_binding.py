@@ -25,6 +25,7 @@ from torch_api._runtime import binding
 from xkern import validate
 from xkern.attention import local
 from xkern.launch.plan import RECENT
+from xkern.parallel.swap import Swap
 
 FLOAT, LSE, IDS = torch.bfloat16, torch.float32, torch.int32
 # Each takes a length, and gives the function and the shape and dtype of its tensors.
@@ -218,6 +219,31 @@ def _repeated_on_ranks(rank, size, name):
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_a_bound_call_sends_its_own_tensors(torch_ranks, name):
     assert all(torch_ranks.run(3, _repeated_on_ranks, name))
+
+
+def _swapped_twice(rank, size, batch, options):
+    def call(seed):
+        qkv = tensors([((batch, 12, heads, 16), FLOAT) for heads in (4, 2, 2)], seed * size + rank)
+        return xk.parallel_attention(*qkv, group=pools.GROUPS[size], **{"strategy": "ulysses"} | options)
+
+    call(0)
+    with mock.patch.object(Swap, "pack_for_heads", None):
+        second = call(1)
+    binding.forget_all()
+    return torch.equal(second, call(1))
+
+
+@pytest.mark.parametrize(
+    ("size", "batch", "options"),
+    [
+        (2, 1, {}),
+        (3, 1, {"joint_len": 4, "seq_len": 21}),
+        (2, 2, {"causal": True, "layout": "zigzag"}),
+        (4, 1, {"strategy": "hybrid", "ulysses_size": 2, "causal": True}),
+    ],
+)
+def test_the_short_way_through_ulysses_gives_the_bits_of_the_first_call(torch_ranks, size, batch, options):
+    assert all(torch_ranks.run(size, _swapped_twice, batch, options))
 
 
 def _gradients_for_other_layouts(rank, size, strategy):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from xkern.attention.block import ResultAndGrad
+from xkern.attention.block import Result, ResultAndGrad
 from xkern.backends import choose
 from xkern.framework import Array
 from xkern.launch.plan import Run
@@ -92,26 +92,33 @@ class Swap:
     def pack_for_tokens(self, stage: Stage, arrays: Arrays, are_gradients: bool) -> Messages:
         bundles, messages = self._bundle(stage, arrays, are_gradients), []
         for bundle in bundles:
-            some, rows = _with_4_axes(arrays, bundle), bundle.rows
-            if len(some) == 1 and bundle.is_in_order and rows.length == rows.ranks * rows.shard:
-                messages.append(some[0].reshape((rows.ranks, 1, rows.shard, -1)))
-            else:
-                bundle.pack = bundle.pack or self.repack.split_rows(self.fw, some, bundle.fields, rows)
-                messages.append(bundle.pack(some))
+            some = _with_4_axes(arrays, bundle)
+            bundle.pack = bundle.pack or self._plan_rows(bundle, some)
+            messages.append(bundle.pack(some))
         return Messages(bundles, self.routes[1], messages)
+
+    def _plan_rows(self, bundle: Bundle, arrays: Sequence[Array]) -> Run:
+        rows = bundle.rows
+        if len(arrays) == 1 and bundle.is_in_order and rows.length == rows.ranks * rows.shard:
+            return lambda arrays: arrays[0].reshape((rows.ranks, 1, rows.shard, -1))
+        return self.repack.split_rows(self.fw, arrays, bundle.fields, rows)
 
     def receive_heads(self, pending: Pending, work: Any) -> Arrays:
         """`work` is what the transfer was meant to hide behind."""
-        fw, arrays = self.fw, Arrays()
+        arrays = Arrays()
         for bundle, message in zip(pending.bundles, pending.transfer(work), strict=True):
-            if bundle.is_in_order:
-                length = bundle.rows.length
-                joined = [fw.columns(message, length, x.offset, local_heads(x), x.channels) for x in bundle.fields]
-            else:
-                bundle.unpack = bundle.unpack or self.repack.join_rows(fw, message, bundle.fields, bundle.rows)
-                joined = bundle.unpack(message)
-            arrays.update(zip(bundle.names, map(_with_own_axes, bundle.names, joined), strict=True))
+            bundle.unpack = bundle.unpack or self._plan_fields(bundle, message)
+            arrays.update(zip(bundle.names, map(_with_own_axes, bundle.names, bundle.unpack(message)), strict=True))
         return arrays
+
+    def _plan_fields(self, bundle: Bundle, message: Array) -> Run:
+        if not bundle.is_in_order:
+            return self.repack.join_rows(self.fw, message, bundle.fields, bundle.rows)
+        columns, places = (
+            self.fw.columns,
+            [(bundle.rows.length, x.offset, local_heads(x), x.channels) for x in bundle.fields],
+        )
+        return lambda message: [columns(message, *place) for place in places]
 
     def receive_tokens(self, stages: Sequence[Pending], work: Any, dtypes: dict[str, str]) -> Arrays:
         """Joins the heads of all stages."""
@@ -127,6 +134,20 @@ class Swap:
                 self._joins[name] = self.repack.join_heads(self.fw, messages, fields, self.split, dtypes[name])
             arrays[name] = _with_own_axes(name, self._joins[name](messages))
         return arrays
+
+    def round_trip(self, comm: Communicator, attend: Callable[[Arrays], Result]) -> Callable[[Arrays], Result] | None:
+        """Once q, k and v alone have gone in one message and their output has come back: the same in less host time."""
+        bundles: list[Any] = [bundle for some in self._bundles.values() for bundle in some]
+        if [bundle.names for bundle in bundles] != [("q", "k", "v"), ("out",)]:
+            return None
+        (inward, outward), (there, back), join = bundles, self.routes, self._joins["out"]
+
+        def run(arrays: Arrays) -> Result:
+            arriving = comm.start(there, [inward.pack([*arrays.values()])])
+            out = attend(dict(zip("qkv", inward.unpack(arriving(None).pop()), strict=True))).out
+            return Result(join(comm.start(back, [outward.pack([out])])(None)), None)
+
+        return run
 
     def _bundle(self, stage: Stage, arrays: Arrays, are_gradients: bool) -> list[Bundle]:
         if (known := self._bundles.get(key := (stage, are_gradients, *arrays))) is not None:

@@ -6,7 +6,7 @@ kept for it.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from xkern.attention import sinks
 from xkern.attention.block import Gradients, Result, ResultAndGrad
@@ -53,6 +53,7 @@ class Ulysses:
         sums_keys = context.backward and (split.repeats > 1 or self.stages[-1].members.start > 0)
         inner = call._replace(comm=outer, spec=inner_spec, context=context, fp32_keys=sums_keys)
         self.rings = [Ring(inner) for _ in self.stages]
+        self.round_trip: Callable[[Arrays], Result] | None = None  # for shards so short that their time is the host's
         # For each stage, and past the last: the arrays of which it works on the same heads as the stage before.
         self.same: list[set[str]] = [set() for _ in range(len(self.stages) + 1)]
         for n in range(1, len(self.stages)):
@@ -61,8 +62,8 @@ class Ulysses:
 
     def forward(self, arrays: Arrays, kept: Arrays | None = None) -> Result:
         """It fills `kept` with what the backward pass needs on the head side."""
-        if len(arrays) == 3 and len(self.stages) == 1 and kept is None and not self.call.wants_lse:
-            return self._forward_at_once(arrays)
+        if self.round_trip and kept is None:
+            return self.round_trip(arrays)
         fw, pipeline, results, has_sinks = self.call.fw, Pipeline(self.call.comm), Arrays(), "sinks" in arrays
         returns_lse = self.call.wants_lse or (has_sinks and kept is not None)
         for number, mine in enumerate(self._walk(pipeline, arrays, {}, results)):
@@ -75,17 +76,11 @@ class Ulysses:
             pipeline.leaving.append(self.swap.pack_for_tokens(self.stages[number], results, are_gradients=False))
         joined = self.swap.receive_tokens(pipeline.returning, results, {"out": fw.dtype(arrays["q"]), "lse": "float32"})
         out, lse = joined["out"], joined.get("lse")
+        if len(arrays) == 3 and len(self.stages) == 1 and kept is None:
+            self.round_trip = self.swap.round_trip(self.call.comm, self.rings[0].forward)
         if lse is not None and has_sinks and self.drops_padding:
             lse = fw.dense(fw.xp.where(lse == -math.inf, fw.cast(arrays["sinks"], "float32")[None, :, None], lse))
         return Result(out, lse)
-
-    def _forward_at_once(self, qkv: Arrays) -> Result:
-        """The same without a pipeline, for shards so short that their time is the host's."""
-        swap, comm, (stage,) = self.swap, self.call.comm, self.stages
-        mine = swap.receive_heads(swap.pack_for_heads(stage, qkv).start(comm), None)
-        mine = {"out": self.rings[0].forward(mine).out}
-        returning = swap.pack_for_tokens(stage, mine, are_gradients=False).start(comm)
-        return Result(swap.receive_tokens([returning], None, {"out": self.call.selector.dtype})["out"], None)
 
     def backward(self, arrays: Arrays, kept: Arrays | None = None) -> Gradients:
         """Of an array that was kept, it reads only the shape and dtype."""
