@@ -23,6 +23,7 @@ from tests.machine import DEVICE, GPU
 from torch_api._runtime import compat
 from xkern.launch import loaded
 from xkern.launch.compiler import shared_layout
+from xkern.launch.plan import Descriptor
 
 PRIVATE = re.compile(r"\b(?:torch|dist|jax|aten|forward_ad|jax_triton)(?:\.\w+)*(?:\._[a-zA-Z]| import _[a-z])")
 VENDOR_ARGUMENTS = {
@@ -208,7 +209,7 @@ def test_tritons_launcher_reads_our_descriptors_as_its_own(monkeypatch):
     facts = {"swizzle": 3, "elem_size": 2, "elem_type": 10, "block_size": block, "fp4_padded": False}
     rest = [None] * (len(inspect.signature(driver.make_tensordesc_arg).parameters) - 2)
     theirs = TensorDescriptor(x, list(x.shape), list(x.stride()), list(block), shared_layout("bfloat16", block))
-    ours = loaded.TensorDescriptor(x, list(x.shape), list(x.stride()))
+    ours = loaded.described(x.data_ptr(), Descriptor(x.shape, x.stride(), block))
     assert driver.make_tensordesc_arg(ours, facts, *rest) == driver.make_tensordesc_arg(theirs, facts, *rest)
     assert fills[0] == fills[1]
 

@@ -30,7 +30,7 @@ def launcher(plan: Launch, inputs: int | None = None) -> Callable[..., list[Any]
 class Launcher:
     """Runs a plan on tensors like the first ones in presence, dtype and device. Any after `inputs` are the outputs."""
 
-    __slots__ = ("allocate", "descriptors", "device", "forms", "given", "inputs", "loaded", "plan", "scalars")
+    __slots__ = ("allocate", "device", "forms", "given", "inputs", "loaded", "plan", "scalars")
 
     def __init__(self, plan: Launch, inputs: int | None = None) -> None:
         self.plan, self.inputs = plan, inputs
@@ -55,7 +55,7 @@ class Launcher:
             written.append(0 if x is None else x.data_ptr())
         if self.inputs:
             del read[self.inputs :]
-        if not (programs := self.plan.programs):
+        if not self.plan.programs:
             return outputs
         if device < 0:
             plan = dataclasses.replace(self.plan, arguments={**self.plan.arguments, **(changes or {})})
@@ -63,13 +63,8 @@ class Launcher:
             return outputs
         if (loaded := by_alignment.get(unaligned)) is None:
             loaded = by_alignment[unaligned] = _load(self.plan, [*tensors[: len(read)], *outputs], device)
-        for place, shape, strides in self.descriptors:
-            if place < len(read):
-                read[place] = tensors[place], shape, strides
-            else:
-                written[place - len(read)] = outputs[place - len(read)], shape, strides
         scalars = signature_of(self.plan).scalars({**self.plan.arguments, **changes}) if changes else self.scalars
-        loaded.start(programs, compat.current_raw_stream(device), read, scalars, written)
+        loaded.start(self.plan, compat.current_raw_stream(device), read, scalars, written)
         return outputs
 
     def _bind(self, tensors: Sequence[Any]) -> dict[Any, Any]:
@@ -84,7 +79,6 @@ class Launcher:
         self.given = [n for n, x in enumerate(tensors) if x is not None]
         self.device = tensors[self.given[0]].get_device()
         self.allocate, self.forms, self.scalars = allocator(self.device), forms, signature.scalars(arguments)
-        self.descriptors = [(signature.places[name], [*x.shape], [*x.strides]) for name, x in plan.descriptors.items()]
         integers = signature.integers(arguments)
         wide = not -(2**31) <= min(integers) <= max(integers) < 2**31 and tuple(map(scalar_dtype, self.scalars))
         variant = plan.kernel, signature.constants(arguments), plan.warps, plan.stages, wide, self.device, *dtypes
