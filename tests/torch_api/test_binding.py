@@ -264,6 +264,13 @@ def test_the_backward_pass_takes_saved_tensors_and_gradients_in_any_layout(torch
     assert all(torch_ranks.run(size, _gradients_for_other_layouts, strategy))
 
 
+def test_a_tensor_that_has_outlived_torch_func_keeps_its_gradient():
+    (q,), escaped = tensors([((1, 4, 1, 16), torch.float32)]), []
+    torch.func.grad(lambda x: escaped.append(x * 1) or x.sum())(q.requires_grad_())
+    ours, plain = (torch.autograd.grad(xk.attention(x, q, q).sum(), q)[0] for x in (escaped[0], q * 1))
+    torch.testing.assert_close(ours, plain)
+
+
 def numbers(*values):
     return torch.tensor(values, dtype=torch.float32, device=DEVICE)
 

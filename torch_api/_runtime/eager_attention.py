@@ -67,7 +67,7 @@ class _Passes:
         )
 
     def run(self, *arrays: Tensor) -> Any:
-        results = _apply(self, *arrays[: self.count])
+        results = _Attention.apply(self, *arrays[: self.count])
         return results if self.return_lse else results[0]
 
 
@@ -104,9 +104,6 @@ class _Attention(torch.autograd.Function):
         else:
             grads = attention_ops.gradients(result, operands, passes.spec, passes.group, passes.switched_off, kept)
         return None, *map(grads.get, Operands._fields[: passes.count])
-
-
-_apply = super(torch.autograd.Function, _Attention).apply  # what `apply` adds to this serves `torch.func` alone
 
 
 def _bind_flat(return_lse: bool, group: str | None, **given: Any) -> Bound:
