@@ -34,9 +34,7 @@ class Row:
     ceiling: str | None = None
     gradient: Callable[[Sequence[Any]], Any] = lambda _: None
     calls: int = 0  # if not 0, the clock is the host's, over this many calls in a row
-    turns: int = (
-        1  # such rows of calls in each sample. A host changes its pace, and all candidates should feel it alike
-    )
+    turns: int = 1  # of such calls in each sample, so that all candidates feel a change of the host's pace
     burst: int = 0  # if not 0, the device times are taken again, over this many calls in a row
     tolerance: float = 0.01
     profiled: bool = False  # whether to store each kind of kernel's time too

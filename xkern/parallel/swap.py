@@ -114,10 +114,8 @@ class Swap:
     def _plan_fields(self, bundle: Bundle, message: Array) -> Run:
         if not bundle.is_in_order:
             return self.repack.join_rows(self.fw, message, bundle.fields, bundle.rows)
-        columns, places = (
-            self.fw.columns,
-            [(bundle.rows.length, x.offset, local_heads(x), x.channels) for x in bundle.fields],
-        )
+        columns, length = self.fw.columns, bundle.rows.length
+        places = [(length, x.offset, local_heads(x), x.channels) for x in bundle.fields]
         return lambda message: [columns(message, *place) for place in places]
 
     def receive_tokens(self, stages: Sequence[Pending], work: Any, dtypes: dict[str, str]) -> Arrays:
