@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from torch_api._runtime import compat
 from torch_api._runtime.agreement import Agreement, Description, DisagreementError
+from xkern.launch.plan import dense_strides
 from xkern.parallel.communicator import ALONE, Collective, Communicator, PendingTransfer, Route, Shift, Unpack
 
 P = ParamSpec("P")
@@ -114,16 +116,15 @@ class GroupCommunicator(Communicator):
         sizes = [x.nbytes for x in arrays]
         if len(arrays) < 2 or sum(sizes) > _LARGEST_PACKED or any(size % 16 for size in sizes):
             return list(arrays), list
-        forms, message = (
-            [(x.dtype, x.shape) for x in arrays],
-            torch.cat([x.flatten().view(torch.uint8) for x in arrays]),
-        )
+        dtype = arrays[0].dtype if len({x.dtype for x in arrays}) == 1 else torch.uint8
+        starts = zip(arrays, itertools.accumulate(sizes, initial=0), strict=False)
+        forms = [(x.dtype, (x.shape, dense_strides(x.shape), at // x.itemsize)) for x, at in starts]
 
         def unpack(packed: list[Tensor]) -> list[Tensor]:
-            parts = packed[0].split_with_sizes(sizes)
-            return [x.view(dtype).view(shape) for x, (dtype, shape) in zip(parts, forms, strict=True)]
+            """A ring does this at each step, and each view takes a microsecond."""
+            return [(packed[0] if own is dtype else packed[0].view(own)).as_strided(*form) for own, form in forms]
 
-        return [message], unpack
+        return [torch.cat([x.flatten() if x.dtype is dtype else x.flatten().view(dtype) for x in arrays])], unpack
 
     def shift(self, arrays: Sequence[Tensor], hops: int) -> PendingTransfer:
         return self._launch(self._shift(arrays, hops))[0]

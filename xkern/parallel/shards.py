@@ -11,6 +11,9 @@ from xkern.parallel import layouts, schedule
 from xkern.parallel.call import Arrays, AttentionPass
 from xkern.parallel.communicator import Communicator
 
+_OF_KEYS = {name for name, role in ROLES.items() if role.travels}
+_OF_QUERIES = {name for name, role in ROLES.items() if role.is_sharded} - _OF_KEYS
+
 
 class Shards:
     """What both passes need to walk the schedule."""
@@ -27,8 +30,11 @@ class Shards:
             operands, sizes_of(operands.q.shape[0], operands.q.shape[1], keys, plan.bands), context
         )
         self.idle = 0 in operands.q.shape or not plan.bands
-        self.queries = [self._cut_all(chunk, travelling=False) for chunk in plan.q_chunks]
-        self.keys = [self._cut_all(chunk, travelling=True) for chunk in plan.k_chunks]
+        given = operands.given().items()
+        self.queries, self.keys = (
+            [{name: self.cut(x, chunk) for name, x in given if name in names} for chunk in chunks]
+            for names, chunks in ((_OF_QUERIES, plan.q_chunks), (_OF_KEYS, plan.k_chunks))
+        )
         self._block_mask = None if operands.block_mask is None else self._padded_mask(operands.block_mask)
 
     def over(self, comm: Communicator) -> "Shards":
@@ -49,14 +55,6 @@ class Shards:
 
     def cut(self, x: Array | None, chunk: schedule.Chunk, axis: int = 1) -> Array:
         return None if x is None else self.fw.narrow(x, axis, chunk.start, chunk.size)
-
-    def _cut_all(self, chunk: schedule.Chunk, travelling: bool) -> Arrays:
-        given = self.operands.given().items()
-        return {
-            name: self.cut(x, chunk)
-            for name, x in given
-            if ROLES[name].is_sharded and ROLES[name].travels == travelling
-        }
 
     def _padded_mask(self, mask: Array) -> Array:
         size, text = self.spec.block_size, self.spec.joint_len
