@@ -59,7 +59,7 @@ class Launcher:
             return outputs
         if device < 0:
             plan = dataclasses.replace(self.plan, arguments={**self.plan.arguments, **(changes or {})})
-            _interpret(plan, [*tensors[: len(read)], *outputs])
+            _interpret(plan, [*tensors[: len(read)], *outputs], read + written)
             return outputs
         if (loaded := by_alignment.get(unaligned)) is None:
             loaded = by_alignment[unaligned] = _load(self.plan, [*tensors[: len(read)], *outputs], device)
@@ -93,11 +93,10 @@ def _pointers(plan: Launch, tensors: Sequence[Tensor | None]) -> list[tuple[str,
     return [(name or first, x is None or x.data_ptr() % 16 == 0) for name, x in zip(names, tensors, strict=True)]
 
 
-def _interpret(plan: Launch, tensors: Sequence[Tensor | None]) -> None:
+def _interpret(plan: Launch, tensors: Sequence[Tensor | None], addresses: list[int]) -> None:
     from xkern.launch.interpreter import interpret
 
-    pointers = zip(tensors, _pointers(plan, tensors), strict=True)
-    interpret(plan, [(0 if x is None else x.data_ptr(), dtype) for x, (dtype, _) in pointers])
+    interpret(plan, [(at, dtype) for at, (dtype, _) in zip(addresses, _pointers(plan, tensors), strict=True)])
 
 
 def _load(plan: Launch, tensors: Sequence[Tensor | None], device: int) -> Any:

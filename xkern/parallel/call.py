@@ -14,6 +14,8 @@ Arrays = dict[str, Array]
 _BY_HEAD = Role(("batch", "heads", "queries"))
 EVERY_ROLE = ROLES | {"k_scales": ROLES["k"], "v_scales": ROLES["v"]}
 EVERY_ROLE |= {"out": ROLES["q"], "grad": ROLES["q"], "lse": _BY_HEAD, "lse_grad": _BY_HEAD}
+SHARDED = [name for name, role in EVERY_ROLE.items() if role.is_sharded]
+TRAVELLING = [name for name, role in EVERY_ROLE.items() if role.travels]  # in one order on all ranks
 
 
 class AttentionPass(NamedTuple):

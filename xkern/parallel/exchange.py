@@ -7,12 +7,10 @@ from xkern.attention.spec import ROLES
 from xkern.framework import Array
 from xkern.parallel import wire
 from xkern.parallel.accumulator import Accumulator
-from xkern.parallel.call import EVERY_ROLE, Arrays
+from xkern.parallel.call import TRAVELLING, Arrays
 from xkern.parallel.communicator import Communicator, PendingTransfer, Unpack
 from xkern.parallel.schedule import Step
 from xkern.parallel.shards import Shards
-
-_TRAVELLING = [name for name, role in EVERY_ROLE.items() if role.travels]  # in one order on all ranks
 
 Terms = dict[str, list[Array]]  # what one step adds to the gradients of one chunk
 Add = Callable[[Array, list[Array], bool], Array]  # sums terms shaped like an array; the flag marks the final sum
@@ -35,7 +33,7 @@ class Exchange:
         self.shards, self.schedule, self.keys = shards, shards.schedule, shards.keys
         chunks = self.schedule.k_chunks if len(self.schedule.steps) > 1 else ()
         self._own = {
-            n: {name: shards.cut(arrays[name], chunk) for name in _TRAVELLING if name in arrays}
+            n: {name: shards.cut(arrays[name], chunk) for name in TRAVELLING if name in arrays}
             for n, chunk in enumerate(chunks)
             if chunk.travels
         }

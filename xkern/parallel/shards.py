@@ -4,15 +4,14 @@ import copy
 from collections.abc import Sequence
 
 from xkern.attention.problem import sizes_of
-from xkern.attention.spec import ROLES, Operands
+from xkern.attention.spec import Operands
 from xkern.framework import Array
 from xkern.launch.plan import cdiv
 from xkern.parallel import layouts, schedule
-from xkern.parallel.call import Arrays, AttentionPass
+from xkern.parallel.call import SHARDED, TRAVELLING, Arrays, AttentionPass
 from xkern.parallel.communicator import Communicator
 
-_OF_KEYS = {name for name, role in ROLES.items() if role.travels}
-_OF_QUERIES = {name for name, role in ROLES.items() if role.is_sharded} - _OF_KEYS
+_STAYING = {*SHARDED} - {*TRAVELLING}
 
 
 class Shards:
@@ -31,10 +30,8 @@ class Shards:
         )
         self.idle = 0 in operands.q.shape or not plan.bands
         given = operands.given().items()
-        self.queries, self.keys = (
-            [{name: self.cut(x, chunk) for name, x in given if name in names} for chunk in chunks]
-            for names, chunks in ((_OF_QUERIES, plan.q_chunks), (_OF_KEYS, plan.k_chunks))
-        )
+        self.queries = [{name: self.cut(x, chunk) for name, x in given if name in _STAYING} for chunk in plan.q_chunks]
+        self.keys = [{name: self.cut(x, chunk) for name, x in given if name in TRAVELLING} for chunk in plan.k_chunks]
         self._block_mask = None if operands.block_mask is None else self._padded_mask(operands.block_mask)
 
     def over(self, comm: Communicator) -> "Shards":

@@ -15,14 +15,12 @@ from xkern.framework import Array
 from xkern.launch.plan import ITEM_SIZE, cdiv
 from xkern.ops.sum_parts import sum_parts
 from xkern.parallel import heads
-from xkern.parallel.call import EVERY_ROLE, Arrays, AttentionPass
+from xkern.parallel.call import EVERY_ROLE, SHARDED, Arrays, AttentionPass
 from xkern.parallel.communicator import Route, across
 from xkern.parallel.repack.messages import Rows
 from xkern.parallel.repack.portable import heads_of
 from xkern.parallel.ring import Ring
 from xkern.parallel.swap import Pipeline, Swap
-
-_SHARDED = [name for name, role in EVERY_ROLE.items() if role.is_sharded]
 
 
 def kept_name(name: str, stage: int = 0) -> str:
@@ -57,7 +55,7 @@ class Ulysses:
         # For each stage, and past the last: the arrays of which it works on the same heads as the stage before.
         self.same: list[set[str]] = [set() for _ in range(len(self.stages) + 1)]
         for n in range(1, len(self.stages)):
-            names, before, now = self.swap.heads.keys() & _SHARDED, self.stages[n - 1], self.stages[n]
+            names, before, now = self.swap.heads.keys() & SHARDED, self.stages[n - 1], self.stages[n]
             self.same[n] = {x for x in names if self.swap.field(x, before) == self.swap.field(x, now)}
 
     def forward(self, arrays: Arrays, kept: Arrays | None = None) -> Result:
@@ -71,12 +69,12 @@ class Ulysses:
             results.update({name: mine[name] for name in ("out", "lse")[: 1 + returns_lse]})
             if kept is not None:
                 # The gradient of the sinks comes from the result on the token side.
-                names = (mine.keys() & _SHARDED) - self.same[number] - ({"out", "lse"} if has_sinks else set())
+                names = (mine.keys() & SHARDED) - self.same[number] - ({"out", "lse"} if has_sinks else set())
                 kept |= {kept_name(name, number): mine[name] for name in sorted(names)}
             pipeline.leaving.append(self.swap.pack_for_tokens(self.stages[number], results, are_gradients=False))
         joined = self.swap.receive_tokens(pipeline.returning, results, {"out": fw.dtype(arrays["q"]), "lse": "float32"})
         out, lse = joined["out"], joined.get("lse")
-        if len(arrays) == 3 and len(self.stages) == 1 and kept is None:
+        if len(arrays) == 3 and len(self.stages) == 1 and kept is None and not returns_lse:
             self.round_trip = self.swap.round_trip(self.call.comm, self.rings[0].forward)
         if lse is not None and has_sinks and self.drops_padding:
             lse = fw.dense(fw.xp.where(lse == -math.inf, fw.cast(arrays["sinks"], "float32")[None, :, None], lse))
@@ -104,8 +102,8 @@ class Ulysses:
         return {name: fw.cast(grads[name], dtypes[name]) for name in ROLES if name in grads}
 
     def _walk(self, pipeline: Pipeline, arrays: Arrays, kept: Arrays, work: Arrays) -> Iterator[Arrays]:
-        whole = [name for name in arrays if name not in _SHARDED]
-        sent = [name for name in arrays if name in _SHARDED and kept_name(name) not in kept]
+        whole = [name for name in arrays if name not in SHARDED]
+        sent = [name for name in arrays if name in SHARDED and kept_name(name) not in kept]
         inward = [
             (self.swap, stage, {name: arrays[name] for name in sent if name not in same})
             for stage, same in zip(self.stages, self.same, strict=False)
@@ -114,7 +112,7 @@ class Ulysses:
         for number, mine in enumerate(pipeline.walk(inward, work)):
             mine |= staying | {name: self._my_part(name, arrays[name], self.stages[number]) for name in whole}
             if kept:
-                mine |= {name: kept[key] for name in _SHARDED if (key := kept_name(name, number)) in kept}
+                mine |= {name: kept[key] for name in SHARDED if (key := kept_name(name, number)) in kept}
             staying = {name: x for name, x in mine.items() if name in self.same[number + 1]}
             yield mine
 
