@@ -38,7 +38,7 @@ def _inputs() -> Any:
 
 
 def _lengths(first: int) -> Iterator[int]:
-    """None comes again while any cache still holds its plan."""
+    """A length comes again only after every cache has dropped its plan."""
     return itertools.cycle(range(first, first + 2700))
 
 

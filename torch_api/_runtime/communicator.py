@@ -135,7 +135,7 @@ class GroupCommunicator(Communicator):
     def start(self, route: Route, arrays: Sequence[Tensor]) -> PendingTransfer:
         if len(arrays) > 1 or route.kind != "all_to_all" or route.ranks < self.size or self._has_no_watchdog:
             return self._launch(self._collective(route, arrays))[0]
-        received = torch.empty_like(sent := arrays[0].contiguous())  # the same for a plain swap, in half the time
+        received = torch.empty_like(sent := arrays[0].contiguous())  # the same for a plain swap, in less host time
         request = compat.all_to_all(self.group, received, sent, [], [], self._options[route.overlapped])
         return functools.partial(_received, [] if request is None else [request], [sent], [received])
 

@@ -158,6 +158,7 @@ GLUON_SCAN = {False: AttentionTile(64, 64, 4, 3), True: AttentionTile(64, 64, 4,
 
 HOPPER_ESTIMATE = {128: AttentionTile(128, 128, 8, 3)}
 # Keys that wait for their positions or their page's number get no second buffer from a third stage, only more code.
+# Unpaged heads of 64 are faster with three all the same.
 HOPPER_DECODE = {"decode": AttentionTile(64, 64, 4, 3), "indirect": AttentionTile(64, 64, 4, 2)}
 # By the step, and whether the queries are few.
 HOPPER_NOSA = {
