@@ -23,7 +23,7 @@ def among(ranks: int, device: str = "cuda") -> Iterator[dist.ProcessGroup]:
     keep_to_loopback(0)
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     alone = GroupCommunicator(real := dist.new_group([0], backend="nccl" if device == "cuda" else "gloo"))
-    start = GroupCommunicator.start
+    start, send = GroupCommunicator.start, GroupCommunicator.shift
 
     def to_itself(_comm: Any, route: Route, arrays: Sequence[torch.Tensor]) -> PendingTransfer:
         if route.kind != "all_to_all":
@@ -32,7 +32,8 @@ def among(ranks: int, device: str = "cuda") -> Iterator[dist.ProcessGroup]:
         return lambda work: [_from_others(x) for x in transfer(work)]
 
     def shift(_comm: Any, arrays: Sequence[torch.Tensor], _hops: int) -> PendingTransfer:
-        transfer = start(alone, Route("all_to_all", 1, True), [x[None] for x in arrays])
+        rows = [x[None] for x in arrays]  # gloo's ranks cannot send to themselves
+        transfer = send(alone, rows, 0) if device == "cuda" else start(alone, Route("all_to_all", 1, True), rows)
         return lambda work: [_from_others(x, 1)[0] for x in transfer(work)]
 
     def all_gather(comm: Any, piece: torch.Tensor) -> torch.Tensor:

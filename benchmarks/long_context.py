@@ -80,9 +80,9 @@ def measure(step: Step, device: str = "cuda") -> dict[str, Any]:
             _run(model, step)
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["active_bytes.all.current"]  # freed ones count until they can be reused
         seconds = _run(model, step)
-        found = step._asdict() | {"bytes": torch.cuda.max_memory_allocated() - before}
+        found = step._asdict() | {"bytes": torch.cuda.memory_stats()["active_bytes.all.peak"] - before}
         return found | {"seconds": round(seconds, 3)} if is_timed else found
 
 

@@ -47,10 +47,10 @@ class _ToItself(Communicator):
 class TorchRank(_ToItself):
     """The product's own calls, on a NCCL group of one."""
 
-    def __init__(self, rank: int, ids: Any = None) -> None:
+    def __init__(self, rank: int, ids: Any = None, size: int = SIZE) -> None:
         join_alone()
         super().__init__(GroupCommunicator(dist.group.WORLD), rank, ids)
-        self.pack = self.alone.pack
+        self.pack, self.size = self.alone.pack, size
 
     def shift_both(self, first: Shift, second: Shift) -> tuple[PendingTransfer, PendingTransfer]:
         return self.alone.shift_both((first[0], 0), (second[0], 0))

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import xkern.torch as xk
-from benchmarks.memory import extra_bytes, ring_peaks
+from benchmarks.memory import extra_bytes
 from benchmarks.one_rank import as_torch_groups
+from tests.commands import python
 from tests.machine import HOPPER
 from xkern.parallel.communicator import Communicator
 
@@ -80,7 +81,9 @@ def test_one_ranks_share_of_a_million_tokens(name):
 
 
 def test_a_ranks_memory_does_not_grow_with_the_ring():
-    peaks = ring_peaks().values()
+    """In a process of its own, since it joins a NCCL group."""
+    printed = python("-c", "from benchmarks.memory import ring_peaks; print(*ring_peaks().values())")
+    peaks = [int(x) for x in printed.splitlines()[-1].split()]
     assert max(peaks) <= 1.05 * min(peaks)
 
 

@@ -3,6 +3,7 @@
 `tests/compile_jax.py` checks that for the ring in JAX.
 """
 
+import contextlib
 import functools
 import json
 import re
@@ -22,6 +23,7 @@ import xkern.torch
 from tests import pools
 from tests.commands import torchrun
 from torch_api._runtime.binding import forget_all
+from torch_api._runtime.communicator import GroupCommunicator
 from xkern.parallel import heads
 
 pytestmark = pytest.mark.gpu
@@ -65,6 +67,51 @@ def _trace_with_a_late_peer(rank, size, kernel):
 def test_in_a_pytorch_trace(torch_ranks, kernel):
     order, _ = torch_ranks.run(2, _trace_with_a_late_peer, kernel)
     assert order[:5] == ["forward", "arrived", "forward", "backward", "arrived"], order
+
+
+def _after_a_dropped_transfer(rank, size):
+    """Rank 0 drops a transfer, as after an error, and makes new tensors while its peer is still late."""
+    comm, store = GroupCommunicator(group := pools.GROUPS[size]), group.get_group_store()
+
+    def message(value):
+        return torch.full((2**22,), value, device="cuda")
+
+    comm.shift([message(0)], 1)(None)
+    torch.cuda.synchronize()
+    if rank:
+        store.wait(["dropped"])
+        time.sleep(1)
+        kept = comm.shift([message(1)], 1)(None)
+    else:
+        comm.shift([message(2)], 1)
+        kept = [message(3) for _ in range(8)]
+        store.set("dropped", "")
+    torch.cuda.synchronize()
+    before = torch.cuda.memory_allocated()
+    comm.shift([message(0)], 1)(None)
+    return torch.cat(kept).unique().tolist(), (before - torch.cuda.memory_allocated()) // (8 * 2**22)
+
+
+def test_a_dropped_transfer_keeps_its_memory_until_it_is_over(torch_ranks):
+    assert torch_ranks.run(2, _after_a_dropped_transfer) == [([3], 2), ([2], 0)]
+
+
+def _ring_under_another_allocator(rank, size):
+    """Zigzag's second chunk is sent from the middle of an allocation, unless it is packed."""
+    torch.manual_seed(0)
+    whole = torch.randn(1, 256, 2, 32, device="cuda")
+    q = xkern.torch.to_ring_order(whole, size, "zigzag").chunk(size, 1)[rank].clone()
+    with mock.patch("torch_api._runtime.communicator._LARGEST_PACKED", 0):
+        out = xkern.torch.ring_attention(q, q, q, layout="zigzag", causal=True)
+    exact = torch.nn.functional.scaled_dot_product_attention(*[whole.double().transpose(1, 2)] * 3, is_causal=True)
+    mine = xkern.torch.to_ring_order(exact.transpose(1, 2), size, "zigzag").chunk(size, 1)[rank]
+    return torch.cuda.get_allocator_backend(), float((out - mine).abs().max()) < 1e-4
+
+
+def test_a_ring_under_cuda_malloc_async(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+    with contextlib.closing(pools.Pool("torch", 2)) as pool:
+        assert pool.run(2, _ring_under_another_allocator) == [("cudaMallocAsync", True)] * 2
 
 
 TWO_STAGES = [(1, 32768, heads, 64) for heads in (8, 4, 4)]  # q, k and v of each of two ranks

@@ -179,6 +179,14 @@ def test_groups_and_fsdp_buckets(torch_ranks):
     assert compat.premultiplier(dist._make_nccl_premul_sum(0.5)) == 0.5
 
 
+def test_an_untracked_alias():
+    x = torch.arange(12, dtype=torch.int16, device=DEVICE).view(3, 4)
+    compat.untracked(x[1]).zero_()
+    compat.untracked(x[2]).copy_(compat.untracked(x[0]))
+    assert x.tolist() == [[0, 1, 2, 3], [0, 0, 0, 0], [0, 1, 2, 3]]
+    assert compat.untracked(x[1]).untyped_storage().data_ptr() == x.data_ptr() and not compat.untracked(x[:0]).numel()
+
+
 def test_symmetric_memory():
     from torch.distributed import _symmetric_memory
 

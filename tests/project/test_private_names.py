@@ -24,6 +24,7 @@ PRIVATE_NAMES = {
     f"{CALLS}the_compiler_knows_ordered_ops": "_functorch _library",
     f"{CALLS}groups_and_fsdp_buckets": """_resolve_process_group _get_backend _device_types _timeout _get_fsdp_state
         _fsdp_param_group""",
+    f"{CALLS}an_untracked_alias": "_construct_storage_from_data_pointer",
     f"{CALLS}symmetric_memory": "_symmetric_memory",
     f"{CALLS}the_hooks_of_a_module": """_call_impl _forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks
         _global_forward_hooks _global_forward_pre_hooks _global_backward_hooks _global_backward_pre_hooks""",

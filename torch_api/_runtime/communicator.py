@@ -91,8 +91,9 @@ def _agreement(group: dist.ProcessGroup) -> Agreement | None:
 
 class _Transfer(NamedTuple):
     calls: Sequence[Callable[[], Any]]  # each starts a part, and returns its request
-    sent: list[Tensor]
+    held: list[Tensor]  # until the stream has waited for it
     received: list[Tensor]
+    is_untracked: bool = False  # whether nothing else keeps their memory from being reused
 
 
 class GroupCommunicator(Communicator):
@@ -103,6 +104,7 @@ class GroupCommunicator(Communicator):
         self._has_no_watchdog = setting.lower() in ("1", "y", "yes", "t", "true")  # as NCCL's group has read it
         self._options = [dist.AllToAllOptions(), dist.AllToAllOptions()]
         self._options[0].asyncOp, self._options[1].asyncOp = self._has_no_watchdog, True
+        self._untracked: list[tuple[list[Any], list[list[Tensor]]]] = []  # requests not yet awaited, and what they hold
 
     @property
     def group(self) -> Any:
@@ -143,19 +145,21 @@ class GroupCommunicator(Communicator):
         return self._launch(self._collective(*first), self._collective(*second))
 
     def _shift(self, arrays: Sequence[Tensor], hops: int) -> _Transfer:
-        if arrays[0].is_cuda and self._backend == "gloo":
+        """NCCL's `send` and `recv` would keep each message from the allocator until the GPU had caught up.
+
+        The host runs many steps ahead, so a rank would hold the whole sequence. They get untracked aliases instead.
+        """
+        if (on_gpu := arrays[0].is_cuda) and self._backend == "gloo":
             raise ValueError("group uses gloo, which cannot send GPU tensors; it must use nccl")
-        group, sent = self.group, [x.contiguous() for x in arrays]
+        is_untracked = on_gpu and "nccl" in self._backend
+        link = compat.backend_of(self.group, arrays[0].device) if is_untracked else self.group
+        sent, calls = [x.contiguous() for x in arrays], []
         received = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in sent]
-        calls = [
-            functools.partial(operation, [x], peer % self.size, tag)
-            for operation, tensors, peer in (
-                (group.send, sent, self.rank + hops),
-                (group.recv, received, self.rank - hops),
-            )
-            for tag, x in enumerate(tensors)
-        ]
-        return _Transfer(calls, sent, received)
+        for tag, pair in enumerate(zip(sent, received, strict=True)):
+            x, y = map(compat.untracked, pair) if is_untracked else pair
+            calls.append(functools.partial(link.send, [x], (self.rank + hops) % self.size, tag))
+            calls.append(functools.partial(link.recv, [y], (self.rank - hops) % self.size, tag))
+        return _Transfer(calls, sent + received, received, is_untracked)
 
     def _collective(self, route: Route, arrays: Sequence[Tensor]) -> _Transfer:
         group, sent = self.group, [x.contiguous() for x in arrays]
@@ -174,16 +178,19 @@ class GroupCommunicator(Communicator):
 
     def _launch(self, *transfers: _Transfer) -> list[PendingTransfer]:
         """As one NCCL kernel. Its blocks come in clusters, for which a second would find no room beside attention."""
-        calls, first = [call for x in transfers for call in x.calls], transfers[0].sent[0]
+        calls, first = [call for x in transfers for call in x.calls], transfers[0].held[0]
         if len(calls) > 1 and first.is_cuda and "nccl" in self._backend:
             requests = [compat.coalesced(self.group, first.device, calls)]
         else:
             requests = [call() for call in calls]
         requests = [x for x in requests if x is not None]
+        if transfers[0].is_untracked:  # after an error nobody waits, and NCCL still uses the memory
+            self._untracked = [x for x in self._untracked if x[0] and not x[0][0].is_completed()]
+            self._untracked.append((requests, [x.held for x in transfers]))
         if first.is_cuda and self._has_no_watchdog:
             # Only a wait can notice a dead peer then. Loading a kernel before it would hang behind the transfer.
             _wait(requests)
-        return [functools.partial(_received, requests, x.sent, x.received) for x in transfers]
+        return [functools.partial(_received, requests, x.held, x.received) for x in transfers]
 
     def all_to_all(self, pieces: Tensor) -> Tensor:
         received = torch.empty_like(pieces)
@@ -206,7 +213,7 @@ def _wait(requests: list[Any]) -> None:
         requests.pop(0).wait()
 
 
-def _received(requests: list[Any], sent: list[Tensor], received: list[Tensor], _work: Any) -> list[Tensor]:
+def _received(requests: list[Any], held: list[Tensor], received: list[Tensor], _work: Any) -> list[Tensor]:
     _wait(requests)
-    sent.clear()
+    held.clear()
     return received

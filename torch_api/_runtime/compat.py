@@ -198,8 +198,25 @@ def coalesced(group: Any, device: torch.device, calls: Iterable[Callable[[], Any
     return group._end_coalescing(device)
 
 
+def backend_of(group: Any, device: torch.device) -> Any:
+    """Its calls skip the dispatcher."""
+    return group._get_backend(device)
+
+
+def untracked(x: Tensor) -> Tensor:
+    """A dense tensor's bytes, as a tensor that does not own them, and on which `record_stream` does nothing."""
+    return _bytes_at(x.device, x.data_ptr(), x.storage_offset() * x.itemsize, x.nbytes)
+
+
+@functools.lru_cache(256)
+def _bytes_at(device: torch.device, address: int, offset: int, size: int) -> Tensor:
+    # From the allocation's start, which is the only address that the allocator `cudaMallocAsync` takes.
+    storage: Any = torch._C._construct_storage_from_data_pointer(address - offset, device, offset + size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage, offset, (size,), (1,))
+
+
 def group_timeout(group: Any) -> timedelta:
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    options = getattr(backend_of(group, group._device_types[0]), "options", None)
     return dist.default_pg_timeout if options is None else options._timeout
 
 
