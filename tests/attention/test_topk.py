@@ -85,6 +85,15 @@ def test_gluon(front, rng, size, count, heads, dim):
     check(front, rng, arrays, 512, spoil=True, sinks=normal(rng, heads[0]), backend="gluon")
 
 
+@pytest.mark.hopper
+def test_gluon_on_sparse_sorted_lists(front, rng):
+    """Later programs wait for earlier ones, and prefetch their sums unless the query before has the same list."""
+    arrays = problem(rng, "bfloat16", 150, 5200, 320, (4, 2), (576, 512), True, 1)
+    arrays[3].sort()
+    arrays[3][:, 1::3] = arrays[3][:, ::3]
+    check(front, rng, arrays, 512, spoil=True, backend="gluon")
+
+
 def test_gluon_says_why_it_cannot_serve(front, rng):
     with pytest.raises(ValueError, match=r"'gluon' cannot serve this call: it (needs a Hopper|takes heads of 512)"):
         front("topk_attention", *problem(rng, "bfloat16"), backend="gluon")

@@ -152,3 +152,10 @@ def warp_has_any_above(values, limit):
     """
     gl.inline_asm_elementwise(_ANY_ABOVE, "=r,=r,=r,=r,f,f,f,f,f,f,f,f", [values, limit], gl.int32, False, 4)
     return _ptx(_VOTE) != 0
+
+
+@gluon.jit
+def prefetch_lines(pointers, index):
+    """Their lines of 128 bytes into the L2 cache, where `index` is not negative."""
+    TEXT: gl.constexpr = "{ .reg .pred p; setp.ge.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
+    gl.inline_asm_elementwise(TEXT, "=r,l,r", [pointers.to(gl.int64), index], gl.int32, False, 1)

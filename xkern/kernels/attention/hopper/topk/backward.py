@@ -1,4 +1,9 @@
-"""One walk gives both gradients. The next keys arrive while a step's terms of dK are added to global memory."""
+"""One walk gives both gradients. The next keys arrive while a step's terms of dK are added to global memory.
+
+Programs that walk sorted lists in step find each other's keys and sums in the L2 cache. So a program joins those that
+have just begun, and waits for the end of those that are further on. `counters` has the warps that have come that far,
+and the warps that have ended.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -15,10 +20,15 @@ from xkern.kernels.hopper.instructions import (
     add_in_fours,
     count_and_release,
     opaque,
+    prefetch_lines,
     read_and_acquire,
     sync_warps,
 )
 from xkern.kernels.numerics import INF, LOG2_E
+
+_UNDER_WAY = gl.constexpr(256)  # entries. They take longer than a multiprocessor needs to start its next program
+_SPARSE = gl.constexpr(16)  # keys for each entry. With fewer, other programs have mostly fetched a key's sums already
+_MANY_SHARED = gl.constexpr(16)  # of 64 entries
 
 
 @gluon.constexpr_function
@@ -79,13 +89,23 @@ def _gather_head(first, rest, array, index, stride, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _await_wave(finished, wave, tries):
-    """Programs that walk sorted lists in step find each other's keys and sums in the L2 cache.
+def _is_like_the_last(listing, place):
+    """Whether the query before lists many of the same keys, going by the middle of the two lists."""
+    LAYOUT: gl.constexpr = _side_by_side(64)
+    before = Keys(listing.head, 0, listing.size, listing.indices - (place.query > 0) * listing.end, 0, listing.end)
+    ours = listed(listing, listing.end // 2, gl.SliceLayout(1, LAYOUT))
+    theirs = listed(before, listing.end // 2, gl.SliceLayout(0, LAYOUT))
+    return gl.sum(gl.sum((ours[:, None] == theirs[None, :]).to(gl.int32), 1), 0) >= _MANY_SHARED
 
-    So one waits for the warps of the wave before, but never for long, since that may lack multiprocessors.
-    """
-    while (tries > 0) & (read_and_acquire(finished) < gl.program_id(0) // wave * wave * gl.num_warps()):
-        tries -= 1
+
+@gluon.jit
+def _prefetch_sums(sums, index, cfg: gl.constexpr):
+    """Additions that miss the L2 cache are so slow that the programs fall out of step."""
+    LAYOUT: gl.constexpr = _side_by_side(32)
+    index = gl.convert_layout(index, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    channel = gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :] * 32
+    lines = sums + index.to(gl.int64) * (cfg.kv_heads * cfg.dim) + channel
+    prefetch_lines(lines, gl.where(channel < cfg.dim, index, -1))
 
 
 @gluon.jit
@@ -106,8 +126,8 @@ def _store_part(rows, member, values, FIRST: gl.constexpr, cfg: gl.constexpr):
 @gluon.jit
 def backward(
     q, k, v, indices, out, lse, grad, lse_grad,  # noqa: ARG001
-    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches, wave,
-    q_grad, k_sums, finished,
+    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches,
+    q_grad, k_sums, counters,
     LSE_GRAD: gl.constexpr, cfg: gl.constexpr,
 ):  # fmt: skip
     """In `k_sums`, 16 channels are in the order [4, 2, 2] and not [2, 4, 2], so that a thread adds four at once."""
@@ -122,7 +142,7 @@ def backward(
         make_buffer(64),
         make_buffer(64),
     )
-    place = place_of(size, batches, cfg)
+    place, under_way = place_of(size, batches, cfg), read_and_acquire(counters)
     listing = Keys(
         k + (place.batch * k_b + place.kv_head * k_h) * 8, k_s, keys, indices + place.query * count, 0, count
     )
@@ -141,7 +161,11 @@ def backward(
         gl.zeros([64, 512], gl.float32, _side_by_side(512)),
         gl.zeros([64, 64], gl.float32, _side_by_side(64)),
     )
-    _await_wave(finished, wave, count // 32)
+    prefetches = (count < keys // _SPARSE) & (place.member == 0)
+    if prefetches:
+        prefetches = not _is_like_the_last(listing, place)
+    while read_and_acquire(counters + 1) < under_way:
+        pass
     for start in range(0, count, 64):
         q_first, q_rest, k_first, k_rest, grads, weights, score_grads = _matrices(
             buffers, pipes.only_slot(opaque(start).to(gl.uint32))
@@ -155,6 +179,10 @@ def backward(
         if cfg.rest:
             coming = _product(q_rest, k_rest.permute([1, 0]), coming)
         coming_grads = _product(grads, k_first.permute([1, 0]))
+        if start == _UNDER_WAY:
+            count_and_release(counters)
+        if prefetches:
+            _prefetch_sums(sums, index, cfg)
         counts = is_listed[None, :] & (base != -INF)[:, None]
         logits = gl.fma(warpgroup_mma_wait(1, deps=[coming]), scale * LOG2_E, -base[:, None])
         shares = gl.where(counts, gl.exp2(logits), 0.0)
@@ -177,7 +205,7 @@ def backward(
             )
         if cfg.rest:
             _add_terms(sums, index, _product(score_grads.permute([1, 0]), q_rest), 512, cfg)
-    count_and_release(finished)
+    count_and_release(counters + 1)
     async_copy.wait_group(0)
     _store_part(q_grad + group * cfg.dim, member, acc, 0, cfg)
     if cfg.rest:
