@@ -87,10 +87,15 @@ def test_gluon(front, rng, size, count, heads, dim):
 
 @pytest.mark.hopper
 def test_gluon_on_sparse_sorted_lists(front, rng):
-    """Later programs wait for earlier ones, and prefetch their sums unless the query before has the same list."""
+    """Later programs wait for earlier ones, and prefetch their sums unless the query before has the same list.
+
+    Half of the lists end early, at a step's end or just after it.
+    """
     arrays = problem(rng, "bfloat16", 150, 5200, 320, (4, 2), (576, 512), True, 1)
     arrays[3].sort()
     arrays[3][:, 1::3] = arrays[3][:, ::3]
+    for n, listed in enumerate(arrays[3][0, 75:]):
+        listed[n % 5 * 64 + n % 3 :] = -1
     check(front, rng, arrays, 512, spoil=True, backend="gluon")
 
 

@@ -2,8 +2,10 @@
 
 Programs that walk sorted lists in step find each other's keys and sums in the L2 cache. So a program joins those that
 have just begun, and waits for the end of those that are further on. `counters` has the warps that have come that far,
-and the warps that have ended.
+and how many of those have ended.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,7 +16,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from xkern.kernels.attention.hopper.topk.rows import Keys, by_rows, gather, listed, make_buffer, members, place_of
+from xkern.kernels.attention.hopper.topk.rows import (
+    Keys,
+    by_rows,
+    gather,
+    listed,
+    make_buffer,
+    members,
+    place_of,
+    without_empty_end,
+)
 from xkern.kernels.hopper import pipes
 from xkern.kernels.hopper.instructions import (
     add_in_fours,
@@ -29,6 +40,18 @@ from xkern.kernels.numerics import INF, LOG2_E
 _UNDER_WAY = gl.constexpr(256)  # entries. They take longer than a multiprocessor needs to start its next program
 _SPARSE = gl.constexpr(16)  # keys for each entry. With fewer, other programs have mostly fetched a key's sums already
 _MANY_SHARED = gl.constexpr(16)  # of 64 entries
+
+
+class Shared(NamedTuple):
+    """A head comes as its first 512 channels, and the rest."""
+
+    q_first: Any
+    q_rest: Any
+    k_first: Any
+    k_rest: Any
+    grads: Any
+    weights: Any
+    score_grads: Any
 
 
 @gluon.constexpr_function
@@ -62,21 +85,29 @@ def _product(left, right, acc=None):
 
 
 @gluon.constexpr_function
-def _in_fours(columns):
-    """A product's layout, where a thread's four channels of each 16 count as adjacent."""
-    within = [[0, 1], [0, 2], [8, 0]] + [[0, 16 << n] for n in range((columns // 32).bit_length() - 1)]
-    lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
+def _in_lines(columns):
+    """Eight lanes hold 128 bytes of a key's sums, which the L2 cache adds faster than two halves."""
+    within = [[0, 1], [0, 2], [1, 0], [8, 0]] + [[0, 32]] * (columns // 128)
+    lanes = [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]]
     return gl.DistributedLinearLayout(within, lanes, [[16, 0], [32, 0], [0, columns // 2]], [], [64, columns])
 
 
 @gluon.jit
-def _add_terms(sums, index, coming, FIRST: gl.constexpr, cfg: gl.constexpr):
-    terms = warpgroup_mma_wait(0, deps=[coming])
+def _key_terms(shared, FIRST: gl.constexpr):
+    """Of 128 channels, which are both keys' and values'."""
+    terms = _product(shared.weights.permute([1, 0]), shared.grads.slice(FIRST, 128, 1))
+    return _product(shared.score_grads.permute([1, 0]), shared.q_first.slice(FIRST, 128, 1), terms)
+
+
+@gluon.jit
+def _add_terms(sums, index, coming, FIRST: gl.constexpr, cfg: gl.constexpr, LATER: gl.constexpr = 0):
+    """The LATER products run on meanwhile."""
+    terms = warpgroup_mma_wait(LATER, deps=[coming])
     COLUMNS: gl.constexpr = terms.shape[1]
     terms = terms.reshape([64, COLUMNS // 16, 2, 4, 2]).permute([0, 1, 3, 2, 4]).reshape([64, COLUMNS])
-    terms = gl.convert_layout(terms, _in_fours(COLUMNS), assert_trivial=True)
-    index = gl.convert_layout(index, gl.SliceLayout(1, _in_fours(COLUMNS)), assert_trivial=True)[:, None]
-    channel = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, _in_fours(COLUMNS)))[None, :]
+    terms = gl.convert_layout(terms, _in_lines(COLUMNS))
+    index = gl.convert_layout(index, gl.SliceLayout(1, _in_lines(COLUMNS)), assert_trivial=True)[:, None]
+    channel = FIRST + gl.arange(0, COLUMNS, gl.SliceLayout(0, _in_lines(COLUMNS)))[None, :]
     add_in_fours(sums + index.to(gl.int64) * (cfg.kv_heads * cfg.dim) + channel, terms, index)
 
 
@@ -89,31 +120,32 @@ def _gather_head(first, rest, array, index, stride, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _is_like_the_last(listing, place):
+def _is_like_the_last(listing, place, count):
     """Whether the query before lists many of the same keys, going by the middle of the two lists."""
     LAYOUT: gl.constexpr = _side_by_side(64)
-    before = Keys(listing.head, 0, listing.size, listing.indices - (place.query > 0) * listing.end, 0, listing.end)
+    before = Keys(listing.head, 0, listing.size, listing.indices - (place.query > 0) * count, 0, count)
     ours = listed(listing, listing.end // 2, gl.SliceLayout(1, LAYOUT))
     theirs = listed(before, listing.end // 2, gl.SliceLayout(0, LAYOUT))
     return gl.sum(gl.sum((ours[:, None] == theirs[None, :]).to(gl.int32), 1), 0) >= _MANY_SHARED
 
 
 @gluon.jit
-def _prefetch_sums(sums, index, cfg: gl.constexpr):
+def _prefetch_sums(sums, listing, start, cfg: gl.constexpr):
     """Additions that miss the L2 cache are so slow that the programs fall out of step."""
     LAYOUT: gl.constexpr = _side_by_side(32)
-    index = gl.convert_layout(index, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    index = listed(listing, start, gl.SliceLayout(1, LAYOUT))[:, None]
     channel = gl.arange(0, 32, gl.SliceLayout(0, LAYOUT))[None, :] * 32
     lines = sums + index.to(gl.int64) * (cfg.kv_heads * cfg.dim) + channel
     prefetch_lines(lines, gl.where(channel < cfg.dim, index, -1))
 
 
 @gluon.jit
-def _matrices(buffers, slot):
-    matrices = ()
+def _matrices(buffers, start):
+    """Anew for each group of products, or the descriptors that they share would fill the registers."""
+    slot, matrices = pipes.only_slot(opaque(start).to(gl.uint32)), ()
     for n in gl.static_range(len(buffers)):
         matrices += (buffers[n].index(slot),)
-    return matrices
+    return Shared(*matrices)
 
 
 @gluon.jit
@@ -161,51 +193,55 @@ def backward(
         gl.zeros([64, 512], gl.float32, _side_by_side(512)),
         gl.zeros([64, 64], gl.float32, _side_by_side(64)),
     )
-    prefetches = (count < keys // _SPARSE) & (place.member == 0)
+    listing = without_empty_end(listing)
+    prefetches = (listing.end < keys // _SPARSE) & (place.member == 0)
     if prefetches:
-        prefetches = not _is_like_the_last(listing, place)
+        prefetches = not _is_like_the_last(listing, place, count)
     while read_and_acquire(counters + 1) < under_way:
         pass
-    for start in range(0, count, 64):
-        q_first, q_rest, k_first, k_rest, grads, weights, score_grads = _matrices(
-            buffers, pipes.only_slot(opaque(start).to(gl.uint32))
-        )
+    for start in range(0, listing.end, 64):
         is_listed = listed(listing, start, gl.SliceLayout(0, _side_by_side(64))) >= 0
-        index, following = listed(listing, start, ROWS), listed(listing, start + 64, COPIED)
+        index = listed(listing, start, gl.SliceLayout(1, _in_lines(64)))
+        following = listed(listing, start + 64, COPIED)
         async_copy.wait_group(0)
         fence_async_shared()
         sync_warps()
-        coming = _product(q_first, k_first.permute([1, 0]))
+        shared = _matrices(buffers, start)
+        coming = _product(shared.q_first, shared.k_first.permute([1, 0]))
         if cfg.rest:
-            coming = _product(q_rest, k_rest.permute([1, 0]), coming)
-        coming_grads = _product(grads, k_first.permute([1, 0]))
+            coming = _product(shared.q_rest, shared.k_rest.permute([1, 0]), coming)
+        shared = _matrices(buffers, start)
+        coming_grads = _product(shared.grads, shared.k_first.permute([1, 0]))
         if start == _UNDER_WAY:
             count_and_release(counters)
         if prefetches:
-            _prefetch_sums(sums, index, cfg)
+            _prefetch_sums(sums, listing, start, cfg)
         counts = is_listed[None, :] & (base != -INF)[:, None]
         logits = gl.fma(warpgroup_mma_wait(1, deps=[coming]), scale * LOG2_E, -base[:, None])
         shares = gl.where(counts, gl.exp2(logits), 0.0)
         logit_grads = shares * (warpgroup_mma_wait(0, deps=[coming_grads]) - delta[:, None])
-        weights.store(shares.to(gl.bfloat16))
-        score_grads.store(gl.where(counts, logit_grads * scale, 0.0).to(gl.bfloat16))
+        shared = _matrices(buffers, start)
+        shared.weights.store(shares.to(gl.bfloat16))
+        shared.score_grads.store(gl.where(counts, logit_grads * scale, 0.0).to(gl.bfloat16))
         fence_async_shared()
         sync_warps()
+        terms, growing = _key_terms(shared, 0), _product(shared.score_grads, shared.k_first, acc)
         if cfg.rest:
-            growing, growing_rest = _product(score_grads, k_first, acc), _product(score_grads, k_rest, acc_rest)
+            growing_rest = _product(shared.score_grads, shared.k_rest, acc_rest)
+            _add_terms(sums, index, terms, 0, cfg, 2)
             acc, acc_rest = warpgroup_mma_wait(0, deps=[growing, growing_rest])
         else:
-            acc = warpgroup_mma_wait(0, deps=[_product(score_grads, k_first, acc)])
+            _add_terms(sums, index, terms, 0, cfg, 1)
+            acc = warpgroup_mma_wait(0, deps=[growing])
         sync_warps()
-        _gather_head(k_first, k_rest, listing.head, following, k_s, cfg)
-        for first in gl.static_range(0, 512, 128):
-            terms = _product(weights.permute([1, 0]), grads.slice(first, 128, 1))
-            _add_terms(
-                sums, index, _product(score_grads.permute([1, 0]), q_first.slice(first, 128, 1), terms), first, cfg
-            )
+        shared = _matrices(buffers, start)
+        _gather_head(shared.k_first, shared.k_rest, listing.head, following, k_s, cfg)
+        for first in gl.static_range(128, 512, 128):
+            _add_terms(sums, index, _key_terms(shared, first), first, cfg)
         if cfg.rest:
-            _add_terms(sums, index, _product(score_grads.permute([1, 0]), q_rest), 512, cfg)
-    count_and_release(counters + 1)
+            _add_terms(sums, index, _product(shared.score_grads.permute([1, 0]), shared.q_rest), 512, cfg)
+    if listing.end > _UNDER_WAY:
+        count_and_release(counters + 1)
     async_copy.wait_group(0)
     _store_part(q_grad + group * cfg.dim, member, acc, 0, cfg)
     if cfg.rest:

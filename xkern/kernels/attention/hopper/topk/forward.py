@@ -24,6 +24,7 @@ from xkern.kernels.attention.hopper.topk.rows import (
     make_buffer,
     members,
     place_of,
+    without_empty_end,
 )
 from xkern.kernels.hopper import pipes, tiles
 from xkern.kernels.hopper.instructions import (
@@ -68,11 +69,8 @@ def _produce(shared, keys, cfg: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(shared, q_parts, q_head, q_h, keys, lse, place, size, scale, cfg: gl.constexpr):
+def _weigh(shared, q_parts, keys, lse, place, size, scale, cfg: gl.constexpr):
     PARTS: gl.constexpr = 3 if cfg.rest else 2
-    for part in gl.static_range(PARTS):
-        gather(q_parts[part].index(0), q_head, members(place, gl.SliceLayout(1, by_rows(4)), cfg), q_h, part * 256)
-    async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
     sync_warps()
@@ -148,14 +146,17 @@ def forward(
         q_parts += (make_buffer(256 if part < 2 else 64),)
     factors = gl.allocate_shared_memory(gl.float32, [64], pipes.UNSWIZZLED)
     shared = Shared(key_pipes, key_parts, pipes.make_pipe(1, 2), make_buffer(64).index(0), factors)
+    q_head = q + (place.batch * q_b + place.token * q_s + place.kv_head * cfg.group * q_h) * 8
+    for part in gl.static_range(len(q_parts)):
+        gather(q_parts[part].index(0), q_head, members(place, gl.SliceLayout(1, by_rows(4)), cfg), q_h, part * 256)
+    async_copy.commit_group()
     first, own = (place.query // size // batches).to(gl.int32) * span, (place.batch * size + place.token) * count
     k_head = k + (place.batch * k_b + place.kv_head * k_h) * 8
-    listing = Keys(k_head, k_s, keys, indices + own, first, gl.minimum(first + span, count))
-    q_head = q + (place.batch * q_b + place.token * q_s + place.kv_head * cfg.group * q_h) * 8
+    listing = without_empty_end(Keys(k_head, k_s, keys, indices + own, first, gl.minimum(first + span, count)))
     steps = gl.cdiv(listing.end - first, 64)
     gl.warp_specialize(
         [
-            (_weigh, (shared, q_parts, q_head, q_h, listing, lse, place, size, scale, cfg)),
+            (_weigh, (shared, q_parts, listing, lse, place, size, scale, cfg)),
             (_add_values, (shared, out, place, steps, 0, cfg)),
             (_add_values, (shared, out, place, steps, 1, cfg)),
             (_produce, (shared, listing, cfg)),

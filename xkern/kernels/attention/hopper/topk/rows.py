@@ -67,3 +67,14 @@ def gather(buffer, array, index, stride, FIRST: gl.constexpr):
 @gluon.jit
 def make_buffer(CHANNELS: gl.constexpr):
     return gl.allocate_shared_memory(gl.bfloat16, [1, 64, CHANNELS], OPERAND)
+
+
+@gluon.jit
+def without_empty_end(keys):
+    """The list up to its last key. A query near the start of its document lists few."""
+    end = gl.to_tensor(keys.first)
+    for first in range(keys.first, keys.end, 2048):
+        slot = first + gl.arange(0, 2048, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        index = gl.load(keys.indices + slot, slot < keys.end, -1)
+        end = gl.maximum(end, gl.max(gl.where((index >= 0) & (index < keys.size), slot + 1, 0), 0))
+    return Keys(keys.head, keys.stride, keys.size, keys.indices, keys.first, end)
