@@ -38,10 +38,10 @@ def _peaks_and_errors() -> results.Report:
     from benchmarks import memory, wire
     from benchmarks.one_rank import as_torch_groups
 
+    video = memory.video_peaks()  # its world ends before the ring joins one
     with as_torch_groups():
         peaks = {"ring_peak_bytes": memory.ring_peaks(), "strategy_peak_bytes": memory.strategy_peaks()}
-        peaks |= {"wire_errors": wire.errors()}
-    return peaks | {"video_peak_bytes": memory.video_peaks()}
+        return peaks | {"wire_errors": wire.errors(), "video_peak_bytes": video}
 
 
 def main() -> int:
