@@ -91,7 +91,7 @@ def test_gluon_on_sparse_sorted_lists(front, rng):
 
     Half of the lists end early, at a step's end or just after it.
     """
-    arrays = problem(rng, "bfloat16", 150, 5200, 320, (4, 2), (576, 512), True, 1)
+    arrays = problem(rng, "bfloat16", 150, 10400, 320, (2, 2), (576, 512), True, 1)
     arrays[3].sort()
     arrays[3][:, 1::3] = arrays[3][:, ::3]
     for n, listed in enumerate(arrays[3][0, 75:]):

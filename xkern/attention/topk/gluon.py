@@ -37,12 +37,12 @@ class GluonTopk(TritonTopk):
         saved = self._readable(fw.dense(out)), fw.dense(lse), self._readable(fw.dense(grad))
         programs, arguments = self._walk(self.tiles[0], LSE_GRAD=lse_grad is not None)
         outputs = Output(tuple(x.q.shape), "bfloat16"), Output(tuple(x.k.shape), "float32", zeroed=True)
-        counters = Output((2,), "int32", zeroed=True)
+        arguments["wave"], finished = fw.target(x.q).multiprocessors, Output((1,), "int32", zeroed=True)
         plan = Launch(
             "attention.hopper.topk.backward.backward",
             programs,
             arguments,
-            (*outputs, counters),
+            (*outputs, finished),
             warps=8,
             gluon=True,
             registers=_BACKWARD_REGISTERS,

@@ -1,9 +1,4 @@
-"""One walk gives both gradients. The next keys arrive while a step's terms of dK are added to global memory.
-
-Programs that walk sorted lists in step find each other's keys and sums in the L2 cache. So a program joins those that
-have just begun, and waits for the end of those that are further on. `counters` has the warps that have come that far,
-and how many of those have ended.
-"""
+"""One walk gives both gradients. The next keys arrive while a step's terms of dK are added to global memory."""
 
 from typing import Any, NamedTuple
 
@@ -37,8 +32,7 @@ from xkern.kernels.hopper.instructions import (
 )
 from xkern.kernels.numerics import INF, LOG2_E
 
-_UNDER_WAY = gl.constexpr(256)  # entries. They take longer than a multiprocessor needs to start its next program
-_SPARSE = gl.constexpr(16)  # keys for each entry. With fewer, other programs have mostly fetched a key's sums already
+_SPARSE = gl.constexpr(32)  # keys for each entry. With fewer, other programs have mostly fetched a key's sums already
 _MANY_SHARED = gl.constexpr(16)  # of 64 entries
 
 
@@ -120,6 +114,16 @@ def _gather_head(first, rest, array, index, stride, cfg: gl.constexpr):
 
 
 @gluon.jit
+def _await_wave(finished, wave, tries):
+    """Programs that walk sorted lists in step find each other's keys and sums in the L2 cache.
+
+    So one waits for the warps of the wave before, but never for long, since that may lack multiprocessors.
+    """
+    while (tries > 0) & (read_and_acquire(finished) < gl.program_id(0) // wave * wave * gl.num_warps()):
+        tries -= 1
+
+
+@gluon.jit
 def _is_like_the_last(listing, place, count):
     """Whether the query before lists many of the same keys, going by the middle of the two lists."""
     LAYOUT: gl.constexpr = _side_by_side(64)
@@ -158,8 +162,8 @@ def _store_part(rows, member, values, FIRST: gl.constexpr, cfg: gl.constexpr):
 @gluon.jit
 def backward(
     q, k, v, indices, out, lse, grad, lse_grad,  # noqa: ARG001
-    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches,
-    q_grad, k_sums, counters,
+    q_b, q_s, q_h, k_b, k_s, k_h, size, keys, count, scale, batches, wave,
+    q_grad, k_sums, finished,
     LSE_GRAD: gl.constexpr, cfg: gl.constexpr,
 ):  # fmt: skip
     """In `k_sums`, 16 channels are in the order [4, 2, 2] and not [2, 4, 2], so that a thread adds four at once."""
@@ -174,7 +178,7 @@ def backward(
         make_buffer(64),
         make_buffer(64),
     )
-    place, under_way = place_of(size, batches, cfg), read_and_acquire(counters)
+    place = place_of(size, batches, cfg)
     listing = Keys(
         k + (place.batch * k_b + place.kv_head * k_h) * 8, k_s, keys, indices + place.query * count, 0, count
     )
@@ -194,11 +198,10 @@ def backward(
         gl.zeros([64, 64], gl.float32, _side_by_side(64)),
     )
     listing = without_empty_end(listing)
-    prefetches = (listing.end < keys // _SPARSE) & (place.member == 0)
+    prefetches = listing.end < keys // _SPARSE
     if prefetches:
         prefetches = not _is_like_the_last(listing, place, count)
-    while read_and_acquire(counters + 1) < under_way:
-        pass
+    _await_wave(finished, wave, listing.end // gl.where(prefetches, 4, 32))  # sparse lists lose more out of step
     for start in range(0, listing.end, 64):
         is_listed = listed(listing, start, gl.SliceLayout(0, _side_by_side(64))) >= 0
         index = listed(listing, start, gl.SliceLayout(1, _in_lines(64)))
@@ -212,9 +215,7 @@ def backward(
             coming = _product(shared.q_rest, shared.k_rest.permute([1, 0]), coming)
         shared = _matrices(buffers, start)
         coming_grads = _product(shared.grads, shared.k_first.permute([1, 0]))
-        if start == _UNDER_WAY:
-            count_and_release(counters)
-        if prefetches:
+        if prefetches & (place.member == 0):
             _prefetch_sums(sums, listing, start, cfg)
         counts = is_listed[None, :] & (base != -INF)[:, None]
         logits = gl.fma(warpgroup_mma_wait(1, deps=[coming]), scale * LOG2_E, -base[:, None])
@@ -240,8 +241,7 @@ def backward(
             _add_terms(sums, index, _key_terms(shared, first), first, cfg)
         if cfg.rest:
             _add_terms(sums, index, _product(shared.score_grads.permute([1, 0]), shared.q_rest), 512, cfg)
-    if listing.end > _UNDER_WAY:
-        count_and_release(counters + 1)
+    count_and_release(finished)
     async_copy.wait_group(0)
     _store_part(q_grad + group * cfg.dim, member, acc, 0, cfg)
     if cfg.rest:
